@@ -1,0 +1,75 @@
+"""The look that every topic's figures share, and a figure that carries its alt text."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Okabe-Ito, without the vermilion that stands for `wrong`.
+SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#1b1f24")
+_WIDTH_INCHES = 8.4
+_SCREEN_DPI = 100
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Shows itself in a notebook. `figure` is the matplotlib figure, to change or save."""
+
+    figure: "Figure"
+    alt: str
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
+        image = io.BytesIO()
+        self.figure.savefig(image, format="png", dpi=2 * _SCREEN_DPI)
+        width = round(self.figure.get_figwidth() * _SCREEN_DPI)
+        return image.getvalue(), {"alt": self.alt, "width": width}
+
+
+@dataclass(frozen=True, repr=False)
+class SideBySide:
+    """Listings in columns, or stacked on a narrow screen. Lines that hold `mark` stand out."""
+
+    listings: Mapping[str, str]
+    mark: str
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{title}\n{text}" for title, text in self.listings.items())
+
+    def _repr_html_(self) -> str:
+        def line(text: str) -> str:
+            style = "background-color:#fcf3c2;color:#1b1f24"
+            return f'<b style="{style}">{escape(text)}</b>' if self.mark in text else escape(text)
+
+        columns = [
+            f'<div style="flex:1 1 22em;min-width:0"><b>{escape(title)}</b>'
+            '<pre style="white-space:pre-wrap">'
+            + "\n".join(map(line, text.splitlines()))
+            + "</pre></div>"
+            for title, text in self.listings.items()
+        ]
+        return f'<div style="display:flex;flex-wrap:wrap;gap:1em">{"".join(columns)}</div>'
+
+
+@contextlib.contextmanager
+def canvas(height: float) -> Iterator["Figure"]:
+    """A page-wide figure, `height` inches tall, styled without touching the user's settings."""
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
+
+    style: dict[Any, Any] = {
+        "font.size": 10,
+        "axes.titlesize": 10.5,
+        "axes.titlelocation": "left",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.prop_cycle": cycler(color=SERIES),
+        "legend.frameon": False,
+    }
+    with matplotlib.rc_context(style):
+        yield Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")

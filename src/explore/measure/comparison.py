@@ -1,0 +1,275 @@
+"""`compare`: are these values right, and if not, where and by how much?"""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from explore.measure.formats import FORMATS, Format
+from explore.measure.nesting import branches, is_array, leaves
+from explore.measure.runtimes import evidence_of
+from explore.results.model import Evidence, Metric
+
+_FIRST = 5
+_CHUNK = 1 << 16  # values widened at a time, which bounds the memory used
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    path: str  # within a nested output, such as "[1]['dq']"
+    index: tuple[int, ...]
+    actual: Any
+    expected: Any
+
+    def __str__(self) -> str:
+        place = self.path + (str(list(self.index)) if self.index else "")
+        shown = [f"{self.actual!r}", f"{self.expected!r}"]
+        if isinstance(self.actual, float) and isinstance(self.expected, float):
+            short = [f"{self.actual:.7g}", f"{self.expected:.7g}"]
+            shown = short if short[0] != short[1] else shown
+        return f"{place or 'the value'} is {shown[0]}, expected {shown[1]}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. True if the values match."""
+
+    total: int = 0  # values compared
+    mismatches: int = 0  # how many of them are outside the tolerance
+    max_abs: float = 0.0
+    max_ulp: float = 0.0
+    first: tuple[Mismatch, ...] = ()
+    problems: tuple[str, ...] = ()  # what fails whatever the tolerance, such as a shape
+    evidence: Evidence | None = None  # where `actual` lived
+    _error_norm: float = 0.0
+    _expected_norm: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return not self.mismatches and not self.problems
+
+    @property
+    def rel_l2(self) -> float:
+        """|actual - expected| / |expected|; against all zeros, the absolute L2 error."""
+        return self._error_norm / (self._expected_norm or 1.0)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return f"all {self.total:,} values match (at most {self.max_ulp:.3g} ULP apart)"
+        said = list(self.problems[:2])
+        if self.first:
+            said.append(f"{self.mismatches:,} of {self.total:,} values differ")
+            said.append(str(self.first[0]))
+        return "; ".join(said)
+
+
+def compare(
+    actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
+) -> Comparison:
+    """Compare tensors, arrays, numbers, or nests of them.
+
+    A value matches if |actual - expected| <= atol + rtol * |expected|.
+    A tolerance that is not given comes from the coarser dtype, and `atol` then shrinks with the
+    data where all of it is below 1. Integers are exact. A different shape or structure, an
+    unexpected NaN or infinity, and all zeros against anything else fail at any tolerance.
+    """
+    require_tolerances(rtol, atol)
+    return replace(compare_at("", actual, expected, rtol, atol), evidence=evidence_of(actual))
+
+
+def require_tolerances(rtol: float | None, atol: float | None) -> None:
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        if tolerance is not None and not tolerance >= 0:
+            raise ValueError(f"{name} must be zero or more, not {tolerance!r}")
+
+
+def compare_at(
+    path: str, actual: Any, expected: Any, rtol: float | None, atol: float | None
+) -> Comparison:
+    """`compare`, with `path` in front of each place that it names."""
+    return merge(list(_walk(actual, expected, path, rtol, atol)))
+
+
+def merge(parts: Sequence[Comparison]) -> Comparison:
+    return Comparison(
+        total=sum(part.total for part in parts),
+        mismatches=sum(part.mismatches for part in parts),
+        max_abs=max((part.max_abs for part in parts), default=0.0),
+        max_ulp=max((part.max_ulp for part in parts), default=0.0),
+        first=tuple(mismatch for part in parts for mismatch in part.first)[:_FIRST],
+        problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
+        _error_norm=math.hypot(*(part._error_norm for part in parts)),
+        _expected_norm=math.hypot(*(part._expected_norm for part in parts)),
+    )
+
+
+def error_metrics(comparison: Comparison) -> dict[str, Metric]:
+    return {
+        "mismatches": Metric(comparison.mismatches, better="lower"),
+        "max_abs": Metric(comparison.max_abs, better="lower"),
+        "max_ulp": Metric(comparison.max_ulp, better="lower"),
+        "rel_l2": Metric(comparison.rel_l2, better="lower"),
+    }
+
+
+def _walk(
+    actual: Any, expected: Any, path: str, rtol: float | None, atol: float | None
+) -> Iterator[Comparison]:
+    ours, theirs = branches(actual), branches(expected)
+    if _is_numeric(actual) and _is_numeric(expected):
+        yield _compare_arrays(actual, expected, path, rtol, atol)
+    elif ours is not None and theirs is not None:
+        for suffix, part in theirs.items():
+            if suffix in ours:
+                yield from _walk(ours[suffix], part, path + suffix, rtol, atol)
+            else:
+                yield _incomparable(f"{path}{suffix} is missing")
+        yield from (_incomparable(f"{path}{s} is not expected") for s in ours if s not in theirs)
+    elif ours is not None or theirs is not None or is_array(actual) or is_array(expected):
+        kinds = f"{type(actual).__name__}, expected {type(expected).__name__}"
+        yield _incomparable(f"{path or 'the value'} is {kinds}")
+    elif actual == expected:
+        yield Comparison(total=1)
+    else:
+        yield Comparison(total=1, mismatches=1, first=(Mismatch(path, (), actual, expected),))
+
+
+def _is_numeric(value: Any) -> bool:
+    """An array, or a rectangular list of plain numbers."""
+    if not isinstance(value, list | tuple):
+        return is_array(value)
+    kinds = {type(leaf) for _, leaf in leaves(value)}
+    # A tuple of mixed scalars is several outputs, each with the tolerance of its own type.
+    mixed = len(kinds) > 1 and (isinstance(value, tuple) or kinds != {int, float})
+    if mixed or not all(issubclass(kind, numbers.Number) for kind in kinds):
+        return False
+    try:
+        return np.asarray(value).dtype != object
+    except ValueError:
+        return False
+
+
+def _incomparable(problem: str, size: int = 1) -> Comparison:
+    return Comparison(size, size, math.inf, math.inf, problems=(problem,), _error_norm=math.inf)
+
+
+def _to_numpy(value: Any) -> tuple[NDArray[Any], Format | None]:
+    """The values on the host, and their format; None for integers and booleans."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        dtype = str(value.dtype).removeprefix("torch.")
+        value = value.detach().cpu().to_dense()
+        if value.is_complex():
+            value = value.to(torch.complex128)
+        elif value.is_floating_point() and value.element_size() < 4:
+            value = value.float()
+        array = value.resolve_conj().resolve_neg().numpy()
+    else:
+        array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+        dtype = array.dtype.name
+    if dtype not in FORMATS and array.dtype.kind not in "biu":
+        raise TypeError(f"compare knows integers, booleans and {', '.join(FORMATS)}; not {dtype}")
+    return array, FORMATS.get(dtype)
+
+
+def _compare_arrays(
+    actual: Any, expected: Any, path: str, rtol: float | None, atol: float | None
+) -> Comparison:
+    (ours, our_format), (theirs, their_format) = _to_numpy(actual), _to_numpy(expected)
+    name = path or "the result"
+    if ours.shape != theirs.shape:
+        shapes = f"{list(ours.shape)}, expected {list(theirs.shape)}"
+        return _incomparable(f"{name} has shape {shapes}", theirs.size)
+
+    formats = [known for known in (our_format, their_format) if known]
+    coarser = min(formats, key=lambda known: known.mantissa_bits, default=None)
+    is_complex = "c" in (ours.dtype.kind, theirs.dtype.kind)
+    wide = np.dtype(np.complex128 if is_complex else np.float64)
+    a, e = ours.reshape(-1), theirs.reshape(-1)
+    chunks = [slice(start, start + _CHUNK) for start in range(0, e.size, _CHUNK)]
+
+    if rtol is None:
+        rtol = coarser.rtol if coarser else 0.0
+    if atol is None and coarser:
+        peak = max((_finite_peak(e[chunk].astype(wide)) for chunk in chunks), default=0.0)
+        atol = max(coarser.atol * min(peak or 1.0, 1.0), coarser.smallest)
+    all_zeros = not a.any() and bool(e.any())
+    rule = _Rule(coarser, wide, *((0.0, 0.0) if all_zeros else (rtol, atol or 0.0)))
+
+    parts = [Comparison(problems=(f"{name} is all zeros",))] if all_zeros and e.size > 1 else []
+    for chunk in chunks:
+        part, bad = rule.judge(a[chunk], e[chunk], name)
+        first = tuple(
+            Mismatch(
+                path,
+                tuple(int(i) for i in np.unravel_index(at, theirs.shape)),
+                a[at].item(),
+                e[at].item(),
+            )
+            for at in bad[:_FIRST] + chunk.start
+        )
+        parts.append(replace(part, first=first))
+    return merge(parts)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    format: Format | None
+    wide: np.dtype[Any]
+    rtol: float
+    atol: float
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def judge(
+        self, actual: NDArray[Any], expected: NDArray[Any], name: str
+    ) -> tuple[Comparison, NDArray[np.intp]]:
+        """One flat chunk's comparison, and the offsets of its mismatches."""
+        a, e = actual.astype(self.wide), expected.astype(self.wide)
+        expected_norm = _norm(e[np.isfinite(e)])
+        same = (a == e) | (np.isnan(a) & np.isnan(e)) if self.format else actual == expected
+        differ = np.flatnonzero(~same)
+        a, e = a[differ], e[differ]
+        finite = np.isfinite(a) & np.isfinite(e)
+        if self.format:
+            error = np.where(finite, np.abs(a - e), np.inf)
+            ulps = self.format.ulps(a.real, e.real)
+            if self.wide.kind == "c":
+                ulps = np.maximum(ulps, self.format.ulps(a.imag, e.imag))
+            ulps = np.where(finite, ulps, np.inf)
+        else:  # as Python integers, since fp64 cannot tell large neighbours apart
+            gap = actual[differ].astype(object) - expected[differ].astype(object)
+            ulps = error = np.abs(gap).astype(np.float64)
+        allowed = self.atol + np.nan_to_num(self.rtol * np.abs(e))
+        bad = differ[~finite | (error > allowed)]
+        unexpected = {"NaN": np.isnan(a).any(), "inf": np.isinf(a).any()}
+        found = Comparison(
+            total=actual.size,
+            mismatches=bad.size,
+            max_abs=float(error.max(initial=0.0)),
+            max_ulp=float(ulps.max(initial=0.0)),
+            problems=tuple(f"{name} has an unexpected {k}" for k, has in unexpected.items() if has),
+            _error_norm=_norm(error),
+            _expected_norm=expected_norm,
+        )
+        return found, bad
+
+
+def _finite_peak(values: NDArray[Any]) -> float:
+    return float(np.abs(values).max(initial=0.0, where=np.isfinite(values)))
+
+
+def _norm(values: NDArray[Any]) -> float:
+    """The L2 norm, scaled so that the squares neither overflow nor vanish."""
+    magnitudes = np.abs(values)
+    peak = float(magnitudes.max(initial=0.0))
+    if peak in (0.0, math.inf):
+        return peak
+    return peak * math.sqrt(np.square(magnitudes / peak).sum())

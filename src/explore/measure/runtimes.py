@@ -1,0 +1,87 @@
+"""Asking the runtimes that this process has already started where work ran, and waiting for it.
+
+Nothing here imports a runtime or starts one. Private call, seen on torch-xla 2.9:
+`_XLAC._xla_runtime_is_initialized`.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from explore.measure.nesting import is_array, leaves
+from explore.results.model import Evidence
+
+
+def evidence_of(output: Any) -> Evidence | None:
+    """Where the tensors in `output` live, or None if it holds none."""
+    arrays = [leaf for _, leaf in leaves(output) if is_array(leaf) and hasattr(leaf, "device")]
+    if not arrays:
+        return None
+    return "accelerator" if any(map(_on_accelerator, arrays)) else "cpu"
+
+
+def _on_accelerator(array: Any) -> bool:
+    device = array.device
+    kind = getattr(device, "type", None) or getattr(device, "platform", None)  # torch, JAX
+    if kind == "xla":
+        return _xla_device_type() != "CPU"
+    return kind not in (None, "cpu", "meta") or hasattr(array, "__cuda_array_interface__")
+
+
+def _xla_device_type() -> str | None:
+    xla = sys.modules.get("torch_xla")
+    if xla is None or not xla._XLAC._xla_runtime_is_initialized():
+        return None
+    return str(xla.runtime.device_type())
+
+
+def _cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
+
+
+def _mps() -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.backends.mps.is_available():
+        return None
+    return torch.mps if torch.mps.current_allocated_memory() else None
+
+
+def settle(seen: Evidence | None) -> Evidence:
+    """The label for work that may have left no tensor to look at.
+
+    That ran on the CPU if this process has started no accelerator. Otherwise nothing is claimed.
+    """
+    if seen:
+        return seen
+    return "none" if _cuda() or _mps() or _xla_device_type() not in (None, "CPU") else "cpu"
+
+
+def barriers(output: Any) -> list[Callable[[Any], object]]:
+    """The calls that finish a function's work, given an output of it. Empty if it is synchronous.
+
+    Each takes the output, which must be alive: lazy XLA never computes a tensor that was dropped.
+    """
+    waits: list[Callable[[Any], object]] = []
+    if _xla_device_type():
+        waits.append(lambda _: sys.modules["torch_xla"].sync(wait=True))
+    if cuda := _cuda():
+        waits.append(lambda _: cuda.synchronize())
+    if mps := _mps():
+        waits.append(lambda _: mps.synchronize())
+    arrays = [leaf for _, leaf in leaves(output) if is_array(leaf)]
+    if any(hasattr(array, "block_until_ready") for array in arrays):
+        waits.append(sys.modules["jax"].block_until_ready)
+    if any(type(array).__module__.startswith("cupy") for array in arrays):
+        waits.append(lambda _: sys.modules["cupy"].cuda.runtime.deviceSynchronize())
+    return waits
+
+
+def cache_flusher() -> Callable[[], object] | None:
+    """If CUDA is in use, a call that evicts the GPU's L2 cache by writing twice its size."""
+    if not (cuda := _cuda()):
+        return None
+    torch = sys.modules["torch"]
+    size = 2 * cuda.get_device_properties(cuda.current_device()).L2_cache_size
+    flush: Callable[[], object] = torch.empty(size, dtype=torch.uint8, device="cuda").zero_
+    return flush

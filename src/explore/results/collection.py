@@ -1,0 +1,148 @@
+"""A sequence of Results: select, count, tabulate, save and load."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from explore.errors import InputError, nearest, one_line
+from explore.files import write_atomically
+from explore.results import views
+from explore.results.model import Result, Verdict, plain_case
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT = 1
+_LABELS = ("check", "backend", "evidence", "verdict", "detail", "cause")
+
+
+class Results(Sequence[Result]):
+    """An immutable sequence of `Result`. Join two with `+`."""
+
+    def __init__(self, results: Iterable[Result] = ()) -> None:
+        self._results = tuple(results)
+        for result in self._results:
+            if not isinstance(result, Result):
+                raise TypeError(f"Results holds Result objects, not {type(result).__name__}")
+
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Results": ...
+    def __getitem__(self, index: int | slice) -> "Result | Results":
+        return Results(self._results[index]) if isinstance(index, slice) else self._results[index]
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self._results)
+
+    def __add__(self, other: Iterable[Result]) -> "Results":
+        return Results([*self, *other])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Results) and self._results == other._results
+
+    def __repr__(self) -> str:
+        return views.text(self)
+
+    def _repr_html_(self) -> str:
+        return views.html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def where(self, **wanted: Any) -> "Results":
+        """Those whose fields or case values equal `wanted`: `where(verdict="wrong", n=4)`."""
+        known = {*_LABELS, *(name for result in self for name in result.case)}
+        for name in wanted:
+            if self and name not in known:
+                raise KeyError(f"No field or case value is called {name!r}.{nearest(name, known)}")
+        pairs = plain_case(wanted).items()
+        return Results(r for r in self if pairs <= {**r.case, **_labels(r)}.items())
+
+    def counts(self) -> dict[Verdict, int]:
+        """How many have each verdict that occurs, worst first."""
+        return views.counts(self)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row a result, with a column for each case value and each metric."""
+        import pandas
+
+        columns, rows = flatten(self)
+        return pandas.DataFrame(rows, columns=columns)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON that `Results.load` reads, in this release or any later one."""
+        write_atomically(Path(path), json.dumps(to_payload(self), indent=1, allow_nan=False))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        raw = Path(path).read_bytes()
+        try:
+            return cls(from_payload(json.loads(raw)))
+        except ValueError as error:
+            raise InputError(f"{path} is not a file of saved Results: {error}") from None
+
+
+def to_payload(results: Iterable[Result]) -> dict[str, Any]:
+    return {"format": FORMAT, "results": [result.to_dict() for result in results]}
+
+
+def from_payload(payload: Any) -> Results:
+    try:
+        require_format(payload["format"], FORMAT)
+        return Results(map(Result.from_dict, payload["results"]))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"a field is missing or malformed ({one_line(error)})") from None
+
+
+def require_format(found: int, newest: int) -> None:
+    if found > newest:
+        raise ValueError(f"it has format {found}, newer than this release reads. Upgrade explore.")
+
+
+def flatten(
+    results: Sequence[Result], reserved: Sequence[str] = ()
+) -> tuple[list[str], list[dict[str, Any]]]:
+    """Column names and rows. A name that is taken gets the prefix `case.` or `metric.`."""
+    taken = {*_LABELS, *reserved}
+
+    def claim(names: Iterable[str], prefix: str) -> dict[str, str]:
+        columns = {}
+        for name in dict.fromkeys(names):
+            column = name
+            while column in taken:
+                column = prefix + column
+            taken.add(column)
+            columns[name] = column
+        return columns
+
+    figures = [_figures(result) for result in results]
+    cases = claim((name for result in results for name in result.case), "case.")
+    metrics = claim((name for row in figures for name in row), "metric.")
+    rows = [
+        {
+            **_labels(result),
+            **{cases[name]: value for name, value in result.case.items()},
+            **{metrics[name]: value for name, value in row.items()},
+        }
+        for result, row in zip(results, figures, strict=True)
+    ]
+    return ["check", *cases.values(), *_LABELS[1:4], *metrics.values(), *_LABELS[4:]], rows
+
+
+def _labels(result: Result) -> dict[str, Any]:
+    return {name: getattr(result, name) for name in _LABELS}
+
+
+def _figures(result: Result) -> dict[str, float]:
+    figures = {}
+    for name, metric in result.metrics.items():
+        figures[name] = metric.value
+        if metric.interval:
+            figures[f"{name}.low"], figures[f"{name}.high"] = metric.interval
+    return figures

@@ -1,0 +1,68 @@
+"""`record`: show results in a cell and embed them there for the batch runner."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from explore.results import views
+from explore.results.collection import Results, from_payload, to_payload
+from explore.results.model import Result, split_duplicates
+
+MIME_TYPE = "application/vnd.explore.results+json"
+
+
+def record(results: Result | Iterable[Result], *, headline: str | None = None) -> None:
+    """Display `results` and make them part of the report.
+
+    `headline` is one plain sentence, computed from the results. A notebook's first headline is
+    the answer that its page shows under the title. Outside a notebook this prints.
+    """
+    if not isinstance(results, Result | Iterable) or isinstance(results, str | dict):
+        raise TypeError(
+            f"record takes Results, as sweep and race return them, not {type(results).__name__}"
+        )
+    if headline is not None and not isinstance(headline, str):
+        raise TypeError(f"headline must be text, not {type(headline).__name__}")
+    kept, duplicate = split_duplicates(
+        Results([results] if isinstance(results, Result) else results)
+    )
+    if duplicate:
+        raise ValueError(duplicate)
+
+    text = "\n".join(filter(None, [headline, views.text(kept)]))
+    if not in_notebook():
+        print(text)
+        return
+    from IPython.display import display
+
+    lead = f"<p><b>{escape(headline)}</b></p>" if headline else ""
+    # As one string: a notebook file sorts the keys of JSON outputs, and a case's order matters.
+    payload = json.dumps({**to_payload(kept), "headline": headline}, allow_nan=False)
+    bundle = {
+        MIME_TYPE: {"json": payload},
+        "text/html": _encodable(lead + (views.html(kept) if kept or not lead else "")),
+        "text/plain": _encodable(text),
+    }
+    display(bundle, raw=True)
+    # Outputs leave through two threads, Python's and then ZeroMQ's. Wait for the first and give
+    # the second a moment, so that a crash on the very next line does not take the record with it.
+    sys.stdout.flush()
+    time.sleep(0.02)
+
+
+def read_record(embedded: Any) -> tuple[Results, str | None]:
+    """The results and the headline of an output's `MIME_TYPE` entry."""
+    payload = json.loads(embedded["json"])
+    return from_payload(payload), payload.get("headline")
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,162 @@
+"""Results as text and as HTML. Styles are inline, so JupyterLab and the report look the same."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from explore.results.legend import EVIDENCE_MEANINGS, VERDICT_LOOKS
+from explore.results.model import FINDINGS, VERDICTS, Evidence, Result, Verdict, case_text
+
+MAX_ROWS = 200
+MAX_ARTIFACT_CHARACTERS = 20_000
+_MAX_TEXT_ROWS = 20
+_MAX_COLUMNS = 14
+_FEWEST_FOR_A_MATRIX = 6
+_LEFT = 'style="text-align:left;vertical-align:top"'
+_CENTER = 'style="text-align:center"'
+
+
+def counts(results: Iterable[Result]) -> dict[Verdict, int]:
+    tally = Counter(result.verdict for result in results)
+    return {verdict: tally[verdict] for verdict in VERDICTS if tally[verdict]}
+
+
+def counts_text(results: Iterable[Result]) -> str:
+    return ", ".join(f"{n:,} {verdict}" for verdict, n in counts(results).items()) or "no results"
+
+
+def ran_where(results: Iterable[Result]) -> list[tuple[Evidence, str, int]]:
+    """Each evidence label and backend that occurs, with its number of cases."""
+    tally = Counter((result.evidence, result.backend) for result in results)
+    return [(evidence, backend, n) for (evidence, backend), n in tally.most_common()]
+
+
+def worst_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: VERDICTS.index(result.verdict))
+
+
+def text(results: Sequence[Result]) -> str:
+    lines = [f"Results: {counts_text(results)}"]
+    for r in worst_first(results)[:_MAX_TEXT_ROWS]:
+        said = r.detail or ", ".join(f"{name} {metric}" for name, metric in r.metrics.items())
+        lines.append(f"  {r.verdict:<8} {r.check} ({case_text(r.case)}) [{r.evidence}] {said}")
+    if len(results) > _MAX_TEXT_ROWS:
+        lines.append(f"  and {len(results) - _MAX_TEXT_ROWS:,} more")
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def chip(verdict: Verdict, label: str | None = None, title: str = "") -> str:
+    look = VERDICT_LOOKS[verdict]
+    style = (
+        f"background-color:{look.fill};color:{look.ink};padding:1px 7px;border-radius:4px;"
+        "font-size:0.9em;font-weight:600;white-space:nowrap;display:inline-block"
+    )
+    hint = escape(title or look.meaning)
+    return f'<span style="{style}" title="{hint}">{escape(label or verdict)}</span>'
+
+
+def chips(results: Iterable[Result]) -> str:
+    return " ".join(chip(verdict, f"{n:,} {verdict}") for verdict, n in counts(results).items())
+
+
+def html(results: Sequence[Result]) -> str:
+    """A few results as a table; many as a matrix of verdicts, with the table folded under it."""
+    if not results:
+        return "<p>No results.</p>"
+    where = "; ".join(
+        f'<b title="{EVIDENCE_MEANINGS[evidence]}">{evidence}</b> on {escape(backend)}'
+        for evidence, backend, _ in ran_where(results)
+    )
+    parts = [f"<p>{chips(results)} <small>Evidence: {where}</small></p>"]
+    if across := _matrix_columns(results):
+        parts.append(_matrix(results, across))
+        findings = [result for result in results if result.verdict in FINDINGS]
+        others = [result for result in results if result.verdict not in FINDINGS]
+        for label, group in (("Findings, with their evidence", findings), ("Other cases", others)):
+            if group:
+                parts.append(_folded(f"{label} ({len(group):,})", _table(group)))
+    else:
+        parts.append(_table(results))
+    return f'<div class="explore-results">{"".join(parts)}</div>'
+
+
+def _matrix_columns(results: Sequence[Result]) -> list[str]:
+    """The last one or two case names, if every result has them and they fit across a page."""
+    if len(results) < _FEWEST_FOR_A_MATRIX or any(r.verdict == "measured" for r in results):
+        return []
+    shared = [name for name in results[0].case if all(name in r.case for r in results)]
+    for names in (shared[-2:], shared[-1:]):
+        if 1 < len({_values(r, names) for r in results}) <= _MAX_COLUMNS:
+            return names
+    return []
+
+
+def _values(result: Result, names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(str(result.case[name]) for name in names)
+
+
+def _matrix(results: Sequence[Result], across: Sequence[str]) -> str:
+    columns = list(dict.fromkeys(_values(result, across) for result in results))
+    groups = list(dict.fromkeys(column[0] for column in columns))
+    columns.sort(key=lambda column: groups.index(column[0]))
+    rows: dict[str, dict[tuple[str, ...], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        rest = {name: value for name, value in result.case.items() if name not in across}
+        rows[f"{result.check} {case_text(rest)}".strip()][_values(result, across)].append(result)
+
+    head = ""
+    for level, name in enumerate(across):
+        spans = itertools.groupby(column[: level + 1] for column in columns)
+        cells = "".join(
+            f'<th colspan="{len(list(run))}" {_CENTER}>{escape(key[-1])}</th>' for key, run in spans
+        )
+        head += f'<tr><th style="text-align:right"><i>{escape(name)}</i></th>{cells}</tr>'
+    body = ""
+    for label, row in itertools.islice(rows.items(), MAX_ROWS):
+        marks = (" ".join(chip(r.verdict, title=r.detail) for r in row[c]) for c in columns)
+        cells = "".join(f"<td {_CENTER}>{mark}</td>" for mark in marks)
+        body += f"<tr><th {_LEFT}>{escape(label)}</th>{cells}</tr>"
+    return _framed(head, body, len(rows), "matrix")
+
+
+def _table(results: Sequence[Result]) -> str:
+    head = "".join(f"<th {_LEFT}>{name}</th>" for name in ("verdict", "case", "what happened"))
+    body = "".join(_row(result) for result in worst_first(results)[:MAX_ROWS])
+    return _framed(f"<tr>{head}</tr>", body, len(results), "cases")
+
+
+def _row(result: Result) -> str:
+    case = (
+        f"<b>{escape(result.check)}</b><br>{escape(case_text(result.case))}"
+        f"<br><small>{result.evidence} on {escape(result.backend)}</small>"
+    )
+    figures = " · ".join(f"{name} {metric}" for name, metric in result.metrics.items())
+    said = [
+        f"<div>{escape(result.detail)}</div>",
+        f"<div>Cause: {escape(result.cause)}</div>" if result.cause else "",
+        f"<small>{escape(figures)}</small>",
+        *(_folded(name, _listing(content)) for name, content in result.artifacts.items()),
+    ]
+    cells = (chip(result.verdict), case, "".join(said))
+    return "<tr>" + "".join(f"<td {_LEFT}>{cell}</td>" for cell in cells) + "</tr>"
+
+
+def _listing(content: str) -> str:
+    if (over := len(content) - MAX_ARTIFACT_CHARACTERS) > 0:
+        content = f"{content[:-over]}\n… and {over:,} more characters in the result's artifacts"
+    return f'<pre style="white-space:pre-wrap">{escape(content)}</pre>'
+
+
+def _framed(head: str, body: str, rows: int, kind: str) -> str:
+    table = f'<table class="{kind}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    if rows > MAX_ROWS:
+        table += (
+            f"<p>The first {MAX_ROWS} of {rows:,} rows. "
+            "<code>to_frame()</code> and <code>explore export</code> give them all.</p>"
+        )
+    return table
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{content}</details>"

@@ -1,0 +1,1 @@
+"""One package for each subject of investigation. Import the one you need."""
