@@ -1,0 +1,1 @@
+"""Executing notebooks and storing the runs. Private: the command line is the interface."""

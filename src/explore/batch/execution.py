@@ -1,0 +1,152 @@
+"""Executing one notebook through papermill, and telling the truth about how it ended.
+
+Subclasses papermill's manager and client, as seen in papermill 2.7 with nbclient 0.11.
+"""
+
+import contextlib
+import copy
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from papermill.clientwrap import PapermillNotebookClient
+from papermill.engines import NotebookExecutionManager
+
+from explore import host
+from explore.batch import values
+from explore.batch.notebooks import is_parameters_cell
+from explore.batch.plan import Entry
+from explore.batch.store import Execution, Failure, Status
+from explore.batch.supervision import Supervisor
+from explore.errors import one_line
+from explore.files import write_atomically
+from explore.results import Result, Results
+from explore.results.model import split_duplicates
+from explore.results.recording import MIME_TYPE, read_record
+
+
+class _Tracker(NotebookExecutionManager):  # type: ignore[misc]
+    """Remembers which cell is running, and which one raised."""
+
+    cell: int | None = None
+    raised: Any = None
+
+    def cell_start(self, cell: Any, cell_index: int | None = None, **kwargs: Any) -> None:
+        if cell.cell_type == "code" and cell.source.strip():
+            self.cell = cell_index
+        super().cell_start(cell, cell_index, **kwargs)
+
+    def cell_exception(self, cell: Any, cell_index: int | None = None, **kwargs: Any) -> None:
+        self.raised = kwargs["exception"]
+        super().cell_exception(cell, cell_index)
+
+
+class _Client(PapermillNotebookClient):  # type: ignore[misc]
+    """Keeps each record as it arrives, so that a later `clear_output` does not lose it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.recorded: list[Result] = []
+        self.headlines: list[str] = []
+
+    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+        if msg["msg_type"] == "display_data" and MIME_TYPE in msg["content"]["data"]:
+            results, headline = read_record(msg["content"]["data"][MIME_TYPE])
+            self.recorded += results
+            self.headlines += [headline] if headline else []
+        return super().process_message(msg, cell, cell_index)
+
+
+def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor) -> Execution:
+    """Run the entry's notebook, write it to `path`, and return `pending` with the outcome."""
+    document = _with_parameters(entry)
+    tracker = _Tracker(document, progress_bar=False, autosave_cell_every=0)
+    variables = {host.SEED_VARIABLE: str(entry.seed), "PYTHONHASHSEED": str(entry.seed % 2**32)}
+    if entry.device:
+        variables[host.DEVICE_VARIABLE] = entry.device
+    folder = Path.cwd() if entry.notebook.shipped else entry.notebook.path.parent
+    timer = threading.Timer(entry.timeout, supervisor.stop, ["timeout"])
+    started = time.monotonic()
+    status: Status = "finished"
+    failure = None
+
+    tracker.notebook_start()
+    with supervisor.launch(folder, variables) as (manager, arguments):
+        client = _Client(tracker, km=manager, raise_on_iopub_timeout=True, iopub_timeout=60)
+        client.extra_arguments = ["--HistoryManager.hist_file=:memory:"]
+        timer.start()
+        try:
+            with client.setup_kernel(cleanup_kc=False, **arguments):
+                client.execute(cleanup_kc=False)
+            if tracker.raised:
+                status, failure = "error", Failure(_raised(tracker.raised), tracker.cell)
+        except Exception as error:
+            status, message = _died(supervisor, entry.timeout, error)
+            failure = Failure(message, tracker.cell, supervisor.last_words())
+        finally:
+            timer.cancel()
+            with contextlib.suppress(Exception):  # the guard cleans up after any kernel
+                client._cleanup_kernel()
+    if failure and failure.cell is not None and not tracker.raised:
+        _mark_failed(tracker, failure)
+    tracker.notebook_complete()
+
+    results, duplicate = split_duplicates(client.recorded)
+    if duplicate and not failure:
+        status, failure = "error", Failure(duplicate)
+    write_atomically(path, nbformat.v4.writes(document) + "\n")
+    return replace(
+        pending,
+        status=status,
+        seconds=round(time.monotonic() - started, 2),
+        failure=failure,
+        headlines=client.headlines,
+        results=Results(results),
+    )
+
+
+def _with_parameters(entry: Entry) -> nbformat.NotebookNode:
+    # papermill's own injection would turn tuples and paths into strings.
+    document = copy.deepcopy(entry.notebook.document)
+    if entry.injected:
+        last = max(i for i, cell in enumerate(document.cells) if is_parameters_cell(cell))
+        cell = nbformat.v4.new_code_cell(values.assignments(entry.injected))
+        cell.metadata.tags = ["injected-parameters"]
+        document.cells.insert(last + 1, cell)
+    document.metadata.papermill = {"parameters": values.to_json(entry.injected)}
+    document.metadata.kernelspec = {
+        "name": "python3",
+        "display_name": "Python 3",
+        "language": "python",
+    }
+    return document
+
+
+def _raised(error: Any) -> str:
+    if error.ename == "SystemExit":
+        return f"The notebook called sys.exit({error.evalue}) before its end."
+    said = str(error.evalue).strip().partition("\n")[0][:300]
+    return f"{error.ename}: {said}" if said else str(error.ename)
+
+
+def _died(supervisor: Supervisor, timeout: float, error: Exception) -> tuple[Status, str]:
+    if supervisor.stopped == "timeout":
+        return "timeout", f"Stopped at the time limit of {timeout:g} s; --timeout raises it."
+    if supervisor.stopped:
+        return supervisor.stopped, "The run was interrupted."
+    if ending := supervisor.ending():
+        return "crash", f"The kernel {ending}."
+    return "crash", f"The kernel was lost ({one_line(error)})."
+
+
+def _mark_failed(tracker: _Tracker, failure: Failure) -> None:
+    """Leave the cause in the cell too, for whoever opens the executed notebook."""
+    cell = tracker.nb.cells[failure.cell]
+    tracker.cell_exception(cell, failure.cell, exception=None)
+    lines = [failure.message, *failure.stack.splitlines()]
+    cell.outputs.append(
+        nbformat.v4.new_output("error", ename="Stopped", evalue=failure.message, traceback=lines)
+    )

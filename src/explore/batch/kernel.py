@@ -1,0 +1,122 @@
+"""What the runner starts in place of `ipykernel_launcher`: a guard, and under it the kernel.
+
+The guard outlives the kernel and kills everything that the notebook started, however the kernel
+ends. Its standard input is a pipe from the runner, which closes when the runner wants the kernel
+gone or is itself killed. On Linux, processes that were orphaned or left the session are found too.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib.abc
+import importlib.machinery
+import os
+import random
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import psutil
+
+from explore.host import SEED_VARIABLE
+
+STACK_FILE = "stack.txt"
+STATUS_FILE = "status.txt"
+STOP = b"!"  # the runner's request to print where the kernel is, and then kill it
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SEEDING_CALLS = {"numpy.random": "seed", "torch": "manual_seed"}
+
+
+def main() -> None:
+    scratch = Path(sys.argv.pop(1))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if kernel := os.fork():
+        _guard(kernel, scratch)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    stack = os.open(scratch / STACK_FILE, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack)
+    faulthandler.register(signal.SIGUSR1, stack)
+    seed = int(os.environ[SEED_VARIABLE]) % 2**32
+    random.seed(seed)
+    sys.meta_path.insert(0, _SeedOnImport(seed))
+
+    from ipykernel.kernelapp import launch_new_instance
+
+    launch_new_instance()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _guard(kernel: int, scratch: Path) -> NoReturn:
+    runner_is_gone = threading.Event()
+
+    def watch_runner() -> None:
+        if os.read(0, 1) == STOP:
+            with contextlib.suppress(OSError):
+                os.kill(kernel, signal.SIGUSR1)
+            threading.Event().wait(0.2)
+        else:
+            runner_is_gone.set()
+        _kill_descendants()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: _kill_descendants())
+    threading.Thread(target=watch_runner, daemon=True).start()
+    while (ended := os.wait())[0] != kernel:
+        pass
+    with contextlib.suppress(ChildProcessError):
+        while True:  # a process can fork between the listing and the kill
+            _kill_descendants()
+            os.wait()
+    with contextlib.suppress(OSError):
+        (scratch / STATUS_FILE).write_text(str(os.waitstatus_to_exitcode(ended[1])))
+    if runner_is_gone.is_set():
+        shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # where orphans are not adopted, they are still in this group
+    raise AssertionError("the guard is in its own process group")
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+class _SeedOnImport(importlib.abc.MetaPathFinder):
+    """Seeds NumPy and torch if the notebook imports them, and costs nothing if it does not."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _SEEDING_CALLS:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_seed(module: ModuleType) -> None:
+            execute(module)
+            getattr(module, _SEEDING_CALLS[name])(self._seed)
+
+        loader.exec_module = execute_and_seed
+        return spec
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""A parameters cell as typed parameters, read without executing any of it."""
+
+import ast
+import collections.abc
+import contextlib
+import io
+import re
+import tokenize
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+_TYPES: dict[str, Any] = {
+    **{kind.__name__: kind for kind in (bool, int, float, str, list, tuple, dict, set, Path)},
+    **{
+        name: getattr(typing, name)
+        for name in ("Any", "Literal", "Optional", "Union", "List", "Tuple", "Dict", "Set")
+    },
+    **{
+        name: getattr(pydantic, name)
+        for name in ("PositiveInt", "NonNegativeInt", "PositiveFloat", "NonNegativeFloat")
+    },
+    "Sequence": collections.abc.Sequence,
+    "Mapping": collections.abc.Mapping,
+}
+COMPUTED = object()  # the default of a parameter whose value is not a literal
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Any  # the type that values are checked against
+    kind_text: str
+    default: Any
+    default_text: str
+    help: str
+
+
+def declared_parameters(source: str) -> dict[str, Parameter]:
+    """The cell's assignments. One with no annotation takes the type of its default."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # blank any IPython magics, and try again
+        source = re.sub(r"(?m)^[%!].*$", "", source)
+        tree = ast.parse(source)
+    comments = {
+        token.start[0]: token.string.lstrip("# ").rstrip()
+        for token in tokenize.generate_tokens(io.StringIO(source, newline=None).readline)
+        if token.type == tokenize.COMMENT
+    }
+    found = {}
+    for statement in tree.body:
+        note = comments.get(statement.lineno) or comments.get(statement.end_lineno or 0, "")
+        for name, annotation, value in _assignments(statement):
+            default = _literal(value)
+            kind = _type_of(default)
+            kind_text = _type_text(kind)
+            if annotation is not None:
+                # An annotation that only the kernel could evaluate leaves the default's type.
+                with contextlib.suppress(LookupError, TypeError, ValueError, SyntaxError):
+                    kind, kind_text = _checkable(_evaluate(annotation)), ast.unparse(annotation)
+            default_text = ast.unparse(value) if value else "(none)"
+            found[name] = Parameter(name, kind, kind_text, default, default_text, note)
+    return found
+
+
+def _assignments(statement: ast.stmt) -> list[tuple[str, ast.expr | None, ast.expr | None]]:
+    if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+        return [(statement.target.id, statement.annotation, statement.value)]
+    if not isinstance(statement, ast.Assign):
+        return []
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for target in statement.targets:
+        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+            pairs += zip(target.elts, statement.value.elts, strict=False)
+        else:
+            pairs.append((target, statement.value))
+    return [(target.id, None, value) for target, value in pairs if isinstance(target, ast.Name)]
+
+
+def _literal(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Call(
+            ast.Name("Path") | ast.Attribute(attr="Path"), [ast.Constant(str() as text)], []
+        ):
+            return Path(text)
+        case ast.expr():
+            with contextlib.suppress(ValueError, TypeError):
+                return ast.literal_eval(node)
+    return COMPUTED
+
+
+def _type_of(default: Any) -> Any:
+    if isinstance(default, Path):
+        return Path
+    if isinstance(default, list | tuple):
+        kinds = {_type_of(item) for item in default}
+        item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
+        return type(default)[item if isinstance(default, list) else (item, ...)]  # type: ignore[index]
+    return type(default) if isinstance(default, bool | int | float | str | dict) else Any
+
+
+def _type_text(kind: Any) -> str:
+    return (kind.__name__ if isinstance(kind, type) else str(kind)).replace("typing.", "")
+
+
+def _checkable(kind: Any) -> Any:
+    try:
+        pydantic.TypeAdapter(kind)
+    except Exception as error:
+        raise TypeError(kind) from error
+    return kind
+
+
+def _evaluate(node: ast.expr) -> Any:
+    """An annotation's type, built only from the names in `_TYPES`."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return _TYPES[name]
+        case ast.Constant(str() as text):
+            return _evaluate(ast.parse(text, mode="eval").body)
+        case ast.Constant(value) if value is None or value is Ellipsis:
+            return value
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _evaluate(left) | _evaluate(right)
+        case ast.Tuple(items):
+            return tuple(map(_evaluate, items))
+        case ast.Subscript(
+            ast.Name("Annotated") | ast.Attribute(attr="Annotated"), ast.Tuple([inner, *_])
+        ):
+            return _evaluate(inner)
+        case ast.Subscript(generic, inner):
+            outer = _evaluate(generic)
+            return outer[ast.literal_eval(inner) if outer is typing.Literal else _evaluate(inner)]
+    raise TypeError(ast.unparse(node))

@@ -1,0 +1,104 @@
+"""The runner's handle on one guarded kernel: start it, stop it, and learn how it died."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+
+from explore.batch import kernel
+from explore.batch.store import Status
+from explore.errors import how_it_ended
+
+_LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have only about 100 bytes
+_LOG_CHARACTERS = 2000
+_CELL_FILE = re.compile(r'File "[^"\n]*ipykernel_\d+/\d+\.py"')
+
+
+class _ThisPython(KernelSpecManager):
+    """Whatever kernel a notebook names, and whatever specs are installed, run this Python."""
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__()
+        self._scratch = scratch
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        launch = [sys.executable, "-P", "-m", kernel.__name__, str(self._scratch)]
+        return KernelSpec(argv=[*launch, "-f", "{connection_file}"], language="python")
+
+
+class Supervisor:
+    """`stop` may be called from any thread, and before the kernel has started."""
+
+    def __init__(self) -> None:
+        self.stopped: Status | None = None
+        self._lock = threading.RLock()  # a signal handler may call `stop` during `stop`
+        self._lifeline: int | None = None
+
+    def stop(self, reason: Status) -> None:
+        with self._lock:
+            self.stopped = self.stopped or reason
+            if self._lifeline is not None:
+                os.write(self._lifeline, kernel.STOP)
+
+    @contextlib.contextmanager
+    def launch(
+        self, folder: Path, variables: Mapping[str, str]
+    ) -> Iterator[tuple[AsyncKernelManager, dict[str, Any]]]:
+        """Yields a kernel manager, and the arguments to start its kernel with."""
+        too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
+        with contextlib.ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory("", "explore-", "/tmp" if too_long else None)
+            self._scratch = Path(stack.enter_context(scratch))
+            log = stack.enter_context((self._scratch / "log.txt").open("wb"))
+            listening, self._lifeline = os.pipe()
+            stack.callback(self._close, listening)
+            if self.stopped:
+                self.stop(self.stopped)
+            manager = AsyncKernelManager(
+                kernel_spec_manager=_ThisPython(self._scratch),
+                transport="ipc",  # kernels that start together race for TCP ports
+                ip=str(self._scratch / "kernel"),
+                connection_file=str(self._scratch / "connection.json"),
+            )
+            # So that `!python` and `!pip` mean this environment's, even if it is not activated.
+            path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+            environment = {**os.environ, **variables, "PATH": path}
+            environment.pop("MPLBACKEND", None)  # any but the inline one loses the figures
+            streams = {"stdin": listening, "stdout": log, "stderr": log}
+            yield manager, {"cwd": str(folder), "env": environment, **streams}
+
+    def _close(self, listening: int) -> None:
+        with self._lock:
+            for descriptor in filter(None, (self._lifeline, listening)):
+                os.close(descriptor)
+            self._lifeline = None
+
+    def ending(self) -> str | None:
+        """How the kernel ended, if it has."""
+        status = self._read(kernel.STATUS_FILE)
+        return how_it_ended(int(status)) if status else None
+
+    def last_words(self) -> str:
+        """The notebook's frames at a crash or a stop; failing that, the kernel's own log."""
+        threads = re.split(r"\n\n+", self._read(kernel.STACK_FILE))
+        running = next((stack for stack in threads if _CELL_FILE.search(stack)), None)
+        if running is None:
+            return self._read("log.txt")[-_LOG_CHARACTERS:]
+        frames = [line.strip() for line in running.splitlines() if line.startswith("  File")]
+        outermost = max(index for index, frame in enumerate(frames) if _CELL_FILE.search(frame))
+        ours = [_CELL_FILE.sub("A cell", frame) for frame in frames[: outermost + 1]]
+        return "\n".join(["Innermost call first:", *ours])
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self._scratch / name).read_text(errors="replace").strip()
+        except OSError:
+            return ""

@@ -1,0 +1,123 @@
+"""A parameter's value: from the text that a person typed, and back to Python source and JSON."""
+
+import ast
+import contextlib
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from explore.batch.parameters import Parameter
+from explore.errors import InputError
+
+MAX_CHARACTERS = 100_000
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse(parameter: Parameter, text: str) -> Any:
+    """`text` as a value of the parameter's type. Paths are made absolute."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{parameter.name} is over {MAX_CHARACTERS:,} characters. Pass a file.")
+    if parameter.kind is str:
+        return text
+    adapter = pydantic.TypeAdapter(parameter.kind)
+    complaints = []
+    for candidate, strict in _readings(text):
+        try:
+            if strict:  # through JSON, where a list may fill a tuple but true is never 1
+                value = adapter.validate_json(json.dumps(candidate), strict=True)
+                return _anchored(candidate if parameter.kind is Any else value)
+            return _anchored(adapter.validate_python(candidate))
+        except pydantic.ValidationError as error:
+            complaints += error.errors()
+        except (TypeError, ValueError):
+            continue
+    # The complaint about an element, if there is one, says more than "not a list".
+    best = max(complaints, key=lambda complaint: len(complaint["loc"]))
+    raise InputError(
+        f"{parameter.name}={text} does not fit its type, {parameter.kind_text}: "
+        f"{best['msg'][0].lower()}{best['msg'][1:]}."
+    )
+
+
+def _readings(text: str) -> Iterator[tuple[Any, bool]]:
+    """What `text` could mean, likeliest first, and whether that reading already has its types."""
+    stripped = text.strip()
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            literal = ast.literal_eval(stripped)
+        if not re.search(r"#|\\|^\d+,\d{3}$", stripped):  # else more likely plain text
+            yield literal, True
+    bracketed = stripped.startswith(("[", "{"))
+    if not bracketed:
+        yield _guess(text), True
+        yield text, False
+    inner = stripped[1:-1] if stripped.startswith("(") and stripped.endswith(")") else stripped
+    flow = stripped if bracketed else f"[{inner}]"
+    with contextlib.suppress(yaml.YAMLError, RecursionError, ValueError, TypeError):
+        if not any(isinstance(token, yaml.AliasToken) for token in yaml.scan(flow)):
+            yield _typed(yaml.compose(flow, yaml.BaseLoader)), True
+            yield yaml.load(flow, yaml.BaseLoader), False
+    yield text, False
+
+
+def _typed(node: Any) -> Any:
+    """YAML's structure with Python's scalars: 1e-5 is a number; no, 010 and 1:30 hold no trick."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_typed(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {_typed(key): _typed(value) for key, value in node.value}
+    return node.value if getattr(node, "style", None) else _guess(node.value)
+
+
+def _guess(text: str) -> Any:
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return _WORDS.get(text.strip().lower(), text)
+
+
+def _anchored(value: Any) -> Any:
+    """The kernel starts in the notebook's folder, which need not be where the path was typed."""
+    if isinstance(value, Path):
+        return value.expanduser().absolute()
+    if isinstance(value, list | tuple | set):
+        return type(value)(map(_anchored, value))
+    if isinstance(value, dict):
+        return {key: _anchored(item) for key, item in value.items()}
+    return value
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    """The source of a cell that sets these parameters."""
+    lines = [f"{name} = {_source(value)}" for name, value in values.items()]
+    return "\n".join(["# Parameters of this run", *lines])
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, Path):
+        return f'__import__("pathlib").Path({str(value)!r})'
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_source(k)}: {_source(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple | set):
+        items = f"[{', '.join(map(_source, value))}]"
+        return items if isinstance(value, list) else f"{type(value).__name__}({items})"
+    return repr(value)
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [to_json(v) for v in (sorted(value, key=repr) if isinstance(value, set) else value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)

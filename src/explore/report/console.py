@@ -1,0 +1,42 @@
+"""What the command line prints about notebooks and runs."""
+
+import contextlib
+import re
+import sys
+
+from explore.batch.notebooks import Notebook
+from explore.batch.store import Execution
+from explore.results import views
+
+
+def announce(execution: Execution) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+        sys.stderr.write(_progress_line(execution) + "\n")
+
+
+def _progress_line(execution: Execution) -> str:
+    if execution.status == "pending":
+        return f"{execution.name}: running"
+    line = f"{execution.name}: {execution.status}"
+    if execution.seconds:
+        line += f" after {execution.seconds:.0f} s ({views.counts_text(execution.results)})"
+    said = execution.failure.message if execution.failure else next(iter(execution.headlines), "")
+    return _printable(f"{line}\n  {said}".rstrip())
+
+
+def describe(notebook: Notebook) -> str:
+    lines = [f"{notebook.name}: {notebook.title}"]
+    if missing := notebook.missing:
+        lines.append(f"  It would be skipped here. {missing}")
+    rows = [
+        (f"{p.name}: {p.kind_text} = {p.default_text}", p.help)
+        for p in notebook.parameters.values()
+    ]
+    width = min(44, max((len(declaration) for declaration, _ in rows), default=0))
+    lines += [f"  {declaration:<{width}}  {note}".rstrip() for declaration, note in rows]
+    return _printable("\n".join(lines if rows else [*lines, "  no parameters"]))
+
+
+def _printable(text: str) -> str:
+    """Without the control characters by which a notebook's text could steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
