@@ -1,0 +1,18 @@
+"""Does torch-xla get this function right, with functionalization on and with it off?"""
+
+from explore.topics.split.catalog import PROBES, survey
+from explore.topics.split.checking import MODES, check, observe
+from explore.topics.split.showing import in_words, show_hlo, show_origins
+from explore.topics.split.workaround import use_slices
+
+__all__ = [
+    "MODES",
+    "PROBES",
+    "check",
+    "in_words",
+    "observe",
+    "show_hlo",
+    "show_origins",
+    "survey",
+    "use_slices",
+]

@@ -1,0 +1,169 @@
+"""The caller's side: turn a function into cases, and send each to a process of its own."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from explore import host
+from explore.errors import InputError, nearest
+from explore.measure.comparison import require_tolerances
+from explore.measure.isolation import run_isolated
+from explore.measure.sweeps import Job, function_name, run_apart
+from explore.results import Result, Results
+from explore.results.model import FINDINGS
+from explore.topics.split.program import Program, capture
+from explore.topics.split.settings import Observation, Settings
+
+MODES = ("lazy", "eager", "compile", "trace", "export")
+TIMEOUT = 600.0
+_DEVICES = ("tpu", "neuron", "cpu")
+_PRELOAD = ("explore.topics.split.trial",)
+
+
+def check(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    name: str | None = None,
+    device: str = "auto",
+    modes: str | Iterable[str] = MODES,
+    functionalization: bool | Iterable[bool] = (True, False),
+    kwargs: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    fullgraph: bool = False,
+    prepare: Callable[[], object] | None = None,
+    timeout: float | None = TIMEOUT,
+) -> Results:
+    """Run `fn(*inputs, **kwargs)` on torch-xla against CPU eager, one process a case.
+
+    `fn` is a function or an `nn.Module`. Compared are its outputs, every tensor that it writes to,
+    and the gradient of every tensor that requires one. The check is called `split/<name>`, and
+    its case keys are `functionalization` and `mode`.
+
+    `prepare` runs in each case's process after the reference, to install a workaround or a kernel.
+    `fullgraph` goes to `torch.compile`. `timeout` is in seconds for each case.
+    """
+    require_tolerances(rtol, atol)
+    settings = Settings(device_type(device), rtol, atol, fullgraph, prepare)
+    programs = {name or function_name(fn): capture(fn, inputs, kwargs or {})}
+    return check_programs(programs, modes, functionalization, settings, timeout)
+
+
+def observe(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    functionalization: bool,
+    mode: str = "lazy",
+    device: str = "auto",
+) -> Observation:
+    """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict."""
+    settings = Settings(device_type(device))
+    (blank,) = _blanks("observe", mode, functionalization, settings)
+    if why := _missing():
+        raise RuntimeError(why)
+    call = functools.partial(_in_case, "observe", capture(fn, inputs, {}), blank, settings)
+    ((_, reply, seen),) = run_isolated(
+        [call], timeout=TIMEOUT, preload=_PRELOAD, variables=_variables(settings)
+    )
+    if not isinstance(seen, Observation):
+        raise RuntimeError(f"{reply.ending} on XLA: {reply.detail}\n{reply.log}")
+    return seen
+
+
+def check_programs(
+    programs: Mapping[str, Program],
+    modes: str | Iterable[str],
+    functionalization: bool | Iterable[bool],
+    settings: Settings,
+    timeout: float | None,
+) -> Results:
+    blanks = _blanks("", modes, functionalization, settings)
+    work = [
+        Job(named, functools.partial(_in_case, "judge", program, named, settings))
+        for name, program in programs.items()
+        for blank in blanks
+        for named in [replace(blank, check=name if name.startswith("split/") else f"split/{name}")]
+    ]
+    if why := _missing():
+        return Results(replace(job.blank, detail=why) for job in work)
+    results = run_apart(
+        work[0].blank.check if len(programs) == 1 else "split",
+        work,
+        timeout=timeout,
+        jobs=None if settings.device_type == "CPU" else 1,  # one process owns an accelerator
+        preload=_PRELOAD,
+        variables=_variables(settings),
+    )
+    return _with_causes(results)
+
+
+def device_type(device: str) -> str:
+    return host.pick_device(device, among=_DEVICES).upper()
+
+
+def _in_case(step: str, program: Program, blank: Result, settings: Settings) -> Any:
+    from explore.topics.split import trial
+
+    return getattr(trial, step)(program, blank, settings)
+
+
+def _missing() -> str | None:
+    return host.missing(["torch-xla"], "xla")
+
+
+def _variables(settings: Settings) -> dict[str, str]:
+    # Always named: left to choose, torch-xla falls back to the CPU with only a warning.
+    return {"PJRT_DEVICE": settings.device_type}
+
+
+def _blanks(
+    name: str,
+    modes: str | Iterable[str],
+    functionalization: bool | Iterable[bool],
+    settings: Settings,
+) -> list[Result]:
+    chosen = list(dict.fromkeys([modes] if isinstance(modes, str) else modes))
+    flags: Sequence[Any] = (
+        list(dict.fromkeys(functionalization))
+        if isinstance(functionalization, Iterable)
+        else [functionalization]
+    )
+    for mode in chosen or [""]:
+        if mode not in MODES:
+            hint = nearest(str(mode), MODES)
+            raise InputError(f"Unknown mode {mode!r}.{hint} The modes are {', '.join(MODES)}.")
+    if not flags or any(flag not in (True, False) for flag in flags):
+        raise InputError(f"functionalization is True, False or both, not {functionalization!r}.")
+    return [
+        Result(
+            name,
+            {"functionalization": bool(flag), "mode": mode},
+            _backend(mode, settings.device_type),
+            "none",
+            "skipped",
+        )
+        for flag in flags
+        for mode in chosen
+    ]
+
+
+def _backend(mode: str, device_type: str) -> str:
+    if mode != "trace":
+        return f"torch-xla:{device_type}"
+    if device_type == "NEURON":
+        return "torch-neuronx:NEURON"
+    return f"torch-xla:{device_type} (StableHLO replay)"
+
+
+def _with_causes(results: Results) -> Results:
+    """Blame the flag for a finding whose twin, with functionalization on, passed."""
+    cured = {
+        (r.check, r.case["mode"]) for r in results.where(functionalization=True, verdict="pass")
+    }
+    return Results(
+        replace(result, cause="functionalization is off")
+        if result.verdict in FINDINGS and (result.check, result.case["mode"]) in cured
+        else result
+        for result in results
+    )

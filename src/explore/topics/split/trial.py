@@ -1,0 +1,84 @@
+"""One case, inside its own process: run the reference, run the mode, and judge the difference."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from explore.errors import one_line
+from explore.measure.comparison import error_metrics
+from explore.measure.sweeps import failed
+from explore.results import Metric, Result
+from explore.topics.split import modes, xla
+from explore.topics.split.modes import Outcome
+from explore.topics.split.program import Program
+from explore.topics.split.ruling import rule
+from explore.topics.split.settings import Observation, Settings
+
+
+def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
+    with _runtime(blank, settings) as saved_hlo:
+        try:
+            expected = modes.reference(program)
+        except Exception as error:
+            why = f"it raises in CPU eager too, so there is no reference: {one_line(error)}"
+            return [replace(failed(blank, error), detail=why)]
+        blank = replace(blank, evidence=xla.evidence())
+        try:
+            actual = _run_mode(program, expected, blank, settings)
+        except modes.Unsupported as error:
+            return [replace(blank, verdict="unsupported", evidence="none", detail=str(error))]
+        except Exception as error:
+            return [failed(blank, error)]
+        graph = {"stablehlo": actual.stablehlo} if actual.stablehlo else {"hlo": saved_hlo()}
+
+    ruling = rule(program, actual, expected, settings)
+    fallbacks = xla.fallbacks()
+    notes = [ruling.summary, *actual.notes]
+    if fallbacks:
+        notes.append(f"fell back to the CPU, so XLA was not tested on: {', '.join(fallbacks)}")
+    counts = {
+        "compiles": Metric(xla.compiles(), better="lower"),
+        "cpu_fallbacks": Metric(len(fallbacks), better="lower"),
+    }
+    evidence = graph | {"what differs": ruling.differences} if ruling.verdict == "wrong" else {}
+    result = replace(
+        blank,
+        verdict=ruling.verdict,
+        metrics=error_metrics(ruling.overall) | counts,
+        detail="; ".join(notes),
+        artifacts={name: text for name, text in evidence.items() if text},
+    )
+    return [result]
+
+
+def observe(program: Program, blank: Result, settings: Settings) -> Observation:
+    with _runtime(blank, settings) as saved_hlo:
+        actual = _run_mode(program, modes.reference(program), blank, settings)
+        tensors = tuple(v for v in actual.outputs.values() if isinstance(v, torch.Tensor))
+        return Observation(tensors, actual.stablehlo or saved_hlo())
+
+
+@contextlib.contextmanager
+def _runtime(blank: Result, settings: Settings) -> Iterator[Callable[[], str]]:
+    """Start XLA as the case asks. Yields the call that reads the HLO executed so far.
+
+    This comes before the reference, because autograd counts the devices at its first backward
+    pass, and crashes on one that starts later.
+    """
+    with tempfile.TemporaryDirectory(prefix="explore-") as folder:
+        graph_file = Path(folder, "graphs")
+        xla.configure(bool(blank.case["functionalization"]), graph_file)
+        if (found := xla.device_type()) != settings.device_type:
+            raise RuntimeError(f"torch-xla started on {found}, not on {settings.device_type}")
+        yield functools.partial(xla.saved_hlo, graph_file)
+
+
+def _run_mode(program: Program, expected: Outcome, blank: Result, settings: Settings) -> Outcome:
+    if settings.prepare:
+        settings.prepare()
+    return modes.RUNNERS[str(blank.case["mode"])](program, expected, settings.fullgraph)
