@@ -62,7 +62,7 @@ def main() -> None:
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(min=0, min_open=True, max=1e6),
+    type=float,
     default=DEFAULT_TIMEOUT,
     show_default=True,
     metavar="SECONDS",

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
@@ -32,7 +33,7 @@ class Picture:
 
 @dataclass(frozen=True, repr=False)
 class SideBySide:
-    """Listings in columns, or stacked on a narrow screen. Lines that hold `mark` stand out."""
+    """Listings in columns, or stacked on a narrow screen. Lines that match `mark` stand out."""
 
     listings: Mapping[str, str]
     mark: str
@@ -43,7 +44,11 @@ class SideBySide:
     def _repr_html_(self) -> str:
         def line(text: str) -> str:
             style = "background-color:#fcf3c2;color:#1b1f24"
-            return f'<b style="{style}">{escape(text)}</b>' if self.mark in text else escape(text)
+            return (
+                f'<b style="{style}">{escape(text)}</b>'
+                if re.search(self.mark, text)
+                else escape(text)
+            )
 
         columns = [
             f'<div style="flex:1 1 22em;min-width:0"><b>{escape(title)}</b>'

@@ -50,6 +50,10 @@ def main() -> None:
 
     from ipykernel.kernelapp import launch_new_instance
 
+    # As in JupyterLab, modules beside the notebook can be imported. Python was started without
+    # that folder on its path, so that nothing there could shadow the kernel's own imports.
+    packages = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
+    sys.path.insert(next(packages, 0), "")
     launch_new_instance()
 
 

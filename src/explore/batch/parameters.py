@@ -56,7 +56,7 @@ def declared_parameters(source: str) -> dict[str, Parameter]:
         note = comments.get(statement.lineno) or comments.get(statement.end_lineno or 0, "")
         for name, annotation, value in _assignments(statement):
             default = _literal(value)
-            kind = _type_of(default)
+            kind = _type_of(default) if default is not COMPUTED else _type_of_arithmetic(value)
             kind_text = _type_text(kind)
             if annotation is not None:
                 # An annotation that only the kernel could evaluate leaves the default's type.
@@ -101,6 +101,21 @@ def _type_of(default: Any) -> Any:
         item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
         return type(default)[item if isinstance(default, list) else (item, ...)]  # type: ignore[index]
     return type(default) if isinstance(default, bool | int | float | str | dict) else Any
+
+
+def _type_of_arithmetic(node: ast.expr | None) -> Any:
+    """The type of a default such as `2**20` or `1 / 3`, without working it out."""
+    match node:
+        case ast.Constant(number) if type(number) in (int, float):
+            return type(number)
+        case ast.UnaryOp(ast.USub(), operand):
+            return _type_of_arithmetic(operand)
+        case ast.BinOp(left, operator, right):
+            kinds = {_type_of_arithmetic(left), _type_of_arithmetic(right)}
+            inverse = isinstance(operator, ast.Pow) and isinstance(right, ast.UnaryOp)
+            kinds |= {float} if inverse or isinstance(operator, ast.Div) else set()
+            return Any if Any in kinds else float if float in kinds else int
+    return Any
 
 
 def _type_text(kind: Any) -> str:

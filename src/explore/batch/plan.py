@@ -14,6 +14,8 @@ from explore.batch.notebooks import Notebook
 from explore.batch.parameters import COMPUTED
 from explore.errors import InputError, nearest
 
+MAX_TIMEOUT = 1_000_000
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -46,6 +48,8 @@ def make_plan(
     references: Sequence[str], settings: Sequence[str], device: str | None, timeout: float
 ) -> list[Entry]:
     """`settings` are NAME=VALUE texts. Each goes to every notebook that has that parameter."""
+    if not 0 < timeout <= MAX_TIMEOUT:
+        raise InputError(f"--timeout must be above 0 and at most {MAX_TIMEOUT:,} seconds.")
     loaded = map(notebooks.load, references or notebooks.shipped())
     chosen = list({notebook.path.resolve(): notebook for notebook in loaded}.values())
     texts = _split_settings(settings)

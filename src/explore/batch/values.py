@@ -4,7 +4,6 @@ import ast
 import contextlib
 import json
 import math
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -52,12 +51,15 @@ def _readings(text: str) -> Iterator[tuple[Any, bool]]:
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         with warnings.catch_warnings(action="ignore"):
             literal = ast.literal_eval(stripped)
-        if not re.search(r"#|\\|^\d+,\d{3}$", stripped):  # else more likely plain text
+        if "#" not in stripped or stripped.endswith(("]", "}", ")", "'", '"')):  # no comment lost
             yield literal, True
     bracketed = stripped.startswith(("[", "{"))
     if not bracketed:
-        yield _guess(text), True
+        guess = _guess(text)
+        yield guess, True
         yield text, False
+        if isinstance(guess, float):  # 1e6 for an integer
+            yield guess, False
     inner = stripped[1:-1] if stripped.startswith("(") and stripped.endswith(")") else stripped
     flow = stripped if bracketed else f"[{inner}]"
     with contextlib.suppress(yaml.YAMLError, RecursionError, ValueError, TypeError):

@@ -63,7 +63,9 @@ class Comparison:
 
     def __repr__(self) -> str:
         if self.ok:
-            return f"all {self.total:,} values match (at most {self.max_ulp:.3g} ULP apart)"
+            return f"all {self.total:,} values match " + (
+                f"to within {self.max_abs:.2g}" if self.max_abs else "exactly"
+            )
         said = list(self.problems[:2])
         if self.first:
             said.append(f"{self.mismatches:,} of {self.total:,} values differ")

@@ -12,10 +12,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from explore.errors import how_it_ended, one_line
 from explore.measure.fork_server import Reply, Request
+from explore.measure.shipping import pack
 
 
 class _Server:
@@ -92,17 +91,6 @@ def close_servers() -> None:
 
 def _import_path() -> list[str]:
     return [str(entry) for entry in sys.path]
-
-
-def pack(value: Any, pickler: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
-    """Pickle for another process. What was defined in a cell or a script goes by value."""
-    try:
-        return pickler(value)
-    except Exception as error:
-        raise TypeError(
-            f"The function cannot be sent to a process of its own ({one_line(error)}). "
-            "Create files, locks and device handles inside it, not around it."
-        ) from error
 
 
 def run_isolated(

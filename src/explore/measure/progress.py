@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Callable, Iterator
 from html import escape
+from time import monotonic
 from typing import Any
 
 from explore.results.recording import in_notebook
@@ -21,14 +21,14 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
         draw, interval = _on_terminal(label, total), 0.2
     else:
         draw, interval = _in_log(label, total), 10.0
-    done, drawn_at = 0, time.monotonic()
+    done, drawn_at = 0, monotonic()
 
     def step() -> None:
         nonlocal done, drawn_at
         done += 1
-        if time.monotonic() - drawn_at >= interval:
+        if monotonic() - drawn_at >= interval:
             draw(done)
-            drawn_at = time.monotonic()
+            drawn_at = monotonic()
 
     draw(0)
     try:

@@ -64,7 +64,7 @@ def barriers(output: Any) -> list[Callable[[Any], object]]:
     """
     waits: list[Callable[[Any], object]] = []
     if _xla_device_type():
-        waits.append(lambda _: sys.modules["torch_xla"].sync(wait=True))
+        waits.append(_finish_xla)
     if cuda := _cuda():
         waits.append(lambda _: cuda.synchronize())
     if mps := _mps():
@@ -75,6 +75,12 @@ def barriers(output: Any) -> list[Callable[[Any], object]]:
     if any(type(array).__module__.startswith("cupy") for array in arrays):
         waits.append(lambda _: sys.modules["cupy"].cuda.runtime.deviceSynchronize())
     return waits
+
+
+def _finish_xla(output: Any) -> None:
+    xla = sys.modules["torch_xla"]
+    xla.sync(wait=True)  # this waits for the launch only
+    xla.core.xla_model.wait_device_ops()
 
 
 def cache_flusher() -> Callable[[], object] | None:

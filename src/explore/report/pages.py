@@ -34,7 +34,7 @@ class _Block:
 
     content: list[Markup]
     source: Markup | None = None
-    preview: str = ""
+    unfolded: bool = False
     number: int = 0  # among the code cells, from 1
     failed: bool = False
     ran: bool = True
@@ -85,7 +85,7 @@ def _blocks(path: Path, execution: Execution, headings: list[prose.Heading]) -> 
             block = _Block(
                 content=outputs.outputs_html(cell.outputs),
                 source=outputs.source_html(cell.source),
-                preview=cell.source.strip().partition("\n")[0][:100],
+                unfolded="show-code" in cell.metadata.get("tags", []),
                 number=number,
                 failed=index == stopped_at,
                 ran=index == stopped_at or bool(cell.execution_count),

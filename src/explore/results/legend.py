@@ -19,7 +19,7 @@ VERDICT_LOOKS: dict[Verdict, Look] = {
     "crash": Look("the process died", "#1b1f24", "#ffffff"),
     "timeout": Look("stopped at its time limit", "#f0e442", "#1b1f24"),
     "error": Look("raised an exception", "#cc79a7", "#1b1f24"),
-    "unsupported": Look("this toolchain lacks the feature", "#c4c9cf", "#1b1f24"),
+    "unsupported": Look("this toolchain lacks the feature (n/a in a matrix)", "#c4c9cf", "#1b1f24"),
     "skipped": Look("not tried", "#e9ebee", "#454c54"),
     "measured": Look("a figure with no expectation", "#cdeee3", "#00523c"),
     "pass": Look("meets its expectation", "#d3e8f7", "#004a75"),
@@ -30,5 +30,5 @@ EVIDENCE_MEANINGS: dict[Evidence, str] = {
     "cpu": "real code ran on the CPU",
     "simulated": "a model of the device ran it",
     "compiled": "the real compiler ran, and nothing executed",
-    "none": "no runtime reported back",
+    "none": "nothing ran, or nothing showed where",
 }

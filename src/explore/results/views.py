@@ -27,9 +27,15 @@ def counts_text(results: Iterable[Result]) -> str:
 
 
 def ran_where(results: Iterable[Result]) -> list[tuple[Evidence, str, int]]:
-    """Each evidence label and backend that occurs, with its number of cases."""
-    tally = Counter((result.evidence, result.backend) for result in results)
-    return [(evidence, backend, n) for (evidence, backend), n in tally.most_common()]
+    """Each evidence label that occurs, with its backends and its number of cases."""
+    backends: dict[Evidence, list[str]] = defaultdict(list)
+    for result in results:
+        backends[result.evidence].append(result.backend)
+    return [
+        (label, ", ".join(dict.fromkeys(backends[label])), len(backends[label]))
+        for label in EVIDENCE_MEANINGS
+        if label in backends
+    ]
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
@@ -65,15 +71,17 @@ def html(results: Sequence[Result]) -> str:
     if not results:
         return "<p>No results.</p>"
     where = "; ".join(
-        f'<b title="{EVIDENCE_MEANINGS[evidence]}">{evidence}</b> on {escape(backend)}'
-        for evidence, backend, _ in ran_where(results)
+        f'<b title="{EVIDENCE_MEANINGS[evidence]}">{evidence}</b> for {n:,}'
+        + ("" if evidence == "none" else f" on {escape(backends)}")
+        for evidence, backends, n in ran_where(results)
     )
     parts = [f"<p>{chips(results)} <small>Evidence: {where}</small></p>"]
     if across := _matrix_columns(results):
         parts.append(_matrix(results, across))
         findings = [result for result in results if result.verdict in FINDINGS]
         others = [result for result in results if result.verdict not in FINDINGS]
-        for label, group in (("Findings, with their evidence", findings), ("Other cases", others)):
+        rest = "Other cases" if findings else "Each case"
+        for label, group in (("Findings, with their evidence", findings), (rest, others)):
             if group:
                 parts.append(_folded(f"{label} ({len(group):,})", _table(group)))
     else:
@@ -114,10 +122,15 @@ def _matrix(results: Sequence[Result], across: Sequence[str]) -> str:
         head += f'<tr><th style="text-align:right"><i>{escape(name)}</i></th>{cells}</tr>'
     body = ""
     for label, row in itertools.islice(rows.items(), MAX_ROWS):
-        marks = (" ".join(chip(r.verdict, title=r.detail) for r in row[c]) for c in columns)
+        marks = (" ".join(map(_mark, row[column])) for column in columns)
         cells = "".join(f"<td {_CENTER}>{mark}</td>" for mark in marks)
         body += f"<tr><th {_LEFT}>{escape(label)}</th>{cells}</tr>"
     return _framed(head, body, len(rows), "matrix")
+
+
+def _mark(result: Result) -> str:
+    label = "n/a" if result.verdict == "unsupported" else result.verdict  # keeps columns narrow
+    return chip(result.verdict, label, f"{result.verdict}: {result.detail}")
 
 
 def _table(results: Sequence[Result]) -> str:

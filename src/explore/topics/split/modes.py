@@ -63,7 +63,7 @@ def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
     # Traced on other values than it is replayed on, so an input frozen into the graph shows.
     shuffled = [t.flatten().roll(1).view_as(t) for t in flat.inputs()]
     replay, text = xla.trace(flat.run, shuffled)
-    if xla.executions() or xla.fallbacks():
+    if xla.has_computed():
         raise Unsupported(
             "the function computes values while it is traced (a sync, .item(), a branch on data "
             "or a CPU fallback), and a trace would freeze them"

@@ -10,11 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import torch
 
-from explore.measure.isolation import pack
 from explore.measure.nesting import leaves
+from explore.measure.shipping import pack
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -59,18 +58,12 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
         raise TypeError(f"The first argument is a function or a module, not {type(fn).__name__}")
     found: dict[int, tuple[int, torch.Tensor]] = {}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, torch.Tensor):
-                return None
-            return found.setdefault(id(value), (len(found), value))[0]
+    def position(value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return found.setdefault(id(value), (len(found), value))[0]
 
-    def dumps(call: Call) -> bytes:
-        stream = io.BytesIO()
-        Pickler(stream).dump(call)
-        return stream.getvalue()
-
-    pickled = pack((fn, tuple(args), dict(kwargs)), dumps)
+    pickled = pack((fn, tuple(args), dict(kwargs)), persistent_id=position)
     names = _names(fn, args, kwargs)
     slots = tuple(
         Slot(

@@ -38,7 +38,7 @@ def rule(program: Program, actual: Outcome, expected: Outcome, settings: Setting
     }
     ours, theirs = _values(program, replace(actual, after=written)), _values(program, expected)
     parts = {
-        name: compare_at(name, ours.get(name), theirs.get(name), settings.rtol, settings.atol)
+        name: _compare(name, ours.get(name), theirs.get(name), settings)
         for name in dict.fromkeys([*expected.outputs, *ours])
     }
     overall = merge(list(parts.values()))
@@ -78,6 +78,14 @@ def _values(program: Program, outcome: Outcome) -> dict[str, Any]:
     }
 
 
+def _compare(name: str, actual: Any, expected: Any, settings: Settings) -> Comparison:
+    found = compare_at(name, actual, expected, settings.rtol, settings.atol)
+    if torch.is_tensor(actual) and torch.is_tensor(expected) and actual.dtype != expected.dtype:
+        dtypes = f"{actual.dtype}, expected {expected.dtype}".replace("torch.", "")
+        return replace(found, problems=(f"{name} is {dtypes}", *found.problems))
+    return found
+
+
 def _why_unrepeatable(program: Program, first: dict[str, Any]) -> str | None:
     """Run the reference again, watching for ops that draw random numbers."""
     drawing: dict[str, None] = {}
@@ -97,7 +105,7 @@ def _why_unrepeatable(program: Program, first: dict[str, Any]) -> str | None:
     if torch.equal(before, torch.get_rng_state()):
         repeats = compare_at("", second, first, None, None).ok
         return None if repeats else "it gives other values each time, on the CPU too"
-    with Watcher():
+    with Watcher():  # type: ignore[no-untyped-call]
         modes.reference(program)
     return (
         f"it draws random numbers ({', '.join(drawing)}), and XLA's differ from the CPU's. "
@@ -116,7 +124,7 @@ def _standing(actual: Any, expected: Any, exact: Any) -> Standing:
     """Whether `actual` is about as close to fp64 as the CPU is, at worst and on the whole."""
     if not all(torch.is_tensor(t) and t.is_floating_point() for t in (actual, expected, exact)):
         return "wrong"
-    if not actual.shape == expected.shape == exact.shape:
+    if actual.dtype != expected.dtype or not actual.shape == expected.shape == exact.shape:
         return "wrong"
     finite = expected.isfinite() & exact.isfinite()
     if not finite.any() or not identical(actual[~finite], expected[~finite]):

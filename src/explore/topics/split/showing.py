@@ -39,13 +39,16 @@ def in_words(results: Iterable[Result]) -> str:
 
 def show_hlo(graphs: Mapping[str, str]) -> SideBySide:
     """HLO modules side by side, without layouts and operand types, and with the slices marked."""
-    return SideBySide({title: _instructions(hlo) for title, hlo in graphs.items()}, " slice(")
+    return SideBySide(
+        {title: _instructions(hlo) for title, hlo in graphs.items()}, r" slice\(|^ +\["
+    )
 
 
 def _instructions(hlo: str) -> str:
     lines = [line.strip() for line in hlo.splitlines() if line.startswith("  ")]
     text = re.sub(r"(?<=\])\{[\d,]*(?::[^}]*)?\}", "", "\n".join(lines))
-    return re.sub(r"\w+\[[\d,]*\] (?=%)", "", text).replace("%", "")
+    text = re.sub(r"\w+\[[\d,]*\] (?=%)|\(\w+\[.*\) (?=tuple\()", "", text)
+    return re.sub(r", slice=\{(.*)\}", r"\n    \1", text).replace("%", "")
 
 
 def show_origins(panels: Mapping[str, Sequence[torch.Tensor]], sizes: Sequence[int]) -> Picture:
@@ -62,7 +65,9 @@ def show_origins(panels: Mapping[str, Sequence[torch.Tensor]], sizes: Sequence[i
     rows = min(_TOKENS_SHOWN, *(len(origin) for origin in origins.values()))
     said = []
     with canvas(1.45 + 0.33 * rows) as figure:
-        grid = figure.subplots(1, len(origins), sharey=True, squeeze=False)[0]
+        grid = figure.subplots(
+            1, len(origins), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
+        )[0]
         for axes, (title, origin) in zip(grid, origins.items(), strict=True):
             astray = origin != np.arange(origin.size).reshape(origin.shape)
             said.append(f"{title}: {astray.sum():,} of {astray.size:,} misplaced")

@@ -69,8 +69,9 @@ def compiles() -> int:
     return _samples("CompileTime", "EagerOpCompileTime")
 
 
-def executions() -> int:
-    return _samples("ExecuteTime", "EagerOpExecuteTime")
+def has_computed() -> bool:
+    """Whether any value has been computed or read back, and not merely recorded."""
+    return bool(compiles() or _samples("TransferFromDeviceTime"))
 
 
 def dynamo_graphs() -> int:

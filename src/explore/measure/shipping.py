@@ -1,0 +1,43 @@
+"""Pickling a function for another process, so that tracebacks there still show its source."""
+
+import io
+import linecache
+import marshal
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from explore.errors import one_line
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, CodeType):
+            return super().reducer_override(value)
+        # cloudpickle would drop the file's name, and a cell's lines exist only in this process.
+        return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+
+
+def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
+
+
+def pack(value: Any, persistent_id: Callable[[Any], Any] | None = None) -> bytes:
+    """What was defined in a cell or a script goes by value, and the rest by name."""
+    kind: Any = _Pickler
+    if persistent_id:
+        kind = type("Pickler", (_Pickler,), {"persistent_id": staticmethod(persistent_id)})
+    stream = io.BytesIO()
+    try:
+        kind(stream).dump(value)
+    except Exception as error:
+        raise TypeError(
+            f"The function cannot be sent to a process of its own ({one_line(error)}). "
+            "Create files, locks and device handles inside it, not around it."
+        ) from error
+    return stream.getvalue()
