@@ -1,0 +1,130 @@
+import contextlib
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from explore.batch import values
+from explore.batch.parameters import declared_parameters
+from explore.errors import InputError
+
+
+def parse(declaration, text):
+    return values.parse(declared_parameters(declaration)["x"], text)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "text", "expected"),
+    [
+        ("x: bool = True", "false", False),
+        ("x = True", "No", False),
+        ("x = False", "TRUE", True),
+        ("x = False", "1", True),
+        ("x: int = 1", " 010 ", 10),
+        ("x: int = 1", "1_024", 1024),
+        ("x: int = 1", "1e3", 1000),
+        ("x = 2**-10", "1", 1.0),
+        ("x: float = 1", "1e-5", 1e-5),
+        ("x = 0.5", "2", 2.0),
+        ("x = 0.5", "-inf", -math.inf),
+        ("x: str = ''", "007", "007"),
+        ("x = 'a'", "a=b # [c]", "a=b # [c]"),
+        ("x: list[int] = []", "[4,8]", [4, 8]),
+        ("x = [1, 2]", "4, 8", [4, 8]),
+        ("x = [1, 2]", "64,128", [64, 128]),
+        ("x = [1, 2]", "4", [4]),
+        ("x = [1, 2]", "[]", []),
+        ("x = [0.1, 1]", "[1e-5, 2]", [1e-5, 2.0]),
+        ("x: list[str] = []", "[no, 1.10, 1:30]", ["no", "1.10", "1:30"]),
+        ("x: list[str] = []", "lazy,eager", ["lazy", "eager"]),
+        ("x: list[bool] = []", "[true, off]", [True, False]),
+        ("x = (2, 3)", "(4, 5, 6)", (4, 5, 6)),
+        ("x: list[tuple[int, int]] = []", "[[1, 2], (3, 4)]", [(1, 2), (3, 4)]),
+        ("x: dict[str, float] = {}", "{a: 1e-3}", {"a": 1e-3}),
+        ("x: dict[int, str] = {}", "{1: a}", {1: "a"}),
+        ("x: int | None = 3", "none", None),
+        ("x: 'Optional[int]' = None", "4", 4),
+        ("x: str | None = None", "1.10", "1.10"),
+        ("x: str | None = None", "[draft]", "[draft]"),
+        ("x: str | None = None", "a, b", "a, b"),
+        ("x: typing.Literal['a', 'b'] = 'a'", "b", "b"),
+        ("x: Literal[16, 32] = 16", "32", 32),
+        ("x: list[Literal['a', 'b']] | None = None", "b", ["b"]),
+        ("x = None", "false", False),
+        ("x = None", "[4,8]", [4, 8]),
+        ("x = None", "1e-5", 1e-5),
+        ("x = None", "some text", "some text"),
+        ("x = 2**10", "12", 12),
+        ("x: MyAlias = 3", "12", 12),
+        ("%matplotlib inline\ny, x = 1, 2.0", "3", 3.0),
+        ("x: Path | None = None", "dump/ü 1", Path.cwd() / "dump/ü 1"),
+        ("x = Path('a')", "~/2024", Path.home() / "2024"),
+    ],
+)
+def test_values_as_people_type_them(declaration, text, expected):
+    assert repr(parse(declaration, text)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "text"),
+    [
+        ("x: int = 1", "four"),
+        ("x: int = 1", "1.5"),
+        ("x: int = 1", "true"),
+        ("x: int = 1", "1,024"),
+        ("x: int = 1", ""),
+        ("x = 2**10", "many"),
+        ("x: float = 1", "0,5"),
+        ("x: bool = True", "maybe"),
+        ("x: PositiveInt = 1", "0"),
+        ("x: list[int] = []", "[4, eight]"),
+        ("x: list[int] = []", "[4, 8"),
+        ("x: list[int] = []", "[True]"),
+        ("x: list[str] = []", "[a, b"),
+        ("x: tuple[int, int] = (1, 2)", "1,2,3"),
+        ("x: Literal['a', 'b'] = 'a'", "c"),
+        ("x: list = []", "[&a [*a]]"),
+    ],
+)
+def test_a_wrong_type_names_the_parameter_and_the_type(declaration, text):
+    with pytest.raises(InputError, match=r"x=.* does not fit its type, "):
+        parse(declaration, text)
+
+
+def test_the_cell_is_read_and_never_executed(tmp_path):
+    trap = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    found = declared_parameters(f"a: {trap} = 1  # how many\nb = {trap}\nc = '# no comment'")
+    assert [(p.name, p.help) for p in found.values()] == [("a", "how many"), ("b", ""), ("c", "")]
+    assert not list(tmp_path.iterdir())
+
+
+scalars = st.integers() | st.floats(allow_nan=False) | st.booleans() | st.none() | st.text()
+nests = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+
+
+@given(nests | st.tuples(scalars) | st.just(Path("/a'b")))
+def test_the_injected_cell_gives_back_the_value_and_runs_nothing_else(value):
+    scope = {}
+    exec(values.assignments({"x": value}), scope)
+    assert repr(scope["x"]) == repr(value)
+    json.dumps(values.to_json(value), allow_nan=False)
+
+
+@given(st.lists(st.integers() | st.floats(allow_nan=False) | st.booleans() | st.text()))
+def test_a_list_written_as_python_is_read_back(items):
+    assert repr(parse("x: list = []", repr(items))) == repr(items)
+
+
+@pytest.mark.parametrize("kind", ["Any", "int", "list[int]", "dict", "str | None", "set[Path]"])
+@given(st.text("[]{}(),:'\"#&*!-?~ \n\x00ae10.\\", max_size=12))
+def test_any_text_is_a_value_or_a_clear_error(kind, text):
+    with contextlib.suppress(InputError):
+        compile(values.assignments({"x": parse(f"x: {kind} = None", text)}), "cell", "exec")
+
+
+def test_an_enormous_value_is_refused():
+    with pytest.raises(InputError, match="over 100,000 characters"):
+        parse("x = None", "[" * 200_000)

@@ -1,0 +1,187 @@
+"""Real kernels, through the real command."""
+
+import importlib.metadata
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+import torch
+from driving import (
+    COMMAND,
+    RECORD_ONE,
+    explore,
+    is_gone,
+    newest_run,
+    parameters,
+    stored,
+    wait_for,
+    write_notebook,
+)
+
+NEVER = "open('reached', 'w')"
+ENDINGS = {
+    "raises": "def load(): raise KeyError('weights')\nload()",
+    "segfaults": "import ctypes\ndef poke(): ctypes.string_at(0)\npoke()",
+    "exits": "import sys; sys.exit(0)",
+    "quits": "import os; os._exit(0)",
+    "repeats": RECORD_ONE,
+}
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """One run of notebooks that end badly right after recording, and one that ends well."""
+    folder = tmp_path_factory.mktemp("mixed")
+    for name, ending in ENDINGS.items():
+        after = "1" if name == "repeats" else NEVER
+        write_notebook(folder / f"{name}.ipynb", "1", f"{RECORD_ONE}\n{ending}", after)
+    isolated = (
+        "import explore, os\nfrom IPython.display import clear_output\n"
+        "def fn(n): return os.abort() if n else explore.compare(offset, 3)\n"
+        "explore.record(explore.sweep(fn, explore.grid(n=[0, 1]), isolate=True)); clear_output()"
+    )
+    write_notebook(folder / "fine.ipynb", "offset = 3", isolated)
+    return folder, explore(folder, "run", *ENDINGS, "fine", "--jobs", 3)
+
+
+def test_the_others_finish_and_the_exit_status_is_1(mixed):
+    folder, done = mixed
+    assert done.returncode == 1, done.stderr
+    fine = stored(folder)["fine"]
+    assert fine["status"] == "finished"
+    assert [result["verdict"] for result in fine["results"]] == ["pass", "crash"]
+    assert not (folder / "reached").exists()
+    assert "5 of 6 notebooks did not finish" in (folder / "reports/index.html").read_text()
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "why"),
+    [
+        ("raises", "error", "KeyError"),
+        ("segfaults", "crash", "SIGSEGV"),
+        ("exits", "error", "sys.exit(0)"),
+        ("quits", "crash", "exited with status 0"),
+    ],
+)
+def test_a_failure_says_where_and_why_and_keeps_its_results(mixed, name, status, why):
+    folder, _ = mixed
+    entry = stored(folder)[name]
+    assert (entry["status"], entry["failure"]["cell"]) == (status, 1)
+    assert [result["check"] for result in entry["results"]] == ["demo/first"]
+    page = (newest_run(folder) / f"{name}.html").read_text()
+    for text in (why, "code cell 2", "The first part holds.", "Code cell 3 (not run)"):
+        assert text in page
+    executed = nbformat.read(newest_run(folder) / f"{name}.ipynb", 4)
+    nbformat.validate(executed)
+    states = [cell.metadata.papermill.status for cell in executed.cells]
+    assert states == ["completed", "failed", "pending"]
+
+
+def test_a_crash_names_the_function(mixed):
+    assert "A cell, line 4 in poke" in stored(mixed[0])["segfaults"]["failure"]["stack"]
+
+
+def test_a_duplicate_result_is_an_error(mixed):
+    entry = stored(mixed[0])["repeats"]
+    assert (entry["status"], len(entry["results"])) == ("error", 1)
+    assert "recorded twice" in entry["failure"]["message"]
+
+
+def test_a_hang_in_c_is_stopped_at_the_limit(tmp_path):
+    hang = "import ctypes\ndef spin():\n    while True: ctypes.PyDLL(None).sleep(600)\nspin()"
+    write_notebook(tmp_path / "n.ipynb", f"{RECORD_ONE}\n{hang}")
+    assert explore(tmp_path, "run", "n", "--timeout", 8).returncode == 1
+    entry = stored(tmp_path)["n"]
+    assert (entry["status"], len(entry["results"])) == ("timeout", 1)
+    assert "in spin" in entry["failure"]["stack"]
+
+
+def test_a_users_own_notebook(tmp_path):
+    """It has a colleague's kernel, a shadowing kernelspec, a local module and an awkward path."""
+    spec = tmp_path / "jupyter/kernels/python3"
+    spec.mkdir(parents=True)
+    (spec / "kernel.json").write_text(json.dumps({"argv": ["false"], "language": "python"}))
+    notebook = write_notebook(
+        tmp_path / "my work {x}" / "étude #1.ipynb",
+        parameters("fast: bool = True\nsizes: list[int] = [1]\nshape = (1, 2)\nseed = 5"),
+        "import json, random, sys, helper; first = random.random(); import numpy, torch\n"
+        "draws = [first, numpy.random.rand(), torch.rand(()).item()]\n"
+        "seen = repr([fast, sizes, shape]), sys.executable, get_ipython().kernel.parent.transport\n"
+        "open('seen.json', 'w').write(json.dumps([*seen, draws]))",
+        kernelspec={"name": "conda-env-theirs", "display_name": "Theirs", "language": "python"},
+    )
+    (notebook.parent / "helper.py").touch()
+    before = notebook.read_bytes()
+    long_temporary = tmp_path / ("t" * 120)
+    long_temporary.mkdir()
+    variables = {"JUPYTER_PATH": str(tmp_path / "jupyter"), "TMPDIR": str(long_temporary)}
+    settings = ["-p", "fast=false", "-p", "sizes=[4,8]", "-p", "shape=3,4", "--device", "cpu"]
+    done = explore(tmp_path, "run", notebook, *settings, env=os.environ | variables)
+    assert done.returncode == 0, done.stderr
+
+    *seen, draws = json.loads((notebook.parent / "seen.json").read_text())
+    assert seen == ["[False, [4, 8], (3, 4)]", sys.executable, "ipc"]
+    from_torch = torch.rand((), generator=torch.Generator().manual_seed(5)).item()
+    assert draws == [random.Random(5).random(), np.random.RandomState(5).rand(), from_torch]
+    assert notebook.read_bytes() == before
+    entry = stored(tmp_path)["étude_1"]
+    assert entry["parameters"] == {"fast": False, "sizes": [4, 8], "shape": [3, 4], "seed": 5}
+    assert (entry["seed"], entry["device"]) == (5, "cpu")
+    assert entry["versions"]["papermill"] == importlib.metadata.version("papermill")
+
+
+def test_bad_input_exits_2_before_anything_starts(tmp_path):
+    write_notebook(tmp_path / "n.ipynb", parameters("batch = 2"), NEVER)
+    (tmp_path / "file").touch()
+    for arguments, said in [
+        (["-p", "bacth=4"], "Did you mean 'batch'"),
+        (["-p", "batch=two"], "does not fit its type"),
+        (["--device", "abacus"], "Present: "),
+        (["--timeout", "nan"], "--timeout"),
+        (["--out", "file/reports"], "Cannot write a run"),
+    ]:
+        done = explore(tmp_path, "run", "n", *arguments)
+        assert (done.returncode, said in done.stderr) == (2, True), done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "n.ipynb"]
+
+
+def test_a_missing_toolchain_is_a_labelled_skip(tmp_path):
+    write_notebook(tmp_path / "n.ipynb", NEVER, explore={"requires": ["no-such-kit"]})
+    assert explore(tmp_path, "run", "n").returncode == 0
+    assert "pip install no-such-kit" in (newest_run(tmp_path) / "n.html").read_text()
+    assert "1 notebook was skipped" in (tmp_path / "reports/index.html").read_text()
+
+
+STARTS_CHILDREN = (
+    "import os, subprocess\n"
+    "pids = [subprocess.Popen(['sleep', '600'], start_new_session=s).pid for s in (False, True)]\n"
+    "pids.append(int(subprocess.check_output('setsid sleep 600 >&- & echo $!', shell=True)))\n"
+    "with open('draft', 'w') as file: print(*pids, os.getpid(), os.getppid(), file=file)\n"
+    "os.rename('draft', 'pids')"
+)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
+def test_nothing_outlives_the_runner(tmp_path, number):
+    hang = "\nimport ctypes\nwhile True: ctypes.PyDLL(None).sleep(600)" if number else ""
+    write_notebook(tmp_path / "first.ipynb", RECORD_ONE)
+    write_notebook(tmp_path / "second.ipynb", RECORD_ONE, STARTS_CHILDREN + hang)
+    write_notebook(tmp_path / "third.ipynb", "1")
+    with subprocess.Popen([*COMMAND, "run", "first", "second", "third"], cwd=tmp_path) as runner:
+        wait_for((tmp_path / "pids").exists)
+        if number:
+            runner.send_signal(number)
+    wait_for(lambda: all(map(is_gone, (tmp_path / "pids").read_text().split())), seconds=10)
+    rest = {None: "finished", signal.SIGKILL: "pending"}.get(number, "interrupted")
+    assert [entry["status"] for entry in stored(tmp_path).values()] == ["finished", rest, rest]
+    if rest == "interrupted":
+        assert runner.returncode == 1
+        assert "The first part holds." in (newest_run(tmp_path) / "second.html").read_text()

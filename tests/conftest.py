@@ -1,0 +1,41 @@
+import importlib.util
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=80)
+settings.load_profile("seeded")
+
+HOW_TO_GET = {
+    "chromium": "install Chromium, or set CHROMIUM to a Chrome or Chromium executable",
+    "torch_xla": "on x86-64 Linux, run: pip install '.[xla]'",
+}
+
+
+def find_chromium():
+    names = [os.environ.get("CHROMIUM"), "chromium", "chromium-browser", "google-chrome"]
+    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+
+
+def unavailable(why):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        (name,) = marker.args
+        if not (find_chromium() if name == "chromium" else importlib.util.find_spec(name)):
+            unavailable(f"{name} is missing: {HOW_TO_GET.get(name, 'run make test')}")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update"]
+        chromium = playwright.chromium.launch(executable_path=find_chromium(), args=flags)
+        yield chromium
+        chromium.close()

@@ -1,0 +1,79 @@
+"""Driving the product as its user does: notebooks on disk, the command, and a browser."""
+
+import json
+import subprocess
+import sys
+import time
+
+import nbformat
+import psutil
+
+COMMAND = [sys.executable, "-m", "explore"]
+RECORD_ONE = (
+    "import explore\n"
+    "explore.record(explore.Result('demo/first', {'n': 1}, 'python', 'cpu', 'pass'), "
+    "headline='The first part holds.')"
+)
+
+
+def markdown(source):
+    return nbformat.v4.new_markdown_cell(source)
+
+
+def parameters(source):
+    return nbformat.v4.new_code_cell(source, metadata={"tags": ["parameters"]})
+
+
+def write_notebook(path, *cells, **metadata):
+    cells = [nbformat.v4.new_code_cell(c) if isinstance(c, str) else c for c in cells]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
+    return path
+
+
+def explore(folder, *arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
+
+
+def newest_run(folder):
+    return sorted((folder / "reports" / "runs").iterdir())[-1]
+
+
+def stored(folder):
+    """The newest run.json's notebooks by name, read as strict JSON."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    text = (newest_run(folder) / "run.json").read_text()
+    return {entry["name"]: entry for entry in json.loads(text, parse_constant=refuse)["notebooks"]}
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "still not so"
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def open_page(browser, path, width=1280, **options):
+    """The page, and the list of everything else that it asks for. No such request is sent."""
+    page = browser.new_page(viewport={"width": width, "height": 800}, **options)
+    asked = []
+    page.route("http*://**", lambda route: route.abort())
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(path.as_uri())
+    asked.remove(path.as_uri())
+    return page, asked
+
+
+def overflows(page):
+    return page.evaluate("document.documentElement.scrollWidth > window.innerWidth")

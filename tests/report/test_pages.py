@@ -1,0 +1,140 @@
+"""The pages, in a real browser."""
+
+from urllib.parse import unquote, urlparse
+
+import pytest
+from driving import explore, markdown, newest_run, open_page, overflows, parameters, write_notebook
+from PIL import Image
+
+pytestmark = pytest.mark.needs("chromium")
+
+# Each would set window.ran, or fetch something, if it reached the page as markup.
+MARKUP = (
+    "</title></style></code>'\"><script>window.ran=1</script><img src=x onerror=window.ran=1>"
+    "<svg onload=window.ran=1></svg><a href='javascript:window.ran=1'>link</a>"
+    "<iframe srcdoc='<script>parent.ran=1</script>'></iframe><link rel=stylesheet href=a.css>"
+    "<p style='background:url(b.png)'>styled</p><style>@import 'c.css';</style>"
+    "<meta http-equiv=refresh content='0;url=d.html'>"
+)
+PROSE = r"""# Does it hold?
+
+## First part
+
+Inline $x_i^2 < y$ and $\frac{$ broken, then:
+
+$$\begin{aligned} a &= b \\ c &= \frac{d}{2} \end{aligned}$$
+
+![a local picture](my%20picture.png) ![a remote picture](http://127.0.0.1:9/e.png)
+
+## First part
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    Image.new("RGB", (30, 20)).save(folder / "my picture.png")
+    write_notebook(
+        folder / "plain.ipynb",
+        markdown(PROSE),
+        "import explore, pandas, matplotlib.pyplot as plt\nfolded_away = 1",
+        "cases = explore.grid(n=range(3), mode=['a_long_mode_name_%d' % i for i in range(12)])\n"
+        "results = explore.sweep(lambda n, mode: explore.compare(n, 1), cases, check='demo/x')\n"
+        "explore.record(results, headline=f'{len(results)} cases were tried.')",
+        "print('x' * 500); plt.plot([1, 2]); plt.show()",
+        "pandas.DataFrame({'v': [1, 9]}).style.highlight_max(color='yellow')",
+    )
+    write_notebook(
+        folder / "hostile.ipynb",
+        markdown(
+            f"# {MARKUP}\n\n## {MARKUP}\n\n{MARKUP} $\\text{{{MARKUP}}}$ [x](javascript:ran=1)"
+        ),
+        parameters("text = ''"),
+        "import explore\nfrom IPython.display import *\n"
+        "r = explore.Result(text, {text: text}, text, 'cpu', 'wrong',\n"
+        "    {text: explore.Metric(1, text)}, text, text, {text: text})\n"
+        "explore.record(r, headline=text); print(text)\n"
+        "display(HTML(text), Markdown(text), Latex(text), Javascript('window.ran=1'))\n"
+        'svg = \'<svg xmlns="http://www.w3.org/2000/svg" onload="window.ran=1"/>\'\n'
+        "display(SVG(svg), HTML(svg))\n"
+        "display({'image/png': '\" onerror=\"window.ran=1'}, raw=True,\n"
+        "    metadata={'image/png': {'alt': text, 'width': text}})",
+        "raise ValueError(text)",
+    )
+    done = explore(folder, "run", "plain", "hostile", "-p", f"text={MARKUP}", "--jobs", 2)
+    assert done.returncode == 1, done.stderr
+    run = newest_run(folder)
+    return {"summary": folder / "reports/index.html"} | {
+        name: run / f"{name}.html" for name in ("plain", "hostile")
+    }
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+@pytest.mark.parametrize("name", ["summary", "plain", "hostile"])
+def test_a_page_is_offline_runs_no_script_and_fits(browser, site, name, width):
+    # The page's own policy is switched off, so that this tests the sanitizing alone.
+    page, asked = open_page(browser, site[name], width, bypass_csp=True)
+    page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+    page.wait_for_load_state("networkidle")
+    assert asked == []
+    assert page.evaluate("window.ran") is None
+    assert page.locator("script, iframe, [onerror], [onload], [href^=javascript]").count() == 0
+    assert not overflows(page)
+
+
+def test_those_checks_would_catch_raw_markup(browser, tmp_path):
+    (tmp_path / "raw.html").write_text(MARKUP.partition("<meta")[0])
+    page, asked = open_page(browser, tmp_path / "raw.html", bypass_csp=True)
+    assert page.evaluate("window.ran") == 1
+    assert asked
+
+
+def test_the_policy_is_a_second_line_of_defence(browser, site, tmp_path):
+    planted = site["plain"].read_text().replace("<main>", "<main><script>window.ran=1</script>")
+    (tmp_path / "planted.html").write_text(planted)
+    assert open_page(browser, tmp_path / "planted.html")[0].evaluate("window.ran") is None
+
+
+def test_users_text_is_shown_as_text(browser, site):
+    page, _ = open_page(browser, site["hostile"])
+    assert page.inner_text(".lead") == MARKUP
+    assert page.inner_text("h1") == MARKUP
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_answer_comes_first_and_the_code_is_folded(browser, site, width):
+    page, _ = open_page(browser, site["plain"], width)
+    answer = page.locator(".answer")
+    for text in ("36 cases were tried.", "24 wrong", "12 pass", "cpu 36 cases"):
+        assert text in answer.inner_text()
+    assert answer.bounding_box()["y"] + answer.bounding_box()["height"] < 800
+    assert "folded_away" not in page.inner_text("body")
+    page.get_by_text("Code cell 1").click()
+    assert "folded_away" in page.inner_text("body")
+
+
+def test_contents_math_and_pictures(browser, site):
+    page, _ = open_page(browser, site["plain"])
+    assert page.locator("nav a").all_inner_texts() == ["First part", "First part", "What ran where"]
+    anchors = [unquote(link.get_attribute("href"))[1:] for link in page.locator("nav a").all()]
+    assert anchors == page.eval_on_selector_all("main h2", "all => all.map(h => h.id)")
+    assert len(set(anchors)) == 3
+
+    assert page.locator("math mtr").count() == 2
+    assert "&" not in page.locator("math[display=block]").text_content()
+    above, below = (part.bounding_box() for part in page.locator("mfrac > *").all()[-2:])
+    assert above["y"] < below["y"]
+
+    local, remote, plot = page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth)")
+    assert (local, remote, plot > 100) == (30, 0, True)
+    highlighted = page.locator("td", has_text="9").last
+    assert highlighted.evaluate("td => getComputedStyle(td).backgroundColor") == "rgb(255, 255, 0)"
+
+
+def test_the_links_lead_to_the_page_and_the_executed_notebook(browser, site):
+    page, _ = open_page(browser, site["summary"])
+    page.get_by_text("Does it hold?").click()
+    assert page.inner_text(".reproduce code") == "explore run plain.ipynb"
+    target = page.get_by_text("Executed notebook").evaluate("a => a.href")
+    assert unquote(urlparse(target).path) == str(site["plain"].with_suffix(".ipynb"))
+    assert site["plain"].with_suffix(".ipynb").exists()
