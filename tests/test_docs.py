@@ -16,7 +16,7 @@ def examples(name):
 
 
 @pytest.mark.needs("torch_xla")
-@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_the_examples_run(name, tmp_path):
     (tmp_path / "examples.py").write_text("\n".join(examples(name)))
     done = subprocess.run(

@@ -45,16 +45,18 @@ def main() -> None:
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
     seed = int(os.environ[SEED_VARIABLE]) % 2**32
-    random.seed(seed)
     sys.meta_path.insert(0, _SeedOnImport(seed))
 
-    from ipykernel.kernelapp import launch_new_instance
+    from ipykernel.kernelapp import IPKernelApp
 
     # As in JupyterLab, modules beside the notebook can be imported. Python was started without
     # that folder on its path, so that nothing there could shadow the kernel's own imports.
     packages = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     sys.path.insert(next(packages, 0), "")
-    launch_new_instance()
+    app = IPKernelApp.instance()
+    app.initialize()
+    random.seed(seed)  # only now: IPython draws from it as it starts
+    app.start()
 
 
 def _prctl(option: int, value: int) -> None:
