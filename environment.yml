@@ -7,3 +7,5 @@ dependencies:
   - python=3.12
   - pip
   - pytorch=2.9 # the CPU build where there is no GPU: gigabytes smaller than PyPI's
+  - pocl # OpenCL on the CPU
+  - pyopencl
