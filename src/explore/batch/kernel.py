@@ -53,9 +53,14 @@ def main() -> None:
     # that folder on its path, so that nothing there could shadow the kernel's own imports.
     packages = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     sys.path.insert(next(packages, 0), "")
-    app = IPKernelApp.instance()
+    app: Any = IPKernelApp.instance()
     app.initialize()
-    random.seed(seed)  # only now: IPython draws from it as it starts
+
+    def seed_python(_: object) -> None:  # not sooner: IPython draws from it for its banner
+        app.shell.events.unregister("pre_run_cell", seed_python)
+        random.seed(seed)
+
+    app.shell.events.register("pre_run_cell", seed_python)
     app.start()
 
 
