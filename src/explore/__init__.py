@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from explore.host import pick_device
     from explore.measure import compare, grid, race, sweep
+    from explore.report.history import history
     from explore.results import Metric, Result, Results, record
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Results",
     "compare",
     "grid",
+    "history",
     "pick_device",
     "race",
     "record",
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "host": ("pick_device",),
     "measure": ("compare", "grid", "race", "sweep"),
+    "report.history": ("history",),
     "results": ("Metric", "Result", "Results", "record"),
 }
 

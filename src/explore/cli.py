@@ -8,14 +8,17 @@ import click
 
 from explore.errors import InputError
 
-DEFAULT_TIMEOUT = 1800
-
 _out = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     default="reports",
     show_default=True,
     help="The folder of runs and pages.",
+)
+_since = click.option(
+    "--since",
+    metavar="7d|RUN",
+    help="Compare with the newest run at least this old, or with this run.",
 )
 
 
@@ -30,7 +33,7 @@ class _Commands(click.Group):
             raise
         except (InputError, OSError) as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -38,7 +41,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Run kernel investigations in batch, and read what they found.
 
-    Exit status: 0 every notebook finished, 1 one did not, 2 bad usage or input.
+    Exit status: 0 every notebook finished, 1 one did not (or --fail-on), 2 bad usage or input.
     """
 
 
@@ -52,45 +55,88 @@ def main() -> None:
     metavar="NAME=VALUE",
     help="Set a parameter in each notebook that has it.",
 )
+@click.option(
+    "-f",
+    "--file",
+    "plan_file",
+    type=click.Path(path_type=Path),
+    metavar="PLAN.yaml",
+    help="Run a plan. NOTEBOOK then picks entries from it.",
+)
 @click.option("--device", help="auto, cpu, cuda, tpu, neuron or mps. It must be present.")
 @click.option(
-    "--jobs",
-    type=click.IntRange(min=1),
-    default=1,
-    show_default=True,
-    help="How many notebooks run at once.",
+    "--jobs", type=click.IntRange(min=1), help="Notebooks at once.  [default: one for each core]"
 )
+@click.option("--timeout", metavar="SECONDS", help="The limit for each notebook.  [default: 1800]")
+@_since
 @click.option(
-    "--timeout",
-    type=float,
-    default=DEFAULT_TIMEOUT,
-    show_default=True,
-    metavar="SECONDS",
-    help="The limit for each notebook.",
+    "--fail-on",
+    type=click.Choice(["regression", "attention"], case_sensitive=False),
+    help="Also exit with 1 on a regression, or on anything that needs attention.",
 )
 @_out
 def run(
     notebooks: tuple[str, ...],
     settings: tuple[str, ...],
+    plan_file: Path | None,
     device: str | None,
-    jobs: int,
-    timeout: float,
+    jobs: int | None,
+    timeout: str | None,
+    since: str | None,
+    fail_on: str | None,
     out: Path,
 ) -> None:
     """Execute notebooks and write the report.
 
     NOTEBOOK is a shipped notebook's name or the path of your own. The default is every shipped one.
     """
-    from explore.batch.plan import make_plan
+    from explore.batch.plan import Options, make_plan
+    from explore.batch.plan_file import read_plan
+    from explore.report.baselines import parse_since
 
-    plan = make_plan(notebooks, settings, device, timeout)
+    options = Options(settings, device, timeout)
+    plan = read_plan(plan_file, notebooks, options) if plan_file else make_plan(notebooks, options)
+    baseline = parse_since(since, out)
 
     from explore.batch.runner import run_plan
-    from explore.report import console, pages
+    from explore.report import console, history, site
 
-    finished = run_plan(plan, out, jobs, console.announce)
-    click.echo(f"Report: {pages.write_site(finished, out)}")
-    sys.exit(0 if all(execution.ok for execution in finished.notebooks) else 1)
+    ended = run_plan(plan, out, jobs, history.read_history(out).last_seconds(), console.announce)
+    summary, page = site.publish(ended, out, baseline)
+    click.echo(f"{console.verdict(summary)}\nReport: {page}")
+    gates = {"regression": summary.regressed, "attention": summary.concerns, None: False}
+    sys.exit(1 if gates[fail_on] or not all(each.ok for each in ended.notebooks) else 0)
+
+
+@main.command()
+@click.argument("old", required=False)
+@click.argument("new", required=False)
+@_since
+@_out
+def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None:
+    """Print the summary of NEW against OLD. The defaults are the newest run and its baseline."""
+    from explore.batch import store
+    from explore.report import baselines, brief, history, summary
+
+    if old and since:
+        raise click.UsageError("Give OLD or --since, not both.")
+    stored = history.read_history(out)
+    latest = store.load(store.find(out, new) if new else stored.newest(out).folder)
+    baseline = baselines.parse_since(old or since, out)
+    click.echo(brief.to_text(summary.summarize(latest, stored, baseline)), nl=False)
+
+
+@main.command()
+@_since
+@_out
+def render(since: str | None, out: Path) -> None:
+    """Rebuild every page from the stored runs. It needs no toolchain."""
+    from explore.report import baselines, site, words
+
+    count, unreadable = site.render_all(out, baselines.parse_since(since, out))
+    for why in unreadable:
+        click.echo(f"Passed over: {why}", err=True)
+    click.echo(f"Rendered {words.plural(count, 'run')}. Report: {out / 'index.html'}")
 
 
 @main.command()

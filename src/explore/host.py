@@ -1,7 +1,6 @@
-"""This machine: its devices, its packages, and the lock that keeps timings apart."""
+"""This machine: its devices, its cores and its packages."""
 
 import contextlib
-import fcntl
 import functools
 import importlib.metadata
 import os
@@ -9,8 +8,7 @@ import platform
 import re
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from explore.errors import InputError, nearest
@@ -19,6 +17,7 @@ __all__ = ["pick_device"]
 
 DEVICES = ("cuda", "tpu", "neuron", "mps", "cpu")  # best first
 SEED_VARIABLE = "EXPLORE_SEED"
+CORES_VARIABLE = "EXPLORE_CORES"
 DEVICE_VARIABLE = "EXPLORE_DEVICE"
 
 _ROOT = Path("/")
@@ -96,7 +95,9 @@ def _cpu_model() -> str:
 
 
 def cores() -> int:
-    """How many cores this process may use."""
+    """How many cores this process may use: in a batch run, its notebook's share."""
+    if (share := os.environ.get(CORES_VARIABLE, "")).isdigit():
+        return max(1, int(share))
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -147,11 +148,3 @@ def _output(*command: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()
-
-
-@contextlib.contextmanager
-def timing_lock() -> Iterator[None]:
-    """Wait until no other process of this user is timing something."""
-    with (Path(tempfile.gettempdir()) / f"explore-timing-{os.getuid()}.lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -5,7 +5,8 @@ Subclasses papermill's manager and client, as seen in papermill 2.7 with nbclien
 
 import contextlib
 import copy
-import threading
+import math
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +25,13 @@ from explore.batch.supervision import Supervisor
 from explore.errors import one_line
 from explore.files import write_atomically
 from explore.results import Result, Results
-from explore.results.model import split_duplicates
+from explore.results.model import identity, split_duplicates
 from explore.results.recording import MIME_TYPE, read_record
+
+_THREAD_LIMITS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("NUMBA_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT"),
+)
 
 
 class _Tracker(NotebookExecutionManager):  # type: ignore[misc]
@@ -50,12 +56,15 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.recorded: list[Result] = []
+        self.origins: dict[str, int] = {}
         self.headlines: list[str] = []
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         if msg["msg_type"] == "display_data" and MIME_TYPE in msg["content"]["data"]:
             results, headline = read_record(msg["content"]["data"][MIME_TYPE])
             self.recorded += results
+            for result in results:
+                self.origins.setdefault(identity(result), cell_index)
             self.headlines += [headline] if headline else []
         return super().process_message(msg, cell, cell_index)
 
@@ -64,22 +73,21 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
     """Run the entry's notebook, write it to `path`, and return `pending` with the outcome."""
     document = _with_parameters(entry)
     tracker = _Tracker(document, progress_bar=False, autosave_cell_every=0)
-    variables = {host.SEED_VARIABLE: str(entry.seed), "PYTHONHASHSEED": str(entry.seed % 2**32)}
-    if entry.device:
-        variables[host.DEVICE_VARIABLE] = entry.device
     folder = Path.cwd() if entry.notebook.shipped else entry.notebook.path.parent
-    timer = threading.Timer(entry.timeout, supervisor.stop, ["timeout"])
     started = time.monotonic()
     status: Status = "finished"
     failure = None
 
     tracker.notebook_start()
-    with supervisor.launch(folder, variables) as (manager, arguments):
-        client = _Client(tracker, km=manager, raise_on_iopub_timeout=True, iopub_timeout=60)
+    with supervisor.launch(folder, _variables(pending)) as (manager, arguments):
+        patience = 2 * math.ceil(entry.timeout) + 60  # the supervisor's limit is the one that acts
+        client = _Client(tracker, km=manager, startup_timeout=patience, iopub_timeout=patience)
         client.extra_arguments = ["--HistoryManager.hist_file=:memory:"]
-        timer.start()
         try:
-            with client.setup_kernel(cleanup_kc=False, **arguments):
+            with (
+                supervisor.time_limit(entry.timeout),
+                client.setup_kernel(cleanup_kc=False, **arguments),
+            ):
                 client.execute(cleanup_kc=False)
             if tracker.raised:
                 status, failure = "error", Failure(_raised(tracker.raised), tracker.cell)
@@ -87,7 +95,6 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
             status, message = _died(supervisor, entry.timeout, error)
             failure = Failure(message, tracker.cell, supervisor.last_words())
         finally:
-            timer.cancel()
             with contextlib.suppress(Exception):  # the guard cleans up after any kernel
                 client._cleanup_kernel()
     if failure and failure.cell is not None and not tracker.raised:
@@ -97,7 +104,10 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
     results, duplicate = split_duplicates(client.recorded)
     if duplicate and not failure:
         status, failure = "error", Failure(duplicate)
-    write_atomically(path, nbformat.v4.writes(document) + "\n")
+    try:
+        write_atomically(path, nbformat.v4.writes(document) + "\n")
+    except OSError as error:  # the results are much smaller, and may still fit
+        status, failure = "error", Failure(f"Cannot write the executed notebook: {error.strerror}.")
     return replace(
         pending,
         status=status,
@@ -105,7 +115,21 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
         failure=failure,
         headlines=client.headlines,
         results=Results(results),
+        cells=[client.origins[identity(result)] for result in results],
     )
+
+
+def _variables(pending: Execution) -> dict[str, str]:
+    variables = {
+        host.SEED_VARIABLE: str(pending.seed),
+        "PYTHONHASHSEED": str(pending.seed % 2**32),
+        host.CORES_VARIABLE: str(pending.threads),
+    }
+    if pending.device:
+        variables[host.DEVICE_VARIABLE] = pending.device
+    if pending.threads < host.cores():
+        variables |= {name: os.environ.get(name, str(pending.threads)) for name in _THREAD_LIMITS}
+    return variables
 
 
 def _with_parameters(entry: Entry) -> nbformat.NotebookNode:

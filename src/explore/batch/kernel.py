@@ -23,10 +23,12 @@ from typing import Any, NoReturn
 
 import psutil
 
+from explore.batch.pausing import yield_to_races
 from explore.host import SEED_VARIABLE
 
 STACK_FILE = "stack.txt"
 STATUS_FILE = "status.txt"
+PAUSED_FILE = "paused"
 STOP = b"!"  # the runner's request to print where the kernel is, and then kill it
 
 _PR_SET_PDEATHSIG = 1
@@ -84,6 +86,7 @@ def _guard(kernel: int, scratch: Path) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: _kill_descendants())
     threading.Thread(target=watch_runner, daemon=True).start()
+    threading.Thread(target=yield_to_races, args=[scratch / PAUSED_FILE], daemon=True).start()
     while (ended := os.wait())[0] != kernel:
         pass
     with contextlib.suppress(ChildProcessError):

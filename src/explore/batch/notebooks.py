@@ -8,7 +8,8 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from unicodedata import normalize
 from urllib.parse import unquote
 
 import nbformat
@@ -20,6 +21,7 @@ from explore.errors import InputError, nearest, one_line
 
 MAX_BYTES = 200 * 2**20
 MAX_IMAGE_BYTES = 10 * 2**20
+_ACCENT_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 _IMAGE_REFERENCE = re.compile(
     r"""!\[[^\]\n]*\]\(\s*(?:<([^>\n]+)>|([^)\s]+))|<img\b[^<>]*?\bsrc\s*=\s*["']([^"']+)"""
 )
@@ -63,19 +65,31 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!.]*.ipynb"))}
 
 
-def load(reference: str) -> Notebook:
-    """The notebook that a command-line argument names."""
+def load(reference: str, folder: Path = Path()) -> Notebook:
+    """The shipped notebook of this name, or the one at this path from `folder`."""
     ours = shipped()
-    path = Path(reference).expanduser()
     if reference in ours:
         return _read(ours[reference], is_shipped=True)
-    for candidate in (path, Path(f"{path}.ipynb")):
-        if candidate.is_file():
-            return _read(candidate.absolute(), is_shipped=False)
+    try:
+        path = folder / Path(reference).expanduser()
+        # An accent can be spelled in two ways, and macOS and Linux prefer different ones.
+        spellings = [str(path), *(normalize(form, str(path)) for form in _ACCENT_FORMS)]
+        candidates = [Path(spelled + suffix) for spelled in spellings for suffix in ("", ".ipynb")]
+        found = next(filter(Path.is_file, candidates), None)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{reference[:80]!r} is no usable path ({one_line(error, 80)}).") from None
+    if found:
+        return _read(found.absolute(), is_shipped=False)
+    if (name := reference.lower()) in ours:
+        return _read(ours[name], is_shipped=True)
     if path.is_dir():
         raise InputError(f"{reference} is a folder. Name its notebooks, as in {path}/*.ipynb")
-    hint = nearest(reference, [*ours, *map(str, path.parent.glob("*.ipynb"))])
-    raise InputError(f"There is no notebook {reference!r}.{hint} Shipped: {', '.join(ours)}.")
+    beside = [str(Path(reference).parent / other.name) for other in path.parent.glob("*.ipynb")]
+    hint = nearest(reference, [*ours, *beside])
+    where = "" if folder == Path() else f" in {folder}"
+    raise InputError(
+        f"There is no notebook {reference!r}{where}.{hint} Shipped: {', '.join(ours)}."
+    )
 
 
 def find_title(document: nbformat.NotebookNode) -> tuple[int | None, str | None]:

@@ -1,10 +1,12 @@
-"""From a command line to a list of entries, with everything checked before any kernel starts."""
+"""From what was asked for to a plan, with everything checked before any kernel starts."""
 
+import contextlib
 import re
 import shlex
 import unicodedata
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,39 @@ from explore import host
 from explore.batch import notebooks, values
 from explore.batch.notebooks import Notebook
 from explore.batch.parameters import COMPUTED
+from explore.batch.store import Known, Series
 from explore.errors import InputError, nearest
 
-MAX_TIMEOUT = 1_000_000
+DEFAULT_TIMEOUT = 1800.0
+_LONGEST = 10 * 365 * 86400
+_UNITS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
+}
+_SHIPPED_SERIES = "shipped notebooks"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One notebook at one setting, as it was asked for."""
+
+    name: str  # unique in the run, and safe as a file name
+    notebook: Notebook
+    texts: dict[str, str]  # parameter values as they were typed
+    device: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    variant: str = ""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One notebook at one setting."""
+    """A request that has been checked, and can be executed."""
 
-    name: str  # unique in the run, and safe as a file name
+    name: str
+    variant: str
     notebook: Notebook
     injected: dict[str, Any]  # what replaces the notebook's defaults
     device: str | None  # None where the notebook's own code chooses
@@ -44,27 +69,72 @@ class Entry:
         return seed if type(seed) is int else 0
 
 
-def make_plan(
-    references: Sequence[str], settings: Sequence[str], device: str | None, timeout: float
-) -> list[Entry]:
-    """`settings` are NAME=VALUE texts. Each goes to every notebook that has that parameter."""
-    if not 0 < timeout <= MAX_TIMEOUT:
-        raise InputError(f"--timeout must be above 0 and at most {MAX_TIMEOUT:,} seconds.")
+@dataclass(frozen=True)
+class Plan:
+    entries: list[Entry]
+    series: Series
+    known: list[Known]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line says of every notebook."""
+
+    settings: Sequence[str] = ()  # NAME=VALUE; each goes to the notebooks with that parameter
+    device: str | None = None
+    timeout: str | None = None
+
+    def check(self, chosen: Sequence[Notebook]) -> None:
+        texts = _split_settings(self.settings)
+        known = {name for notebook in chosen for name in notebook.parameters}
+        for name in texts:
+            if name not in known:
+                listed = ", ".join(sorted(known)) or "none, as no cell is tagged 'parameters'"
+                hint = nearest(name, known)
+                raise InputError(f"Unknown parameter {name!r}.{hint} Known: {listed}.")
+        if self.timeout is not None:
+            parse_duration(self.timeout, "--timeout")
+        if self.device is not None:
+            host.pick_device(self.device)
+            if texts.get("device", self.device).strip().lower() != self.device.strip().lower():
+                raise InputError(
+                    f"--device {self.device} and -p device={texts['device']} disagree."
+                )
+
+    def override(self, request: Request) -> Request:
+        given = _split_settings(self.settings)
+        given = {name: text for name, text in given.items() if name in request.notebook.parameters}
+        kept = {k: v for k, v in request.texts.items() if k != "device" or not self.device}
+        device = None if "device" in given else request.device
+        return replace(
+            request,
+            texts=kept | given,
+            device=self.device.strip().lower() if self.device else device,
+            timeout=parse_duration(self.timeout) if self.timeout else request.timeout,
+        )
+
+
+def make_plan(references: Sequence[str], options: Options) -> Plan:
+    """The plan of a command line that names notebooks, or none for all the shipped ones."""
     loaded = map(notebooks.load, references or notebooks.shipped())
     chosen = list({notebook.path.resolve(): notebook for notebook in loaded}.values())
-    texts = _split_settings(settings)
-    known = {name for notebook in chosen for name in notebook.parameters}
-    for name in texts:
-        if name not in known:
-            listed = ", ".join(sorted(known)) or "none, as no cell is tagged 'parameters'"
-            raise InputError(f"Unknown parameter {name!r}.{nearest(name, known)} Known: {listed}.")
-    if device is not None:
-        host.pick_device(device)
-        device = device.strip().lower()
-        if texts.get("device", device).strip().lower() != device:
-            raise InputError(f"--device {device} and -p device={texts['device']} disagree.")
-    taken = {"index"}
-    return [_entry(notebook, texts, device, timeout, taken) for notebook in chosen]
+    options.check(chosen)
+    taken: set[str] = set()
+    requests = [Request(_unique_name(notebook.name, taken), notebook, {}) for notebook in chosen]
+    entries = [resolve(options.override(request)) for request in requests]
+    one_off = bool(references or options.settings)
+    return Plan(entries, Series(None if one_off else _SHIPPED_SERIES, one_off=one_off), [])
+
+
+def parse_duration(text: str, what: str = "A duration") -> float:
+    """Seconds, from a text such as 90, 10m or 7d."""
+    found = re.fullmatch(r"([\d_.]+(?:e\+?\d+)?) *([a-z]*)", text.strip().lower())
+    with contextlib.suppress(ValueError, KeyError):
+        if found and 0 < (seconds := float(found[1]) * _UNITS[found[2]]) <= _LONGEST:
+            return seconds
+    raise InputError(
+        f"{what} is above zero and written like 90 (seconds), 10m, 2h or 7d, not {text!r}."
+    )
 
 
 def _split_settings(settings: Sequence[str]) -> dict[str, str]:
@@ -79,10 +149,8 @@ def _split_settings(settings: Sequence[str]) -> dict[str, str]:
     return texts
 
 
-def _entry(
-    notebook: Notebook, texts: dict[str, str], flag: str | None, timeout: float, taken: set[str]
-) -> Entry:
-    texts = {name: text for name, text in texts.items() if name in notebook.parameters}
+def resolve(request: Request) -> Entry:
+    notebook, texts, flag = request.notebook, request.texts, request.device
     try:
         injected = {n: values.parse(notebook.parameters[n], text) for n, text in texts.items()}
         device, unsuited = _device(notebook, flag, injected.get("device"))
@@ -96,9 +164,11 @@ def _entry(
         words += ["-p", f"{name}={text}"]
     if "device" not in texts and (named := device or flag):
         words += ["--device", named]
-    name = _unique_name(notebook.name, taken)
     skip = notebook.missing or unsuited
-    return Entry(name, notebook, injected, device, timeout, shlex.join(words), skip)
+    command = shlex.join(words)
+    return Entry(
+        request.name, request.variant, notebook, injected, device, request.timeout, command, skip
+    )
 
 
 def _device(notebook: Notebook, flag: str | None, given: Any) -> tuple[str | None, str | None]:
@@ -128,12 +198,17 @@ def _typed_path(path: Path) -> str:
     return f"./{relative}" if relative.startswith(("-", "~")) else relative
 
 
+def file_name(stem: str) -> str:
+    name = re.sub(r"[^\w.+-]+", "_", unicodedata.normalize("NFC", stem)).strip("._") or "notebook"
+    if len(name.encode()) > 120:
+        name = f"{name.encode()[:110].decode(errors='ignore')}-{zlib.crc32(name.encode()):08x}"
+    return f"{name}_" if name.casefold() == "index" else name  # the run's summary has that name
+
+
 def _unique_name(stem: str, taken: set[str]) -> str:
-    base = re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", stem)).strip("._")
-    base = base.encode()[:120].decode(errors="ignore") or "notebook"
-    name, copy = base, 1
+    name, copy = file_name(stem), 1
     while name.casefold() in taken:
         copy += 1
-        name = f"{base}-{copy}"
+        name = f"{file_name(stem)}-{copy}"
     taken.add(name.casefold())
     return name

@@ -1,16 +1,20 @@
 """Runs on disk: `runs/<id>/run.json`, beside the executed notebooks. See docs/format.md."""
 
+import functools
 import json
 import secrets
-from dataclasses import dataclass, field
+import shutil
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import pydantic
 
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
 from explore.results import Result, Results
-from explore.results.collection import require_format
+from explore.results.collection import NewerFormat, require_format
 
 FORMAT = 1
 Status = Literal["finished", "skipped", "error", "crash", "timeout", "interrupted", "pending"]
@@ -25,12 +29,14 @@ class Failure:
     stack: str = ""
 
 
+@pydantic.with_config(arbitrary_types_allowed=True)
 @dataclass(frozen=True)
 class Execution:
     """One notebook's part of a run."""
 
-    name: str
+    name: Annotated[str, pydantic.Field(pattern=r"^[^/\\]+$")]
     title: str
+    variant: str  # its point in a matrix, as "seq=128"
     source: str
     sha256: str
     git_commit: str | None
@@ -38,6 +44,7 @@ class Execution:
     parameters: dict[str, Any]
     seed: int
     device: str | None
+    threads: int
     host: dict[str, Any]
     requires: list[str]
     versions: dict[str, str]
@@ -46,6 +53,7 @@ class Execution:
     failure: Failure | None = None
     headlines: list[str] = field(default_factory=list)
     results: Results = field(default_factory=Results)
+    cells: list[int] = field(default_factory=list)  # the cell that recorded each result
 
     @property
     def ok(self) -> bool:
@@ -53,11 +61,40 @@ class Execution:
 
 
 @dataclass(frozen=True)
+class Series:
+    """The runs that a run belongs with: those of the same plan."""
+
+    name: str | None = None
+    every_seconds: float = 7 * 86400.0
+    url: str | None = None  # where the reports folder is served
+    one_off: bool = False  # it is compared with the series, and is never the series' baseline
+
+
+@dataclass(frozen=True)
+class Known:
+    """A plan's mark on the findings that fit all of its first four fields."""
+
+    notebook: str | None
+    check: str | None
+    cause: str | None
+    case: dict[str, str]
+    note: str
+    link: str | None
+    expires: str  # the last day on which it holds, as YYYY-MM-DD
+
+
+@dataclass(frozen=True)
 class Run:
     folder: Path
     started: datetime
     git_commit: str | None
+    series: Series
+    known: list[Known]
     notebooks: list[Execution]
+
+    @property
+    def complete(self) -> bool:
+        return all(each.status not in ("pending", "interrupted") for each in self.notebooks)
 
     @property
     def id(self) -> str:
@@ -75,6 +112,9 @@ class Run:
             "format": FORMAT,
             "started": self.started.isoformat(),
             "git_commit": self.git_commit,
+            "complete": self.complete,
+            "series": vars(self.series),
+            "known": [vars(mark) for mark in self.known],
             "notebooks": [
                 {
                     **vars(execution),
@@ -87,27 +127,36 @@ class Run:
         write_atomically(self.folder / "run.json", json.dumps(data, indent=1, allow_nan=False))
 
 
-def create(out: Path, git_commit: str | None, notebooks: list[Execution]) -> Run:
+def create(
+    out: Path,
+    git_commit: str | None,
+    series: Series,
+    known: list[Known],
+    notebooks: list[Execution],
+) -> Run:
     """Start a run. Ids sort by starting time, and two runs never share one."""
     now = datetime.now(UTC)
     stamp = f"{now:%Y-%m-%dT%H%M%S}.{now.microsecond // 1000:03}Z"
-    run = Run(out / "runs" / f"{stamp}-{secrets.token_hex(2)}", now, git_commit, notebooks)
+    run = Run(
+        out / "runs" / f"{stamp}-{secrets.token_hex(2)}", now, git_commit, series, known, notebooks
+    )
     try:
         run.folder.mkdir(parents=True)
         run.save()
     except OSError as error:
+        shutil.rmtree(run.folder, ignore_errors=True)
         raise InputError(f"Cannot write a run into {out}: {error.strerror}.") from None
     return run
 
 
-def run_files(out: Path, name: str) -> list[Path]:
-    """The file of this name in each run that has one, oldest run first."""
-    return sorted(out.glob(f"runs/*/{name}"))
+def run_folders(out: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path.parent for path in out.glob("runs/*/run.json"))
 
 
 def find(out: Path, reference: str | None) -> Path:
     """The folder of a run named by its id, the start of its id or its path; else of the newest."""
-    folders = [path.parent for path in run_files(out, "run.json")]
+    folders = run_folders(out)
     if reference is None:
         if not folders:
             raise InputError(f"There are no runs in {out}. Make one with: explore run")
@@ -132,16 +181,20 @@ def load(folder: Path) -> Run:
     try:
         data = json.loads(path.read_bytes())
         require_format(data["format"], FORMAT)
-        started = datetime.fromisoformat(data["started"])
-        return Run(folder, started, data["git_commit"], list(map(_execution, data["notebooks"])))
-    except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({one_line(error)}).") from None
-    except ValueError as error:
+        stored = [entry.pop("results") for entry in data["notebooks"]]
+        run = _shape().validate_python({**data, "folder": folder})
+        for index, rows in enumerate(stored):
+            results = Results(map(Result.from_dict, rows))
+            if len(results) != len(run.notebooks[index].cells) or run.started.tzinfo is None:
+                raise LookupError("its fields disagree")
+            run.notebooks[index] = replace(run.notebooks[index], results=results)
+    except NewerFormat as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({one_line(error)}).") from None
+    return run
 
 
-def _execution(data: dict[str, Any]) -> Execution:
-    fields = {name: data[name] for name in Execution.__dataclass_fields__}
-    fields["failure"] = data["failure"] and Failure(**data["failure"])
-    fields["results"] = Results(map(Result.from_dict, data["results"]))
-    return Execution(**fields)
+@functools.cache
+def _shape() -> pydantic.TypeAdapter[Run]:
+    return pydantic.TypeAdapter(Run)

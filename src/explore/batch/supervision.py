@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,28 @@ class Supervisor:
             for descriptor in filter(None, (self._lifeline, listening)):
                 os.close(descriptor)
             self._lifeline = None
+
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Stop the kernel after `seconds`. Up to as long again may be spent paused for races."""
+        done = threading.Event()
+
+        def watch() -> None:
+            spent = {False: 0.0, True: 0.0}
+            last = time.monotonic()
+            while max(spent.values()) < seconds:
+                if done.wait(0.1):
+                    return
+                now = time.monotonic()
+                spent[(self._scratch / kernel.PAUSED_FILE).exists()] += now - last
+                last = now
+            self.stop("timeout")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def ending(self) -> str | None:
         """How the kernel ended, if it has."""

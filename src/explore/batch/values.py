@@ -16,11 +16,11 @@ from explore.batch.parameters import Parameter
 from explore.errors import InputError
 
 MAX_CHARACTERS = 100_000
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_WORDS = {"true": True, "false": False, "yes": True, "no": False, "none": None, "null": None}
 
 
-def parse(parameter: Parameter, text: str) -> Any:
-    """`text` as a value of the parameter's type. Paths are made absolute."""
+def parse(parameter: Parameter, text: str, folder: Path = Path()) -> Any:
+    """`text` as a value of the parameter's type. Paths are made absolute, from `folder`."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{parameter.name} is over {MAX_CHARACTERS:,} characters. Pass a file.")
     if parameter.kind is str:
@@ -31,8 +31,8 @@ def parse(parameter: Parameter, text: str) -> Any:
         try:
             if strict:  # through JSON, where a list may fill a tuple but true is never 1
                 value = adapter.validate_json(json.dumps(candidate), strict=True)
-                return _anchored(candidate if parameter.kind is Any else value)
-            return _anchored(adapter.validate_python(candidate))
+                return _anchored(candidate if parameter.kind is Any else value, folder)
+            return _anchored(adapter.validate_python(candidate), folder)
         except pydantic.ValidationError as error:
             complaints += error.errors()
         except (TypeError, ValueError):
@@ -70,7 +70,7 @@ def _readings(text: str) -> Iterator[tuple[Any, bool]]:
 
 
 def _typed(node: Any) -> Any:
-    """YAML's structure with Python's scalars: 1e-5 is a number; no, 010 and 1:30 hold no trick."""
+    """YAML's structure with Python's scalars: 1e-5 is a number, 010 is ten, and 1:30 is text."""
     if isinstance(node, yaml.SequenceNode):
         return [_typed(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
@@ -85,14 +85,14 @@ def _guess(text: str) -> Any:
     return _WORDS.get(text.strip().lower(), text)
 
 
-def _anchored(value: Any) -> Any:
+def _anchored(value: Any, folder: Path) -> Any:
     """The kernel starts in the notebook's folder, which need not be where the path was typed."""
     if isinstance(value, Path):
-        return value.expanduser().absolute()
+        return (folder / value.expanduser()).absolute()
     if isinstance(value, list | tuple | set):
-        return type(value)(map(_anchored, value))
+        return type(value)(_anchored(item, folder) for item in value)
     if isinstance(value, dict):
-        return {key: _anchored(item) for key, item in value.items()}
+        return {key: _anchored(item, folder) for key, item in value.items()}
     return value
 
 
@@ -113,6 +113,12 @@ def _source(value: Any) -> str:
         items = f"[{', '.join(map(_source, value))}]"
         return items if isinstance(value, list) else f"{type(value).__name__}({items})"
     return repr(value)
+
+
+def to_text(value: Any) -> str:
+    """The value as it would be typed."""
+    plain = to_json(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
 def to_json(value: Any) -> Any:

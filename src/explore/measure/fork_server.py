@@ -11,6 +11,7 @@ which the client's death does too, ends whatever is behind it.
 import contextlib
 import faulthandler
 import importlib
+import math
 import os
 import pickle
 import signal
@@ -29,6 +30,7 @@ import cloudpickle
 from explore.errors import how_it_ended, one_line
 
 _LOG_BYTES = 20_000
+_STEP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _watch(request: Request, client: Connection) -> Reply:
         timed_out = threading.Event()
 
         def stop_when_due() -> None:
-            if not client.poll(request.timeout):
+            if _runs_out(client, request.timeout):
                 timed_out.set()
                 with contextlib.suppress(OSError):
                     os.kill(case, signal.SIGUSR1)  # prints where it is
@@ -109,6 +111,17 @@ def _watch(request: Request, client: Connection) -> Reply:
             return Reply("crash", detail=f"the process {how_it_ended(status)}", log=printed)
         ending, value, detail = pickle.loads(written)
         return Reply(ending, value, detail, printed)
+
+
+def _runs_out(client: Connection, timeout: float | None) -> bool:
+    """Wait for the time limit, or for the client to hang up.
+
+    Counted in steps, so that time spent paused for another notebook's race is not charged.
+    """
+    if timeout is None:
+        return not client.poll(None)
+    steps = math.ceil(timeout / _STEP_SECONDS)
+    return not any(client.poll(timeout / steps) for _ in range(steps))
 
 
 def _kill_group(leader: int) -> None:

@@ -19,9 +19,8 @@ from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
 from explore.measure.progress import progress
 from explore.results import Result, Results
-from explore.results.model import case_key, case_text, plain_case
+from explore.results.model import MAX_CASES, case_key, case_text, plain_case
 
-MAX_CASES = 100_000
 _WORTH_PRELOADING = ("torch",)
 
 

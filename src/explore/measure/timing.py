@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from explore import host
+from explore import quiet
 from explore.measure import runtimes
 from explore.measure.progress import progress
 from explore.measure.sweeps import failed
@@ -54,14 +54,16 @@ def race(
         for name, fn in contestants.items()
     ]
     order = random.Random(0)
-    with host.timing_lock(), progress(check, rounds) as step:
+    with progress(check, rounds) as step:
+        # Before others are paused: compiling may need a lock that one of them holds.
         for lane in lanes:
             lane.warm_up(setup)
         flush = runtimes.cache_flusher()
-        for _ in range(rounds):
-            for lane in order.sample(lanes, len(lanes)):
-                lane.sample(setup, flush)
-            step()
+        with quiet.machine_to_myself():
+            for _ in range(rounds):
+                for lane in order.sample(lanes, len(lanes)):
+                    lane.sample(setup, flush)
+                step()
     return Results(_summary(lane, lanes[0]) for lane in lanes)
 
 

@@ -1,17 +1,19 @@
 """What the command line prints about notebooks and runs."""
 
 import contextlib
-import re
 import sys
 
 from explore.batch.notebooks import Notebook
-from explore.batch.store import Execution
+from explore.batch.store import Execution, Run
+from explore.report.summary import Summary
+from explore.report.words import printable
 from explore.results import views
 
 
-def announce(execution: Execution) -> None:
+def announce(run: Run, execution: Execution) -> None:
+    ended = sum(each.status != "pending" for each in run.notebooks)
     with contextlib.suppress(OSError):  # a closed terminal must not cost the run
-        sys.stderr.write(_progress_line(execution) + "\n")
+        sys.stderr.write(f"[{ended}/{len(run.notebooks)}] {_progress_line(execution)}\n")
 
 
 def _progress_line(execution: Execution) -> str:
@@ -21,7 +23,12 @@ def _progress_line(execution: Execution) -> str:
     if execution.seconds:
         line += f" after {execution.seconds:.0f} s ({views.counts_text(execution.results)})"
     said = execution.failure.message if execution.failure else next(iter(execution.headlines), "")
-    return _printable(f"{line}\n  {said}".rstrip())
+    return printable(f"{line}\n  {said}".rstrip())
+
+
+def verdict(summary: Summary) -> str:
+    concerns = "; ".join(summary.concerns)
+    return f"Needs attention: {concerns}." if concerns else "Nothing needs attention."
 
 
 def describe(notebook: Notebook) -> str:
@@ -34,9 +41,4 @@ def describe(notebook: Notebook) -> str:
     ]
     width = min(44, max((len(declaration) for declaration, _ in rows), default=0))
     lines += [f"  {declaration:<{width}}  {note}".rstrip() for declaration, note in rows]
-    return _printable("\n".join(lines if rows else [*lines, "  no parameters"]))
-
-
-def _printable(text: str) -> str:
-    """Without the control characters by which a notebook's text could steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+    return printable("\n".join(lines if rows else [*lines, "  no parameters"]))

@@ -2,30 +2,21 @@
 
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 
 import jinja2
 import nbformat
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 
-from explore.batch import store
 from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
-from explore.files import write_atomically
-from explore.report import outputs, prose
+from explore.report import outputs, prose, trends, words
+from explore.report.history import digest_of
+from explore.report.summary import Summary
 from explore.results import legend, views
-from explore.results.model import FINDINGS
+from explore.results.model import case_text
 
 _ALWAYS_SHOWN = ("python", "accel-explore")
-_STATUS_WORDS = {
-    "skipped": "Skipped",
-    "error": "Stopped by an error",
-    "crash": "Crashed",
-    "timeout": "Timed out",
-    "interrupted": "Interrupted",
-    "pending": "Never finished",
-}
 
 
 @dataclass(frozen=True)
@@ -35,27 +26,35 @@ class _Block:
     content: list[Markup]
     source: Markup | None = None
     unfolded: bool = False
+    index: int = 0
     number: int = 0  # among the code cells, from 1
     failed: bool = False
     ran: bool = True
 
 
-def write_site(run: Run, out: Path) -> Path:
-    """Write the run's pages, and make it the front page unless a newer run has got there."""
-    for execution in run.notebooks:
-        write_atomically(run.folder / f"{execution.name}.html", _notebook_page(run, execution))
-    summary = _environment().get_template("summary.html")
-    write_atomically(run.folder / "index.html", summary.render(run=run, root=""))
-    if any(page.parent.name > run.id for page in store.run_files(out, "index.html")):
-        return run.folder / "index.html"
-    write_atomically(out / "index.html", summary.render(run=run, root=f"runs/{run.id}/"))
-    return out / "index.html"
+def summary_page(summary: Summary, root: str) -> str:
+    """`root` leads from the page to the reports folder."""
+    now, period = digest_of(summary.run), summary.due - summary.run.started
+    return (
+        _environment()
+        .get_template("summary.html")
+        .render(
+            summary=summary,
+            root=root,
+            verdict_bars=lambda card: trends.verdict_bars(card, now, period),
+            speed_lines=lambda card: trends.speed_lines(card, now),
+        )
+    )
 
 
-def _notebook_page(run: Run, execution: Execution) -> str:
+def notebook_page(run: Run, execution: Execution) -> str:
     headings: list[prose.Heading] = []
     path = run.notebook_path(execution)
-    blocks = _blocks(path, execution, headings) if path.exists() else []
+    try:
+        document = nbformat.v4.reads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, AttributeError):  # it never ran, or its file has been lost
+        document = nbformat.v4.new_notebook()
+    blocks = _blocks(document, execution, headings)
     top = min((heading.level for heading in headings), default=0)
     return (
         _environment()
@@ -63,7 +62,7 @@ def _notebook_page(run: Run, execution: Execution) -> str:
         .render(
             run=run,
             execution=execution,
-            executed=path.exists(),
+            executed=bool(document.cells),
             blocks=blocks,
             failed=next((block for block in blocks if block.failed), None),
             contents=[heading for heading in headings if heading.level <= max(top, 2)],
@@ -71,8 +70,9 @@ def _notebook_page(run: Run, execution: Execution) -> str:
     )
 
 
-def _blocks(path: Path, execution: Execution, headings: list[prose.Heading]) -> list[_Block]:
-    document = nbformat.v4.reads(path.read_text(encoding="utf-8"))
+def _blocks(
+    document: nbformat.NotebookNode, execution: Execution, headings: list[prose.Heading]
+) -> list[_Block]:
     stopped_at = execution.failure.cell if execution.failure else None
     title_cell = find_title(document)[0]
     blocks, number = [], 0
@@ -86,6 +86,7 @@ def _blocks(path: Path, execution: Execution, headings: list[prose.Heading]) -> 
                 content=outputs.outputs_html(cell.outputs),
                 source=outputs.source_html(cell.source),
                 unfolded="show-code" in cell.metadata.get("tags", []),
+                index=index,
                 number=number,
                 failed=index == stopped_at,
                 ran=index == stopped_at or bool(cell.execution_count),
@@ -97,13 +98,6 @@ def _blocks(path: Path, execution: Execution, headings: list[prose.Heading]) -> 
 def _key_versions(execution: Execution) -> dict[str, str]:
     names = dict.fromkeys([*execution.requires, *_ALWAYS_SHOWN])
     return {name: execution.versions.get(name, "not installed") for name in names}
-
-
-def _findings(execution: Execution) -> dict[str, Markup]:
-    """The verdict counts of each check that has a finding."""
-    checks = dict.fromkeys(r.check for r in execution.results if r.verdict in FINDINGS)
-    found = [result for result in execution.results if result.verdict in FINDINGS]
-    return {check: Markup(views.chips(r for r in found if r.check == check)) for check in checks}
 
 
 @functools.cache
@@ -120,10 +114,14 @@ def _environment() -> jinja2.Environment:
         chip=lambda verdict: Markup(views.chip(verdict)),
         ran_where=views.ran_where,
         legend=legend,
-        status_words=_STATUS_WORDS,
+        results_table=lambda results: Markup(views.html(results)),
+        case_text=case_text,
+        plural=words.plural,
+        some=words.some,
+        status_words=words.STATUS_WORDS,
+        standing_words=words.STANDING_WORDS,
         key_versions=_key_versions,
-        findings=_findings,
-        finding_verdicts=FINDINGS,
         syntax_colours=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
     )
+    environment.filters.update(day=words.day, when=words.when)
     return environment

@@ -18,6 +18,10 @@ FORMAT = 1
 _LABELS = ("check", "backend", "evidence", "verdict", "detail", "cause")
 
 
+class NewerFormat(ValueError):
+    """A later release wrote this."""
+
+
 class Results(Sequence[Result]):
     """An immutable sequence of `Result`. Join two with `+`."""
 
@@ -102,7 +106,7 @@ def from_payload(payload: Any) -> Results:
 
 def require_format(found: int, newest: int) -> None:
     if found > newest:
-        raise ValueError(f"it has format {found}, newer than this release reads. Upgrade explore.")
+        raise NewerFormat(f"it has format {found}, newer than this release reads. Upgrade explore.")
 
 
 def flatten(

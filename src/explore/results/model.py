@@ -18,6 +18,8 @@ Verdict = Literal[
 ]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FINDINGS: tuple[Verdict, ...] = ("wrong", "hazard", "crash", "timeout", "error")
+UNTRIED: tuple[Verdict, ...] = ("unsupported", "skipped")
+MAX_CASES = 100_000  # in one sweep or one record
 
 
 @dataclass(frozen=True)
@@ -134,18 +136,22 @@ def case_text(case: Mapping[str, Plain]) -> str:
     return ", ".join(f"{name}={value}" for name, value in case.items())
 
 
+def identity(result: Result) -> str:
+    """What makes two results of one notebook the same case, in one run or in two."""
+    return json.dumps([result.check, result.case, result.backend], sort_keys=True)
+
+
 def split_duplicates(results: Iterable[Result]) -> tuple[list[Result], str | None]:
     """The first result of each identity, and a message if any identity came twice."""
-    first: dict[tuple[str, str, str], Result] = {}
+    first: dict[str, Result] = {}
     message = None
     for result in results:
-        identity = (result.check, case_key(result.case), result.backend)
-        if identity in first:
+        if (key := identity(result)) in first:
             message = message or (
                 f"Duplicate result: {result.check} ({case_text(result.case)}) on {result.backend} "
                 "is recorded twice. Give each its own check name or case."
             )
-        first.setdefault(identity, result)
+        first.setdefault(key, result)
     return list(first.values()), message
 
 

@@ -5,11 +5,12 @@ import sys
 import time
 from collections.abc import Iterable
 from html import escape
+from itertools import islice
 from typing import Any
 
 from explore.results import views
 from explore.results.collection import Results, from_payload, to_payload
-from explore.results.model import Result, split_duplicates
+from explore.results.model import MAX_CASES, Result, split_duplicates
 
 MIME_TYPE = "application/vnd.explore.results+json"
 
@@ -26,9 +27,10 @@ def record(results: Result | Iterable[Result], *, headline: str | None = None) -
         )
     if headline is not None and not isinstance(headline, str):
         raise TypeError(f"headline must be text, not {type(headline).__name__}")
-    kept, duplicate = split_duplicates(
-        Results([results] if isinstance(results, Result) else results)
-    )
+    given = Results([results] if isinstance(results, Result) else islice(results, MAX_CASES + 1))
+    if len(given) > MAX_CASES:
+        raise ValueError(f"record takes at most {MAX_CASES:,} results at once.")
+    kept, duplicate = split_duplicates(given)
     if duplicate:
         raise ValueError(duplicate)
 

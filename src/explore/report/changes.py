@@ -1,0 +1,140 @@
+"""How one case differs between two like executions. docs/summary.md gives the rules."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from explore.batch.store import Execution
+from explore.report.history import hardware_of
+from explore.results import Metric, Result
+from explore.results.model import FINDINGS, UNTRIED, case_key, identity
+
+# In the order that they are shown.
+Kind = Literal[
+    "newly wrong",
+    "accuracy worse",
+    "metric worse",
+    "slower",
+    "missing",
+    "newly skipped",
+    "fixed",
+    "faster",
+    "new",
+]
+REGRESSIONS: tuple[Kind, ...] = ("newly wrong", "accuracy worse", "metric worse", "slower")
+LOSSES: tuple[Kind, ...] = ("missing", "newly skipped")
+
+SPEED_EFFECT = 1.15
+METRIC_EFFECT = 1.1
+PASSING_METRIC_EFFECT = 1.5  # an error that is still within its tolerance has to move further
+ROUNDING_ULPS = 4
+_ERROR_NAME = re.compile(r"err|rel_l2|max_abs|max_ulp|rmse|mismatches", re.IGNORECASE)
+_SPEED_UNIT = re.compile(r"[nµum]?s|.*/s|.*flops|x", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    result: Result  # as it is now; for "missing", as it was
+    how: str
+
+
+def changes_between(old: Execution, new: Execution) -> Iterator[Change]:
+    before = {identity(result): result for result in old.results}
+    timed_alike = hardware_of(old) == hardware_of(new)
+    old_pace, new_pace = _pacesetters(old.results), _pacesetters(new.results)
+    for result in new.results:
+        was = before.pop(identity(result), None)
+        if was is None:
+            # Nothing shows that it was ever right, if the earlier notebook stopped short of it.
+            is_regression = result.verdict in FINDINGS and old.status == "finished"
+            yield Change("newly wrong" if is_regression else "new", result, result.verdict)
+        elif was.verdict != result.verdict:
+            kind = _kind_of_move(was, result, new.status == "finished")
+            yield from [Change(kind, result, f"{was.verdict} → {result.verdict}")] if kind else []
+        elif was.evidence != result.evidence:
+            how = f"its evidence went from {was.evidence} to {result.evidence}"
+            yield Change("missing" if was.evidence == "accelerator" else "new", result, how)
+        elif "ratio" not in result.metrics:
+            yield from _worse_metrics(was, result)
+        elif timed_alike and old_pace.get(_race(was)) == new_pace.get(_race(result)):
+            yield from _speed(was, result)
+    gone: Kind = "newly skipped" if new.status == "skipped" else "missing"
+    for was in before.values():
+        if was.verdict not in UNTRIED:
+            yield Change(gone, was, f"was {was.verdict}")
+
+
+def _kind_of_move(was: Result, now: Result, finished: bool) -> Kind | None:
+    if now.verdict in FINDINGS:
+        return "newly wrong"
+    if now.verdict in UNTRIED:
+        return None if was.verdict in UNTRIED else "newly skipped"
+    if was.verdict in UNTRIED:
+        return "new"
+    if now.verdict == "measured" and was.verdict in ("pass", "wrong", "hazard"):
+        return "newly skipped"  # it is no longer held to its expectation
+    if was.verdict not in FINDINGS:
+        return "new"
+    if was.evidence not in ("none", now.evidence):
+        return "new"  # right on the CPU says nothing of what was wrong on the accelerator
+    return "fixed" if finished else None
+
+
+def _worse_metrics(was: Result, now: Result) -> Iterator[Change]:
+    """The first metric that got worse, if any."""
+    effect = PASSING_METRIC_EFFECT if now.verdict == "pass" else METRIC_EFFECT
+    ulps = now.metrics.get("max_ulp")
+    only_rounding = now.verdict == "pass" and ulps is not None and ulps.value <= ROUNDING_ULPS
+    for name, metric in now.metrics.items():
+        is_error = bool(_ERROR_NAME.search(name))
+        better = metric.better or ("lower" if is_error else None)
+        old = was.metrics.get(name)
+        if old is None or better is None or old.unit != metric.unit:
+            continue
+        # A value that happens to lie near zero can be any number of ULPs off.
+        is_noise = (is_error and only_rounding) or (name == "max_ulp" and "rel_l2" in now.metrics)
+        if is_noise or _SPEED_UNIT.fullmatch(metric.unit):
+            continue
+        if _is_worse(old.value, metric.value, better, effect):
+            kind: Kind = "accuracy worse" if is_error else "metric worse"
+            yield Change(kind, now, f"{name} {old} → {metric}")
+            return
+
+
+def _is_worse(old: float, new: float, better: str, effect: float) -> bool:
+    if math.isnan(old) or math.isnan(new):
+        return not math.isnan(old)
+    loss = new - old if better == "lower" else old - new
+    return loss == math.inf or loss > (effect - 1) * min(abs(old), abs(new))
+
+
+def _speed(was: Result, now: Result) -> Iterator[Change]:
+    if (old := was.metrics.get("ratio")) is None:
+        return
+    new = now.metrics["ratio"]
+    if new.better != "lower" or not (old.value > 0 and new.value > 0):
+        return
+    how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
+    if _clearly_above(new, old):
+        yield Change("slower", now, how)
+    elif _clearly_above(old, new):
+        yield Change("faster", now, how)
+
+
+def _clearly_above(upper: Metric, lower: Metric) -> bool:
+    floor = upper.interval[0] if upper.interval else upper.value
+    ceiling = lower.interval[1] if lower.interval else lower.value
+    return upper.value > SPEED_EFFECT * lower.value and floor > ceiling
+
+
+def _race(result: Result) -> tuple[str, str]:
+    return result.check, case_key({k: v for k, v in result.case.items() if k != "contestant"})
+
+
+def _pacesetters(results: Sequence[Result]) -> dict[tuple[str, str], object]:
+    """Each race's first contestant. Ratios to different ones cannot be compared."""
+    timed = [result for result in reversed(results) if "ratio" in result.metrics]
+    return {_race(result): result.case.get("contestant") for result in timed}

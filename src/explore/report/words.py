@@ -1,0 +1,43 @@
+"""Counts, dates and statuses as the pages, the Markdown and the console all word them."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+STATUS_WORDS = {
+    "skipped": "Skipped",
+    "error": "Stopped by an error",
+    "crash": "Crashed",
+    "timeout": "Timed out",
+    "interrupted": "Interrupted",
+    "pending": "Never finished",
+}
+STANDING_WORDS = {
+    "open": "Not marked as known",
+    "changed": "Changed since it was marked as known",
+    "expired": "Was known until",
+    "known": "Known until",
+}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int) -> str:
+    more = f", and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def day(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d}"
+
+
+def when(moment: datetime) -> str:
+    utc = moment.astimezone(UTC)
+    return f"{utc:%A} {utc.day} {utc:%B %Y, %H:%M} UTC"
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a notebook's text could steer a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
