@@ -10,7 +10,7 @@ READY := .venv/.installed
 .PHONY: reports lab test lint bench lock clean
 
 reports: $(READY)
-	$(RUN) explore run $(ARGS)
+	$(RUN) explore run --file reports/weekly.yaml $(ARGS)
 
 lab: $(READY)
 	PATH="$$PWD/.venv/bin:$$PATH" $(RUN) jupyterlab notebooks $(ARGS)

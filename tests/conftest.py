@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -28,6 +29,18 @@ def pytest_runtest_setup(item):
         (name,) = marker.args
         if not (find_chromium() if name == "chromium" else importlib.util.find_spec(name)):
             unavailable(f"{name} is missing: {HOW_TO_GET.get(name, 'run make test')}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_timing_locks():
+    """So that one worker's races neither wait for another's kernels nor pause them."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tests-") as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(scope="module")

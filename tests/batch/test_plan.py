@@ -6,7 +6,7 @@ from driving import markdown, parameters, write_notebook
 
 from explore import host
 from explore.batch import notebooks
-from explore.batch.plan import make_plan
+from explore.batch.plan import Options, make_plan
 from explore.errors import InputError
 
 
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def plan(*references, settings=(), device=None):
-    return make_plan(references, settings, device, 60)
+    return make_plan(references, Options(settings, device)).entries
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_command_reproduces_the_entry(tmp_path):
 
 def test_names_never_collide(tmp_path):
     paths = [write_notebook(tmp_path / name, "1") for name in ("b/A.ipynb", "index.ipynb")]
-    assert [entry.name for entry in plan("a", *map(str, paths), "a")] == ["a", "A-2", "index-2"]
+    assert [entry.name for entry in plan("a", *map(str, paths), "a")] == ["a", "A-2", "index_"]
 
 
 def test_a_missing_toolchain_is_a_skip_with_the_command(tmp_path):

@@ -175,7 +175,9 @@ def test_nothing_outlives_the_runner(tmp_path, number):
     write_notebook(tmp_path / "first.ipynb", RECORD_ONE)
     write_notebook(tmp_path / "second.ipynb", RECORD_ONE, STARTS_CHILDREN + hang)
     write_notebook(tmp_path / "third.ipynb", "1")
-    with subprocess.Popen([*COMMAND, "run", "first", "second", "third"], cwd=tmp_path) as runner:
+    with subprocess.Popen(
+        [*COMMAND, "run", "first", "second", "third", "--jobs=1"], cwd=tmp_path
+    ) as runner:
         wait_for((tmp_path / "pids").exists)
         if number:
             runner.send_signal(number)

@@ -14,7 +14,7 @@ from driving import explore
 
 from explore import Results
 from explore.batch import store
-from explore.report.pages import write_site
+from explore.report.site import publish
 
 SAMPLE = Path(__file__).parent / "samples" / "format_1"
 
@@ -28,28 +28,22 @@ def folder(tmp_path):
 def test_a_stored_run_opens_whole(folder):
     run = store.load(store.find(folder / "reports", None))
     assert [execution.status for execution in run.notebooks] == ["error"]
+    assert (run.series.name, run.series.url) == ("weekly", "https://example.org/reports")
+    assert (run.known[0].case, run.notebooks[0].variant) == ({"n": "4"}, "n=4")
     assert run.results[0].case == {"n": 4, "amax": math.inf, "label": "=1+1"}
     assert math.isnan(run.results[0].metrics["error"].value)
     assert run.results[0].metrics["time"].interval == (0.25, 0.75)
     assert list(map(repr, Results.load(SAMPLE / "results.json"))) == list(map(repr, run.results))
-    assert "It is wrong." in write_site(run, folder / "reports").read_text()
-    assert "what went wrong" in (run.folder / "sample.html").read_text()
-
-
-def test_an_older_run_does_not_take_the_front_page(folder):
-    out = folder / "reports"
-    older = shutil.copytree(SAMPLE / "run", out / "runs/2025-12-29T060000.000Z-abcd")
-    write_site(store.load(store.find(out, None)), out)
-    write_site(store.load(older), out)
-    assert "2026-01-05T060000" in (out / "index.html").read_text()
+    assert "It is wrong." in publish(run, folder / "reports")[1].read_text()
+    assert "what went wrong" in (run.folder / "sample-n_4.html").read_text()
 
 
 def test_json(folder):
     done = explore(folder, "export")
     (row,) = json.loads(done.stdout, parse_constant=pytest.fail)
-    assert (row["notebook"], row["check"], row["verdict"]) == ("sample", "demo/a", "wrong")
+    assert (row["notebook"], row["check"], row["verdict"]) == ("sample-n_4", "demo/a", "wrong")
     assert row["metrics"]["error"]["value"] == "NaN"
-    assert "sample did not finish" in done.stderr
+    assert "sample-n_4 did not finish" in done.stderr
 
 
 def test_csv_keeps_text_as_text_and_numbers_as_numbers(folder):

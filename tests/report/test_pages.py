@@ -133,7 +133,7 @@ def test_contents_math_and_pictures(browser, site):
 
 def test_the_links_lead_to_the_page_and_the_executed_notebook(browser, site):
     page, _ = open_page(browser, site["summary"])
-    page.get_by_text("Does it hold?").click()
+    page.get_by_role("link", name="Does it hold?").click()
     assert page.inner_text(".reproduce code") == "explore run plain.ipynb"
     target = page.get_by_text("Executed notebook").evaluate("a => a.href")
     assert unquote(urlparse(target).path) == str(site["plain"].with_suffix(".ipynb"))

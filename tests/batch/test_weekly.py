@@ -1,0 +1,156 @@
+"""Plans from end to end, side by side, and cut short at every stage."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from driving import COMMAND, RECORD_ONE, explore, newest_run, parameters, stored, write_notebook
+
+from explore.batch import store
+
+
+def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):
+    check = "lambda: explore.compare(n, int(open('right').read()))"
+    record = f"import explore\nexplore.record(explore.sweep({check}, [{{}}], check='demo/n'))"
+    write_notebook(tmp_path / "n.ipynb", parameters("n = 0"), record)
+    (tmp_path / "plan.yaml").write_text("notebooks:\n- notebook: n\n  matrix: {n: [1, 2]}")
+
+    def run(right, gate):
+        (tmp_path / "right").write_text(right)
+        return explore(tmp_path, "run", "-f", "plan.yaml", "--fail-on", gate)
+
+    assert run("1", "regression").returncode == 0
+    second = run("2", "regression")
+    assert (second.returncode, "1 newly wrong" in second.stdout) == (1, True)
+    assert "[2/2]" in second.stderr
+    link = f"runs/{newest_run(tmp_path).name}/n-n_1.html#explore-cell-2"
+    assert f"**Newly wrong**: [demo/n]({link})" in (tmp_path / "reports/summary.md").read_text()
+    assert 'id="explore-cell-2"' in (newest_run(tmp_path) / "n-n_1.html").read_text()
+    assert run("2", "attention").returncode == 1
+
+    pages = {path: path.read_text() for path in (tmp_path / "reports").rglob("*.html")}
+    for path in pages:
+        path.unlink()
+    absent = "import sys; sys.modules.update(dict.fromkeys(['torch', 'numpy', 'pandas']))"
+    script = f"{absent}; from explore.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, "render"], cwd=tmp_path, check=True)
+    assert {path: path.read_text() for path in pages} == pages
+
+
+def test_the_longest_goes_first_and_the_cores_are_shared_out(tmp_path):
+    report = (
+        "import os, explore.host\n"
+        "line = f\"{name} {explore.host.cores()} {os.environ.get('OMP_NUM_THREADS')}\\n\"\n"
+        "with open('log', 'a') as log: log.write(line)"
+    )
+    write_notebook(tmp_path / "short.ipynb", f"name = 'short'\n{report}")
+    write_notebook(tmp_path / "long.ipynb", f"name = 'long'\n{report}")
+    plain = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    explore(tmp_path, "run", "short", "long", env=plain | {"EXPLORE_CORES": "6"})
+    assert sorted((tmp_path / "log").read_text().splitlines()) == ["long 3 3", "short 3 3"]
+
+    path = newest_run(tmp_path) / "run.json"
+    data = json.loads(path.read_text())
+    data["notebooks"][1]["seconds"] = 1000
+    path.write_text(json.dumps(data))
+    explore(tmp_path, "run", "short", "long", "--jobs", 1)
+    assert (tmp_path / "log").read_text().split()[6::3] == ["long", "short"]
+
+
+def test_no_other_notebook_works_during_a_race_or_is_charged_for_it(tmp_path):
+    write_notebook(
+        tmp_path / "busy.ipynb",
+        "import explore, os, time\n"
+        "while not os.path.exists('ready'): time.sleep(0.01)\n"
+        "def beat():\n"
+        "    while not os.path.exists('raced'):\n"
+        "        print(time.time(), file=open('beats', 'a'), flush=True); time.sleep(0.005)\n"
+        "    return {'done': 1}\n"
+        "explore.record(explore.sweep(beat, [{}], timeout=3.5))",
+    )
+    write_notebook(
+        tmp_path / "timed.ipynb",
+        "import explore, json, os, time\nexplore.race\nopen('ready', 'w')\n"
+        "while not os.path.exists('beats'): time.sleep(0.01)\n"
+        "calls = []\n"
+        "def slow(): calls.append(time.time()); time.sleep(0.5 * (len(calls) > 3))\n"
+        "explore.race({'slow': slow}, rounds=8)\n"
+        "open('raced', 'w').write(json.dumps(calls[3:]))",
+    )
+    assert explore(tmp_path, "run", "busy", "timed", "--jobs", 2).returncode == 0
+    first, *_, last = json.loads((tmp_path / "raced").read_text())
+    beats = list(map(float, (tmp_path / "beats").read_text().split()))
+    assert min(beats) < first
+    assert [beat for beat in beats if first < beat < last] == []
+    assert stored(tmp_path)["busy"]["results"][0]["verdict"] == "measured"
+
+
+def test_a_racer_that_is_killed_leaves_nothing_paused(tmp_path):
+    dies = "import os\nexplore.race({'a': lambda: 'EXPLORE_RACING' in os.environ and os.abort()})"
+    waits = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\ntime.sleep(1)"
+    write_notebook(tmp_path / "dies.ipynb", "import explore; explore.race; open('go', 'w')", dies)
+    write_notebook(tmp_path / "waits.ipynb", waits)
+    explore(tmp_path, "run", "dies", "waits", "--jobs", 2, "--timeout", 60)
+    assert [entry["status"] for entry in stored(tmp_path).values()] == ["crash", "finished"]
+
+
+def test_two_runs_at_once_both_survive(tmp_path):
+    meet = "import os, time\nopen(f'{os.getpid()}.here', 'w')\n" + (
+        "while sum(name.endswith('.here') for name in os.listdir()) < 2: time.sleep(0.01)"
+    )
+    write_notebook(tmp_path / "n.ipynb", RECORD_ONE, meet)
+    both = [subprocess.Popen([*COMMAND, "run", "n"], cwd=tmp_path) for _ in range(2)]
+    assert [process.wait() for process in both] == [0, 0]
+    runs = [store.load(folder) for folder in store.run_folders(tmp_path / "reports")]
+    assert [len(run.results) for run in runs] == [1, 1]
+    newest = max(runs, key=lambda run: run.started)
+    assert f"Run {newest.id}" in (tmp_path / "reports/index.html").read_text()
+
+
+# Every file is flushed to disk exactly once, so counting those calls visits each stage of a run.
+FAULTY = """
+import os, signal, sys
+from explore.cli import main
+fault, left, fsync = sys.argv.pop(1), int(sys.argv.pop(1)), os.fsync
+def failing(descriptor):
+    global left
+    if (left := left - 1) >= 0:
+        return fsync(descriptor)
+    os.ftruncate(descriptor, 10)
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    raise OSError(28, "No space left on device")
+os.fsync = failing
+main()
+"""
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
+    write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
+    assert explore(tmp_path, "run", "n", "--out", "before").returncode == 0
+    earlier = {
+        p.relative_to(tmp_path / "before"): p.read_bytes() for p in tmp_path.glob("before/runs/*/*")
+    }
+    kept = []
+    for stage in itertools.count():
+        out = shutil.copytree(tmp_path / "before", tmp_path / f"stage {stage}")
+        command = [sys.executable, "-c", FAULTY, fault, str(stage), "run", "n", "--out", out]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        assert {path: (out / path).read_bytes() for path in earlier} == earlier
+        assert (out / "index.html").read_text().rstrip().endswith("</html>")
+        assert "Evidence: 1 cpu" in (out / "summary.md").read_text()
+        for run in map(store.load, store.run_folders(out)[1:]):
+            assert run.complete == bool(run.results)
+            kept.append(run.complete)
+        if done.returncode == 0:
+            break
+        assert fault == "kill" or "No space left" in done.stderr
+    assert stage > 8
+    assert kept[:3] == [False, False, True]
+    assert all(kept[2:])

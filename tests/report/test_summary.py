@@ -1,0 +1,325 @@
+"""The summary's rules, on runs that are made up and stored for real."""
+
+import math
+import shutil
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote, urlparse
+
+import mistune
+import pytest
+from driving import explore, open_page, overflows
+
+import explore as api
+from explore import Metric, Result, Results
+from explore.batch import store
+from explore.batch.store import Execution, Failure, Known, Run, Series
+from explore.report import brief, history, site
+from explore.report.baselines import parse_since
+from explore.report.summary import summarize
+
+MONDAY = datetime(2026, 1, 5, 6, tzinfo=UTC)
+
+
+def case(verdict="pass", n=1, check="demo/a", evidence="cpu", cause=None, **metrics):
+    return Result(check, {"n": n}, "python", evidence, verdict, metrics, cause=cause)
+
+
+def timed(ratio, width=0.02, first="base"):
+    def lane(name, value, margin):
+        metrics = {
+            "time": Metric(value * len(first), "s", "lower"),
+            "ratio": Metric(value, "x", "lower", (value * (1 - margin), value * (1 + margin))),
+        }
+        return Result("demo/race", {"contestant": name}, "python", "cpu", "measured", metrics)
+
+    return lane(first, 1, 0), lane("ours", ratio, width)
+
+
+def notebook(*results, name="nb", status="finished", **fields):
+    made = Execution(
+        *(
+            name,
+            "Does it hold?",
+            "",
+            name,
+            "hash",
+            None,
+            f"explore run {name}",
+            {"seq": 1},
+            0,
+            "cpu",
+            1,
+        ),
+        host={"name": "here", "system": "Linux", "cores": 2, "devices": {"cpu": "a CPU"}},
+        requires=["kit"],
+        versions={"kit": "1.0"},
+        status=status,
+        failure=None if status == "finished" else Failure("It stopped."),
+        results=Results(results),
+        cells=[0] * len(results),
+    )
+    return replace(made, **fields)
+
+
+def known(**fields):
+    mark = Known(None, "demo/*", None, {}, "Reported.", "https://example.org/1", "2026-12-31")
+    return replace(mark, **fields)
+
+
+class Folder:
+    def __init__(self, root):
+        self.root, self.out, self.days = root, root / "reports", -7
+
+    def add(self, *notebooks, after=7, marks=(), one_off=False, series="weekly"):
+        self.days += after
+        started = MONDAY + timedelta(days=self.days)
+        folder = self.out / "runs" / f"{started:%Y-%m-%dT%H%M}"
+        folder.mkdir(parents=True)
+        self.last = Run(
+            folder, started, None, Series(series, one_off=one_off), [*marks], [*notebooks]
+        )
+        self.last.save()
+        return self.summary()
+
+    def summary(self, since=None):
+        return summarize(self.last, history.read_history(self.out), parse_since(since, self.out))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def kinds(summary):
+    return [line.label for line in summary.changes]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ([case()], [case()], []),
+        ([case()], [case("wrong")], ["newly wrong"]),
+        ([case("wrong")], [case("crash")], ["newly wrong"]),
+        ([case()], [case(), case("hazard", 2)], ["newly wrong"]),
+        ([case("wrong")], [case()], ["fixed"]),
+        ([case("error", evidence="none")], [case("measured")], ["fixed"]),
+        ([case()], [case(), case(n=2)], ["new"]),
+        ([case("wrong"), case(n=2)], [case(n=2)], ["missing"]),
+        ([case("wrong")], [case("skipped")], ["newly skipped"]),
+        ([case()], [case("unsupported")], ["newly skipped"]),
+        ([case("wrong")], [case("measured")], ["newly skipped"]),
+        ([case("wrong", evidence="accelerator")], [case()], ["new"]),
+        ([case(evidence="accelerator")], [case()], ["missing"]),
+        ([case("measured", rel_l2=0.05)], [case("measured", rel_l2=0.06)], ["accuracy worse"]),
+        ([case("measured", rel_l2=0.05)], [case("measured", rel_l2=0.052)], []),
+        ([case("measured", rel_l2=0.05)], [case("measured", rel_l2=0.01)], []),
+        ([case("measured", rmse=0.05)], [case("measured", rmse=math.nan)], ["accuracy worse"]),
+        ([case("wrong", max_abs=math.inf)], [case("wrong", max_abs=math.inf)], []),
+        ([case(rel_l2=0.0, max_ulp=0)], [case(rel_l2=1e-7, max_ulp=2)], []),
+        ([case(rel_l2=1e-7, max_ulp=9)], [case(rel_l2=2e-7, max_ulp=9)], ["accuracy worse"]),
+        (
+            [case(snr=Metric(40, "dB", "higher"))],
+            [case(snr=Metric(20, "dB", "higher"))],
+            ["metric worse"],
+        ),
+        ([case(size=1, t=Metric(1, "s", "lower"))], [case(size=9, t=Metric(9, "s", "lower"))], []),
+        (timed(0.5), timed(0.65), ["slower"]),
+        (timed(0.65), timed(0.5), ["faster"]),
+        (timed(0.5), timed(0.55), []),
+        (timed(0.5, width=0.2), timed(0.65, width=0.2), []),
+        (timed(0.5), timed(5, first="other"), ["missing", "new"]),
+    ],
+)
+def test_each_kind_of_change(folder, old, new, expected):
+    folder.add(notebook(*old))
+    summary = folder.add(notebook(*new))
+    assert kinds(summary) == expected
+    assert summary.regressed == bool(
+        {"newly wrong", "accuracy worse", "metric worse", "slower"} & {*expected}
+    )
+
+
+def test_many_cases_with_one_cause_are_one_line_beside_what_changed(folder):
+    folder.add(notebook(*(case(n=n, check=f"demo/{n % 3}") for n in range(30))))
+    broken = (case("wrong", n, f"demo/{n % 3}", cause="a bad lowering") for n in range(30))
+    summary = folder.add(notebook(*broken, versions={"kit": "1.1"}))
+    assert [(line.subject, len(line.results)) for line in summary.changes] == [
+        ("a bad lowering", 30)
+    ]
+    assert summary.context == {"Packages: kit 1.0 → 1.1": ["nb"]}
+    assert summary.concerns[0] == "30 newly wrong"
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [({"parameters": {"seq": 2}}, "seq 1 → 2"), ({"device": "cuda"}, "device cpu → cuda")],
+)
+def test_only_like_is_compared_with_like(folder, fields, said):
+    folder.add(notebook(case("wrong")))
+    unlike = folder.add(notebook(case(), **fields))
+    assert (kinds(unlike), said in next(iter(unlike.context))) == ([], True)
+    assert kinds(folder.add(notebook(case()))) == ["fixed"]
+
+
+def test_timings_on_other_hardware_are_not_compared(folder):
+    folder.add(notebook(*timed(0.5)))
+    summary = folder.add(notebook(*timed(5), threads=2))
+    assert (kinds(summary), [*summary.context]) == ([], ["Speed not compared: threads 1 → 2"])
+
+
+@pytest.mark.parametrize(
+    ("absence", "expected"),
+    [
+        (notebook(status="crash"), ["missing"]),
+        (notebook(case(), status="timeout"), []),
+        (notebook(status="skipped", device=None), ["newly skipped"]),
+        (notebook(name="other"), ["missing"]),
+    ],
+)
+def test_an_absence_is_never_a_fix_and_does_not_reset_a_finding(folder, absence, expected):
+    folder.add(notebook(case("wrong")))
+    absent = folder.add(absence)
+    assert (kinds(absent), bool(absent.concerns)) == (expected, True)
+    back = folder.add(notebook(case("wrong")))
+    assert (kinds(back), back.cards[0].findings[0].first_seen) == ([], MONDAY)
+
+
+def test_a_finding_that_comes_back_is_first_seen_anew(folder):
+    for verdict in ("wrong", "pass", "wrong", "skipped", "wrong"):
+        summary = folder.add(notebook(case(verdict)))
+    assert summary.cards[0].findings[0].first_seen == MONDAY + timedelta(days=14)
+
+
+def test_a_one_off_or_another_plan_does_not_displace_the_baseline(folder):
+    folder.add(notebook(case()), notebook(case(), name="other"))
+    one_off = folder.add(notebook(case("wrong")), after=2, one_off=True, series=None)
+    assert (kinds(one_off), one_off.scheduled.started) == (["newly wrong"], MONDAY)
+    folder.add(notebook(case("wrong")), after=1, series="nightly")
+    weekly = folder.add(notebook(case("wrong")), notebook(case(), name="other"), after=4)
+    assert (kinds(weekly), [*weekly.baselines.values()]) == (["newly wrong"], [MONDAY])
+
+
+def test_since(folder):
+    folder.add(notebook(case("wrong", 1), case("wrong", 2)))
+    folder.add(notebook(case(), case("wrong", 2)))
+    folder.add(notebook(case(), case(n=2)), after=3)
+    folder.add(notebook(case(), case(n=2)), after=3.99)  # cron started a little early
+
+    def fixed(since):
+        return sum(len(line.results) for line in folder.summary(since).changes)
+
+    assert [fixed(since) for since in (None, "7d", "2w", "2026-01-05", "52w")] == [0, 1, 2, 2, 2]
+    assert "the oldest is used" in folder.summary("52w").notes[0]
+
+
+def test_a_known_finding_is_quiet_until_it_changes_or_expires(folder):
+    def standings(*verdicts, mark=known(expires="2026-02-09")):  # noqa: B008
+        results = (case(verdict, n) for n, verdict in enumerate(verdicts))
+        summary = folder.add(notebook(*results), marks=[mark])
+        return [line.label for line in summary.cards[0].findings], bool(summary.concerns)
+
+    folder.add(notebook(case(n=0), case(n=1)))
+    assert standings("wrong", "pass") == (["known"], False)
+    assert standings("wrong", "wrong") == (["changed", "known"], True)
+    assert standings("crash", "pass") == (["changed"], True)
+    assert standings("crash", "pass") == (["changed"], True)
+    assert standings("wrong", "pass") == (["known"], False)
+    assert standings("wrong", "pass") == (["expired"], True)
+    assert standings("crash", "wrong", mark=known()) == (["known"], False)
+
+
+def test_a_mark_fits_only_what_it_names(folder):
+    results = [case("wrong", 1), case("wrong", 2), case("wrong", True), case("wrong", check="x/b")]
+    marks = [known(case={"n": "2.0"}), known(case={"n": "Yes"}), known(check="demo/typo")]
+    summary = folder.add(notebook(*results), marks=marks)
+    quiet = [
+        r.case["n"]
+        for line in summary.cards[0].findings
+        if not line.attention
+        for r in line.results
+    ]
+    assert repr(quiet) == "[2, True]"
+    assert "'demo/typo' fits no finding" in summary.notes[0]
+
+
+def test_gaps_and_incomplete_and_unreadable_runs_are_named(folder):
+    for status in ("finished", "finished", "finished", "pending"):
+        folder.add(notebook(case(), status=status))
+    _, damaged, newer, _ = (path / "run.json" for path in store.run_folders(folder.out))
+    damaged.write_text(damaged.read_text().replace('"finished"', "17"))
+    newer.write_text('{"format": 99}')
+    summary = folder.add(notebook(case("wrong")))
+    assert [*summary.baselines.values()] == [MONDAY]
+    gap, partial, first, second = summary.notes
+    assert "no run from 2026-01-05 to 2026-01-26" in gap
+    assert "incomplete: 2026-01-26" in partial
+    assert "2026-01-12T0600/run.json is damaged" in first
+    assert "newer than this release" in second
+    with pytest.warns(UserWarning, match="Passed over"):
+        frame = api.history(folder.out)
+    assert frame[["notebook", "n", "verdict"]].to_numpy().tolist()[-1] == ["nb", 1, "wrong"]
+    assert frame.started.dt.day.tolist() == [5, 26, 2]
+
+
+def test_the_digest_is_only_a_cache(folder):
+    folder.add(notebook(case("wrong"), *timed(0.5)))
+    cached = history.read_history(folder.out)
+    (folder.last.folder / ".digest.json").write_text("{")
+    assert history.read_history(folder.out) == cached
+
+
+def test_an_older_run_that_ends_later_does_not_take_the_front_page(folder):
+    folder.add(notebook(case()))
+    older = folder.last
+    folder.add(notebook(case()))
+    site.publish(folder.last, folder.out)
+    site.publish(older, folder.out)
+    assert "12 January 2026" in (folder.out / "summary.md").read_text()
+
+
+HOSTILE = "<img src=x onerror=window.ran=1> [a](http://b) *c* `d` _e_ \\\n\n# f"
+
+
+def test_users_text_stays_text_in_markdown(folder):
+    folder.add(notebook(case()))
+    results = [case("wrong", HOSTILE, cause=HOSTILE)]
+    made = notebook(*results, headlines=[HOSTILE], title=HOSTILE, variant=HOSTILE)
+    summary = folder.add(made, marks=[known(note=HOSTILE, link="https://example.org/a)b")])
+    html = mistune.create_markdown(escape=False)(brief.to_markdown(summary))
+    assert [tag for tag in ("<img", "<em", "<code", 'href="http://b') if tag in html] == []
+    assert html.count("[a](http://b) *c* `d` _e_ \\ # f") == 7
+    assert 'href="https://example.org/a%29b"' in html
+
+
+def test_diff_prints_what_the_summary_says(folder):
+    for verdict in ("pass", "wrong", "pass"):
+        folder.add(notebook(case(verdict)))
+    assert "Fixed: demo/a, 1 case in nb (n=1: wrong → pass)" in explore(folder.root, "diff").stdout
+    assert "Newly wrong: demo/a" in explore(folder.root, "diff", "2026-01-05", "2026-01-12").stdout
+    assert "No change" in explore(folder.root, "diff", "--since", "14d").stdout
+    assert explore(folder.root, "diff", "--since", "7 parsecs").returncode == 2
+
+
+@pytest.mark.needs("chromium")
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_first_screen_of_a_moved_folder(folder, browser, width):
+    for week in range(5):
+        folder.add(notebook(case(), case(n=2), *timed(0.5 + week / 100)), after=7 + 7 * (week == 3))
+    folder.add(
+        notebook(case("wrong", cause=HOSTILE), *timed(0.9)), marks=[known(note=HOSTILE, check="x")]
+    )
+    assert explore(folder.root, "render").returncode == 0
+    moved = shutil.move(folder.out, folder.root / "served é")
+    page, asked = open_page(browser, moved / "index.html", width, bypass_csp=True)
+    assert (asked, page.evaluate("window.ran"), overflows(page)) == ([], None, False)
+    for text in (
+        "Monday 16 February 2026",
+        "Needs attention",
+        "1 newly wrong; 1 slower; 1 missing",
+    ):
+        assert page.get_by_text(text).first.bounding_box()["y"] < 400
+    assert page.locator(".kind").first.bounding_box()["y"] < 800
+    assert page.locator(".trend g").count() == 6
+    links = page.eval_on_selector_all("a", "all => all.map(a => a.href)")
+    assert [link for link in links if not (moved / unquote(urlparse(link).path)).is_file()] == []
