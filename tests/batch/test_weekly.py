@@ -78,7 +78,7 @@ def test_no_other_notebook_works_during_a_race_or_is_charged_for_it(tmp_path):
         "while not os.path.exists('beats'): time.sleep(0.01)\n"
         "calls = []\n"
         "def slow(): calls.append(time.time()); time.sleep(0.5 * (len(calls) > 3))\n"
-        "explore.race({'slow': slow}, rounds=8)\n"
+        "explore.race({'slow': slow}, setup=int, rounds=8)\n"
         "open('raced', 'w').write(json.dumps(calls[3:]))",
     )
     assert explore(tmp_path, "run", "busy", "timed", "--jobs", 2).returncode == 0

@@ -252,7 +252,7 @@ def test_gaps_and_incomplete_and_unreadable_runs_are_named(folder):
     summary = folder.add(notebook(case("wrong")))
     assert [*summary.baselines.values()] == [MONDAY]
     gap, partial, first, second = summary.notes
-    assert "no run from 2026-01-05 to 2026-01-26" in gap
+    assert "no run between 2026-01-05 and 2026-01-26" in gap
     assert "incomplete: 2026-01-26" in partial
     assert "2026-01-12T0600/run.json is damaged" in first
     assert "newer than this release" in second

@@ -243,12 +243,12 @@ def _history_notes(run: Run, past: Past, history: History) -> list[str]:
         recent = past.related[-_NOTED_RUNS:]
         period = timedelta(seconds=run.series.every_seconds)
         gaps = [
-            f"{day(before)} to {day(after)}"
+            f"between {day(before)} and {day(after)}"
             for before, after in itertools.pairwise([*(r.started for r in recent), run.started])
             if after - before > _GAP * period
         ]
         if gaps:
-            notes.append(f"Gaps in the history, with no run from {some(gaps[::-1], 3)}.")
+            notes.append(f"Gaps in the history: no run {some(gaps[::-1], 3)}.")
         if partial := [day(r.started) for r in reversed(recent) if not r.complete]:
             notes.append(f"Earlier runs that are incomplete: {some(partial, 3)}.")
     return notes + [f"Passed over: {why}" for why in history.unreadable]
