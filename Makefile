@@ -5,6 +5,7 @@ PYTHON ?= python3
 ARGS ?=
 
 RUN := .venv/bin/python -m
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 READY := .venv/.installed
 
 .PHONY: reports lab test lint bench lock clean
@@ -13,7 +14,7 @@ reports: $(READY)
 	$(RUN) explore run --file reports/weekly.yaml $(ARGS)
 
 lab: $(READY)
-	PATH="$$PWD/.venv/bin:$$PATH" $(RUN) jupyterlab notebooks $(ARGS)
+	PATH="$$PWD/.venv/bin:$$PATH" $(RUN) jupyterlab notebooks $(AS_ROOT) $(ARGS)
 
 test: lint
 	$(RUN) pytest -n 2 $(ARGS)
