@@ -87,6 +87,13 @@ def test_what_a_case_starts_ends_with_it():
     wait_for(lambda: is_gone(result.metrics["pid"].value))
 
 
+def test_a_function_may_use_torchs_odd_modules():
+    def fn():
+        return {"one": torch.ops.aten.ones([]), "flag": torch.backends.cudnn.benchmark}
+
+    assert verdicts(sweep(fn, [{}], isolate=True)) == ["measured"]
+
+
 def test_workers_run_at_the_same_time(tmp_path):
     def meet(me):
         (tmp_path / str(me)).touch()

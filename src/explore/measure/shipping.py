@@ -1,10 +1,12 @@
 """Pickling a function for another process, so that tracebacks there still show its source."""
 
+import importlib
 import io
 import linecache
 import marshal
+import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -14,6 +16,10 @@ from explore.errors import one_line
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows plain modules only, and torch.ops and torch.backends are subclasses.
+        is_odd_module = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_odd_module and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         # cloudpickle would drop the file's name, and a cell's lines exist only in this process.
