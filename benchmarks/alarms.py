@@ -13,6 +13,7 @@ import nbformat
 
 from explore.batch import store
 from explore.report.changes import changes_between
+from explore.report.history import load_run
 
 RUNS = 21
 # The slowdown is real work, 13 calls in place of 10, and comes from a file: a parameter would
@@ -43,7 +44,7 @@ def run(folder: Path, calls: int) -> store.Execution:
     (folder / "calls").write_text(str(calls))
     command = [sys.executable, "-m", "explore", "run", "timings.ipynb"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return store.load(store.find(folder / "reports", None)).notebooks[0]
+    return load_run(folder / "reports", None).notebooks[0]
 
 
 with tempfile.TemporaryDirectory() as scratch:

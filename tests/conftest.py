@@ -38,8 +38,7 @@ def own_timing_locks():
         tempfile.TemporaryDirectory(prefix="tests-") as folder,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setenv("TMPDIR", folder)
-        patch.setattr(tempfile, "tempdir", folder)
+        patch.setenv("EXPLORE_LOCKS", folder)
         yield
 
 

@@ -104,7 +104,9 @@ def run(
     ended = run_plan(plan, out, jobs, history.read_history(out).last_seconds(), console.announce)
     summary, page = site.publish(ended, out, baseline)
     click.echo(f"{console.verdict(summary)}\nReport: {page}")
-    gates = {"regression": summary.regressed, "attention": summary.concerns, None: False}
+    # A gate that was given its baseline must not pass because nothing could be compared with it.
+    regressed = summary.regressed or bool(since and summary.uncompared)
+    gates = {"regression": regressed, "attention": summary.concerns, None: False}
     sys.exit(1 if gates[fail_on] or not all(each.ok for each in ended.notebooks) else 0)
 
 
@@ -115,13 +117,11 @@ def run(
 @_out
 def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None:
     """Print the summary of NEW against OLD. The defaults are the newest run and its baseline."""
-    from explore.batch import store
     from explore.report import baselines, brief, history, summary
 
     if old and since:
         raise click.UsageError("Give OLD or --since, not both.")
-    stored = history.read_history(out)
-    latest = store.load(store.find(out, new) if new else stored.newest(out).folder)
+    stored, latest = history.read_history(out), history.load_run(out, new)
     baseline = baselines.parse_since(old or since, out)
     click.echo(brief.to_text(summary.summarize(latest, stored, baseline)), nl=False)
 
@@ -151,10 +151,10 @@ def render(since: str | None, out: Path) -> None:
 @_out
 def export(reference: str | None, kind: str, out: Path) -> None:
     """Print a run's results. RUN is an id, its start, or a folder; the default is the newest."""
-    from explore.batch import store
     from explore.report.export import to_csv, to_json
+    from explore.report.history import load_run
 
-    stored = store.load(store.find(out, reference))
+    stored = load_run(out, reference)
     for execution in stored.notebooks:
         if execution.status != "finished":
             click.echo(f"Note: {execution.name} did not finish ({execution.status}).", err=True)

@@ -16,11 +16,16 @@ from typing import IO
 
 # What a contestant starts is part of the race: it neither waits for it nor is paused by it.
 RACING_VARIABLE = "EXPLORE_RACING"
+CROWDED_VARIABLE = "EXPLORE_CROWDED"  # set in a case that runs beside others of its sweep
 POLL_SECONDS = 0.03  # how often a guard looks for a race
 
 
 def _open(name: str) -> IO[str]:
-    return (Path(tempfile.gettempdir()) / f"explore-{os.getuid()}-{name}.lock").open("a+")
+    # Not TMPDIR, which differs between a shell, cron and a batch job on one machine.
+    shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return (
+        Path(os.environ.get("EXPLORE_LOCKS", shared)) / f"explore-{os.getuid()}-{name}.lock"
+    ).open("a+")
 
 
 @contextlib.contextmanager

@@ -53,6 +53,9 @@ def parse(declaration, text):
         ("x: typing.Literal['a', 'b'] = 'a'", "b", "b"),
         ("x: Literal[16, 32] = 16", "32", 32),
         ("x: list[Literal['a', 'b']] | None = None", "b", ["b"]),
+        ("x = {1: 2}", "{1: 5}", {1: 5}),
+        ("x = {1, 2}", "{3,4}", {3, 4}),
+        ("home = %env HOME\nx = 1", "2", 2),
         ("x = None", "false", False),
         ("x = None", "[4,8]", [4, 8]),
         ("x = None", "1e-5", 1e-5),
@@ -87,11 +90,24 @@ def test_values_as_people_type_them(declaration, text, expected):
         ("x: tuple[int, int] = (1, 2)", "1,2,3"),
         ("x: Literal['a', 'b'] = 'a'", "c"),
         ("x: list = []", "[&a [*a]]"),
+        ("x = {'a': 1}", "{a:2,b:3}"),
     ],
 )
 def test_a_wrong_type_names_the_parameter_and_the_type(declaration, text):
     with pytest.raises(InputError, match=r"x=.* does not fit its type, "):
         parse(declaration, text)
+
+
+def test_text_does_not_silently_replace_an_object():
+    with pytest.raises(InputError, match=r"as text, in place of torch\.float32"):
+        parse("x = torch.float32", "torch.half")
+
+
+def test_defaults_that_use_a_changed_parameter_follow_it():
+    cell = "d = 64\nhidden = 4 * d\nwide = 2 * hidden\nfixed = d + 1"
+    scope = {}
+    exec(f"{cell}\n{values.assignments({'d': 128, 'fixed': 5}, declared_parameters(cell))}", scope)
+    assert (scope["hidden"], scope["wide"], scope["fixed"]) == (512, 1024, 5)
 
 
 def test_the_cell_is_read_and_never_executed(tmp_path):

@@ -158,6 +158,26 @@ def test_the_command_line_picks_entries_and_overrides_them(read):
         read(CLEAN, "é-seq_5")
 
 
+def test_an_override_cannot_make_a_matrix_label_false(read):
+    with pytest.raises(InputError, match="seq is an axis of the matrix"):
+        read(CLEAN, settings=["seq=3"])
+    with pytest.raises(InputError, match="device is an axis of the matrix"):
+        read("notebooks:\n- {notebook: n, matrix: {device: [cpu, cuda]}}", device="cpu")
+
+
+def test_a_matrix_of_paths_under_its_own_name(read):
+    plan = read(
+        "notebooks:\n- n\n- {notebook: n.ipynb, name: big, matrix: {dump: [v1/a, v2/a]}}\n"
+        "known:\n- {notebook: big, check: a, note: b, expires: 2027-01-01}",
+        "big",
+    )
+    assert (
+        [e.name for e in plan.entries]
+        == plan.known[0].entries
+        == ["big-dump_v1_a", "big-dump_v2_a"]
+    )
+
+
 WIDE = str(list(range(1000)))
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(15)

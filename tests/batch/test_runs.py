@@ -30,6 +30,8 @@ ENDINGS = {
     "segfaults": "import ctypes\ndef poke(): ctypes.string_at(0)\npoke()",
     "exits": "import sys; sys.exit(0)",
     "quits": "import os; os._exit(0)",
+    "leaves": "exit(3)",
+    "hides": "get_ipython().run_cell_magic('capture', '', '1 / 0')",
     "repeats": RECORD_ONE,
 }
 
@@ -46,7 +48,7 @@ def mixed(tmp_path_factory):
         "def fn(n): return os.abort() if n else explore.compare(offset, 3)\n"
         "explore.record(explore.sweep(fn, explore.grid(n=[0, 1]), isolate=True)); clear_output()"
     )
-    write_notebook(folder / "fine.ipynb", "offset = 3", isolated)
+    write_notebook(folder / "fine.ipynb", "offset = 3", isolated, f"%%capture\n{RECORD_ONE}")
     return folder, explore(folder, "run", *ENDINGS, "fine", "--jobs", 3)
 
 
@@ -55,9 +57,9 @@ def test_the_others_finish_and_the_exit_status_is_1(mixed):
     assert done.returncode == 1, done.stderr
     fine = stored(folder)["fine"]
     assert fine["status"] == "finished"
-    assert [result["verdict"] for result in fine["results"]] == ["pass", "crash"]
+    assert [result["verdict"] for result in fine["results"]] == ["pass", "crash", "pass"]
     assert not (folder / "reached").exists()
-    assert "5 of 6 notebooks did not finish" in (folder / "reports/index.html").read_text()
+    assert "7 of 8 notebooks did not finish" in (folder / "reports/index.html").read_text()
     assert "Traceback" not in done.stderr
 
 
@@ -67,6 +69,8 @@ def test_the_others_finish_and_the_exit_status_is_1(mixed):
         ("raises", "error", "KeyError"),
         ("segfaults", "crash", "SIGSEGV"),
         ("exits", "error", "sys.exit(0)"),
+        ("leaves", "error", "sys.exit(3)"),
+        ("hides", "error", "ZeroDivisionError"),
         ("quits", "crash", "exited with status 0"),
     ],
 )

@@ -31,6 +31,9 @@ def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):
     assert f"**Newly wrong**: [demo/n]({link})" in (tmp_path / "reports/summary.md").read_text()
     assert 'id="explore-cell-2"' in (newest_run(tmp_path) / "n-n_1.html").read_text()
     assert run("2", "attention").returncode == 1
+    unlike = ["--device", "cpu", "--since", newest_run(tmp_path), "--fail-on", "regression"]
+    blind = explore(tmp_path, "run", "-f", "plan.yaml", "n-n_2", *unlike, "--out", "elsewhere")
+    assert (blind.returncode, "Not compared" in blind.stdout) == (1, True)
 
     pages = {path: path.read_text() for path in (tmp_path / "reports").rglob("*.html")}
     for path in pages:

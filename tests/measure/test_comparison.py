@@ -136,6 +136,8 @@ def test_other_kinds_of_numbers():
     assert compare(np.full(4, 3e200), np.full(4, 2e200)).rel_l2 == pytest.approx(0.5)
 
 
-def test_a_bad_tolerance_is_refused():
+def test_bad_input_is_refused():
+    with pytest.raises(TypeError, match="Both values are None"):
+        compare(None, None)
     with pytest.raises(ValueError, match="atol must be zero or more"):
         compare(1.0, 1.0, atol=math.nan)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from driving import is_gone, wait_for
 
-from explore import Result, compare, grid, sweep
+from explore import Result, compare, grid, race, sweep
 from explore.measure import progress
 from explore.measure.isolation import run_isolated
 
@@ -92,6 +92,24 @@ def test_a_function_may_use_torchs_odd_modules():
         return {"one": torch.ops.aten.ones([]), "flag": torch.backends.cudnn.benchmark}
 
     assert verdicts(sweep(fn, [{}], isolate=True)) == ["measured"]
+
+
+def test_isolation_keeps_torchs_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        (result,) = sweep(lambda: {"bytes": torch.ones(1).element_size()}, [{}], timeout=60)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert result.metrics["bytes"].value == 8
+
+
+def test_a_race_refuses_to_share_the_machine_with_its_siblings():
+    def timed(n):
+        return race({"a": int}, rounds=8)
+
+    assert "jobs=1" in sweep(timed, grid(n=[1, 2]), jobs=2)[0].detail
+    alone = sweep(timed, grid(n=[1, 2]), isolate=True, jobs=1, check="demo/race")
+    assert [(result.check, result.verdict) for result in alone] == [("demo/race", "measured")] * 2
 
 
 def test_workers_run_at_the_same_time(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from driving import explore
 
 from explore import Results
-from explore.batch import store
+from explore.report.history import load_run
 from explore.report.site import publish
 
 SAMPLE = Path(__file__).parent / "samples" / "format_1"
@@ -26,7 +26,7 @@ def folder(tmp_path):
 
 
 def test_a_stored_run_opens_whole(folder):
-    run = store.load(store.find(folder / "reports", None))
+    run = load_run(folder / "reports", None)
     assert [execution.status for execution in run.notebooks] == ["error"]
     assert (run.series.name, run.series.url) == ("weekly", "https://example.org/reports")
     assert (run.known[0].case, run.notebooks[0].variant) == ({"n": "4"}, "n=4")

@@ -63,7 +63,7 @@ def notebook(*results, name="nb", status="finished", **fields):
 
 
 def known(**fields):
-    mark = Known(None, "demo/*", None, {}, "Reported.", "https://example.org/1", "2026-12-31")
+    mark = Known([], "demo/*", None, {}, "Reported.", "https://example.org/1", "2026-12-31")
     return replace(mark, **fields)
 
 
@@ -124,6 +124,8 @@ def kinds(summary):
             ["metric worse"],
         ),
         ([case(size=1, t=Metric(1, "s", "lower"))], [case(size=9, t=Metric(9, "s", "lower"))], []),
+        ([case(ratio=4, err=0.1)], [case(ratio=9, err=0.9)], ["accuracy worse"]),
+        ([case(bytes_transferred=1)], [case(bytes_transferred=9)], []),
         (timed(0.5), timed(0.65), ["slower"]),
         (timed(0.65), timed(0.5), ["faster"]),
         (timed(0.5), timed(0.55), []),
@@ -194,7 +196,7 @@ def test_a_finding_that_comes_back_is_first_seen_anew(folder):
 def test_a_one_off_or_another_plan_does_not_displace_the_baseline(folder):
     folder.add(notebook(case()), notebook(case(), name="other"))
     one_off = folder.add(notebook(case("wrong")), after=2, one_off=True, series=None)
-    assert (kinds(one_off), one_off.scheduled.started) == (["newly wrong"], MONDAY)
+    assert (kinds(one_off), one_off.scheduled.run.started) == (["newly wrong"], MONDAY)
     folder.add(notebook(case("wrong")), after=1, series="nightly")
     weekly = folder.add(notebook(case("wrong")), notebook(case(), name="other"), after=4)
     assert (kinds(weekly), [*weekly.baselines.values()]) == (["newly wrong"], [MONDAY])
@@ -213,20 +215,66 @@ def test_since(folder):
     assert "the oldest is used" in folder.summary("52w").notes[0]
 
 
-def test_a_known_finding_is_quiet_until_it_changes_or_expires(folder):
-    def standings(*verdicts, mark=known(expires="2026-02-09")):  # noqa: B008
-        results = (case(verdict, n) for n, verdict in enumerate(verdicts))
-        summary = folder.add(notebook(*results), marks=[mark])
-        return [line.label for line in summary.cards[0].findings], bool(summary.concerns)
-
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ([("wrong", "pass")], ["known"]),
+        ([("skipped", "pass"), ("wrong", "pass")], ["known"]),
+        ([("wrong", "wrong")], ["changed", "known"]),
+        ([("crash", "pass")] * 2, ["changed"]),
+        ([("pass", "pass"), ("wrong", "pass")], ["changed"]),
+        ([("wrong", "pass")] * 3, ["expired"]),
+    ],
+)
+def test_a_known_finding_is_quiet_until_it_changes_or_expires(folder, later, expected):
     folder.add(notebook(case(n=0), case(n=1)))
-    assert standings("wrong", "pass") == (["known"], False)
-    assert standings("wrong", "wrong") == (["changed", "known"], True)
-    assert standings("crash", "pass") == (["changed"], True)
-    assert standings("crash", "pass") == (["changed"], True)
-    assert standings("wrong", "pass") == (["known"], False)
-    assert standings("wrong", "pass") == (["expired"], True)
-    assert standings("crash", "wrong", mark=known()) == (["known"], False)
+    for verdicts in [("wrong", "pass"), *later]:
+        results = (case(verdict, n) for n, verdict in enumerate(verdicts))
+        summary = folder.add(notebook(*results), marks=[known(expires="2026-01-26")])
+    assert [line.label for line in summary.cards[0].findings] == expected
+    assert bool(summary.concerns) == (expected != ["known"])
+
+
+def test_only_a_new_note_takes_in_a_new_failure(folder):
+    folder.add(notebook(case("wrong"), case(n=2)), marks=[known()])
+    both = notebook(case("wrong"), case("crash", 2))
+    assert folder.add(both, marks=[known(expires="2030-01-01")]).regressed
+    assert folder.add(replace(both, parameters={"seq": 2}), marks=[known()]).concerns
+    assert not folder.add(both, marks=[known(note="Both are reported.")]).concerns
+
+
+def test_an_incomplete_run_does_not_swallow_a_regression(folder):
+    folder.add(notebook(case("measured", rel_l2=0.001)))
+    worse = notebook(case("measured", rel_l2=0.5))
+    folder.add(worse, notebook(name="killed", status="pending"))
+    assert "accuracy worse" in kinds(folder.add(worse))
+
+
+def test_a_notebook_is_newly_skipped_once_and_left_out_even_with_no_results(folder):
+    folder.add(notebook(case()), notebook(name="empty"))
+    assert folder.add(notebook(status="skipped")).concerns[:2] == [
+        "1 notebook left out",
+        "1 newly skipped",
+    ]
+    assert kinds(folder.add(notebook(status="skipped"))) == []
+
+
+def test_one_offs_of_two_files_with_one_name_are_not_compared(folder):
+    folder.add(notebook(case("wrong"), source="old/nb.ipynb"))
+    summary = folder.add(notebook(case(), source="new/nb.ipynb"), one_off=True)
+    assert kinds(summary) == ["new"]
+    assert "The last whole run, of 2026-01-05. Needs attention" in brief.to_text(summary)
+
+
+def test_a_run_that_has_lost_files_is_named_or_rendered_from_what_is_left(folder):
+    folder.add(notebook(case()))
+    (folder.last.folder / "run.json").rename(folder.last.folder / "index.html")
+    assert "has lost its run.json" in folder.add(notebook(case())).notes[0]
+    (folder.last.folder / "nb.ipynb").write_text(
+        '{"cells": [{"cell_type": "code", "source": "1"}]}'
+    )
+    site.render_all(folder.out)
+    assert "missing or damaged" in (folder.last.folder / "nb.html").read_text()
 
 
 def test_a_mark_fits_only_what_it_names(folder):

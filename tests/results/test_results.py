@@ -81,6 +81,8 @@ def test_mistakes_name_their_cause():
 
 
 def test_selecting_and_counting():
+    with pytest.raises(ValueError, match="Did you mean 'wrong'"):
+        Results([result()]).where(verdict="Wrong")
     both = Results([result(n=1), result("wrong", n=2)]) + Results([result(n=3)])
     assert list(both.counts().items()) == [("wrong", 1), ("pass", 2)]
     assert both.where(verdict="pass", n=3) == both[2:]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
+from nbclient.exceptions import CellExecutionError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
@@ -58,6 +59,13 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         self.recorded: list[Result] = []
         self.origins: dict[str, int] = {}
         self.headlines: list[str] = []
+
+    def execute_cell(self, cell: Any, cell_index: int) -> None:
+        super().execute_cell(cell, cell_index)
+        # Under %%capture or %run, an exception is displayed and the cell still reports success.
+        for output in cell.get("outputs", []):
+            if output.output_type == "error" and "raises-exception" not in cell.metadata.tags:
+                raise CellExecutionError.from_cell_and_msg(cell, output)
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         if msg["msg_type"] == "display_data" and MIME_TYPE in msg["content"]["data"]:
@@ -137,7 +145,9 @@ def _with_parameters(entry: Entry) -> nbformat.NotebookNode:
     document = copy.deepcopy(entry.notebook.document)
     if entry.injected:
         last = max(i for i, cell in enumerate(document.cells) if is_parameters_cell(cell))
-        cell = nbformat.v4.new_code_cell(values.assignments(entry.injected))
+        cell = nbformat.v4.new_code_cell(
+            values.assignments(entry.injected, entry.notebook.parameters)
+        )
         cell.metadata.tags = ["injected-parameters"]
         document.cells.insert(last + 1, cell)
     document.metadata.papermill = {"parameters": values.to_json(entry.injected)}

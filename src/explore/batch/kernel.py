@@ -8,23 +8,20 @@ gone or is itself killed. On Linux, processes that were orphaned or left the ses
 import contextlib
 import ctypes
 import faulthandler
-import importlib.abc
-import importlib.machinery
 import os
 import random
 import shutil
 import signal
 import sys
 import threading
-from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import psutil
 
 from explore.batch.pausing import yield_to_races
 from explore.host import SEED_VARIABLE
+from explore.seeding import seed_libraries
 
 STACK_FILE = "stack.txt"
 STATUS_FILE = "status.txt"
@@ -33,7 +30,6 @@ STOP = b"!"  # the runner's request to print where the kernel is, and then kill 
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_SEEDING_CALLS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
 def main() -> None:
@@ -47,7 +43,7 @@ def main() -> None:
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
     seed = int(os.environ[SEED_VARIABLE]) % 2**32
-    sys.meta_path.insert(0, _SeedOnImport(seed))
+    seed_libraries(seed)
 
     from ipykernel.kernelapp import IPKernelApp
 
@@ -57,6 +53,8 @@ def main() -> None:
     sys.path.insert(next(packages, 0), "")
     app: Any = IPKernelApp.instance()
     app.initialize()
+    # IPython's own `exit` lets the following cells run, and forgets the status.
+    app.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
 
     def seed_python(_: object) -> None:  # not sooner: IPython draws from it for its banner
         app.shell.events.unregister("pre_run_cell", seed_python)
@@ -105,31 +103,6 @@ def _kill_descendants() -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-class _SeedOnImport(importlib.abc.MetaPathFinder):
-    """Seeds NumPy and torch if the notebook imports them, and costs nothing if it does not."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _SEEDING_CALLS:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_seed(module: ModuleType) -> None:
-            execute(module)
-            getattr(module, _SEEDING_CALLS[name])(self._seed)
-
-        loader.exec_module = execute_and_seed
-        return spec
 
 
 if __name__ == "__main__":

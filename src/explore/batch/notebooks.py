@@ -109,12 +109,15 @@ def _read(path: Path, is_shipped: bool) -> Notebook:
     raw = path.read_bytes()
     document = _parse(raw, path)
     metadata = document.metadata
-    language = metadata.get("kernelspec", {}).get("language")
-    language = language or metadata.get("language_info", {}).get("name") or "python"
+    language = (
+        _dig(metadata, "kernelspec", "language")
+        or _dig(metadata, "language_info", "name")
+        or "python"
+    )
     if not str(language).lower().startswith("python"):
         raise InputError(f"{path} is a {language} notebook; explore runs Python notebooks.")
     try:
-        needs = Needs.model_validate(metadata.get("explore", {}))
+        needs = Needs.model_validate(metadata.get("explore") or {})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(["explore", *map(str, problem["loc"])])
@@ -138,6 +141,10 @@ def _read(path: Path, is_shipped: bool) -> Notebook:
     return Notebook(path, is_shipped, hashlib.sha256(raw).hexdigest(), document, needs, parameters)
 
 
+def _dig(metadata: dict[str, Any], entry: str, key: str) -> Any:
+    return metadata[entry].get(key) if isinstance(metadata.get(entry), dict) else None
+
+
 def is_parameters_cell(cell: nbformat.NotebookNode) -> bool:
     return bool(cell.cell_type == "code" and "parameters" in cell.metadata.get("tags", []))
 
@@ -155,7 +162,7 @@ def _parse(raw: bytes, path: Path) -> nbformat.NotebookNode:
         read = nbformat.convert(nbformat.reader.reads(json.dumps(data)), 4)
         # Rebuilt, since editors add fields and omit cell ids in ways that the schema forbids.
         document: nbformat.NotebookNode = nbformat.v4.new_notebook()
-        document.metadata = read.metadata
+        document.metadata = nbformat.from_dict(dict(read.metadata))
         document.metadata.pop("orig_nbformat", None)
         document.cells = [_rebuild(cell) for cell in read.cells]
         with warnings.catch_warnings(action="ignore"):

@@ -37,14 +37,17 @@ class Parameter:
     default: Any
     default_text: str
     help: str
+    uses: frozenset[str]  # the names that its default is computed from
 
 
 def declared_parameters(source: str) -> dict[str, Parameter]:
     """The cell's assignments. One with no annotation takes the type of its default."""
     try:
         tree = ast.parse(source)
-    except SyntaxError:  # blank any IPython magics, and try again
-        source = re.sub(r"(?m)^[%!].*$", "", source)
+    except SyntaxError:  # turn any IPython magics into Python, and try again
+        from IPython.core.inputtransformer2 import TransformerManager
+
+        source = TransformerManager().transform_cell(re.sub(r"^\s*%%.*", "", source))
         tree = ast.parse(source)
     comments = {
         token.start[0]: token.string.lstrip("# ").rstrip()
@@ -63,7 +66,8 @@ def declared_parameters(source: str) -> dict[str, Parameter]:
                 with contextlib.suppress(LookupError, TypeError, ValueError, SyntaxError):
                     kind, kind_text = _checkable(_evaluate(annotation)), ast.unparse(annotation)
             default_text = ast.unparse(value) if value else "(none)"
-            found[name] = Parameter(name, kind, kind_text, default, default_text, note)
+            uses = frozenset(n.id for n in ast.walk(value or ast.Pass()) if isinstance(n, ast.Name))
+            found[name] = Parameter(name, kind, kind_text, default, default_text, note, uses)
     return found
 
 
@@ -96,10 +100,10 @@ def _literal(node: ast.expr | None) -> Any:
 def _type_of(default: Any) -> Any:
     if isinstance(default, Path):
         return Path
-    if isinstance(default, list | tuple):
+    if isinstance(default, list | tuple | set):
         kinds = {_type_of(item) for item in default}
         item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
-        return type(default)[item if isinstance(default, list) else (item, ...)]  # type: ignore[index]
+        return type(default)[(item, ...) if isinstance(default, tuple) else item]  # type: ignore[index]
     return type(default) if isinstance(default, bool | int | float | str | dict) else Any
 
 

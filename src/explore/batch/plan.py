@@ -6,7 +6,7 @@ import shlex
 import unicodedata
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,8 @@ class Request:
     texts: dict[str, str]  # parameter values as they were typed
     device: str | None = None
     timeout: float = DEFAULT_TIMEOUT
-    variant: str = ""
+    axes: dict[str, str] = field(default_factory=dict)  # its point in a matrix
+    aliases: frozenset[str] = frozenset()  # what else the plan calls it
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,11 @@ class Options:
     def override(self, request: Request) -> Request:
         given = _split_settings(self.settings)
         given = {name: text for name, text in given.items() if name in request.notebook.parameters}
+        if fixed := request.axes.keys() & {*given, *(["device"] if self.device else [])}:
+            raise InputError(
+                f"{min(fixed)} is an axis of the matrix, so the command line cannot set it. "
+                f"To run one setting, name its entry, such as {request.name}."
+            )
         kept = {k: v for k, v in request.texts.items() if k != "device" or not self.device}
         device = None if "device" in given else request.device
         return replace(
@@ -166,9 +172,8 @@ def resolve(request: Request) -> Entry:
         words += ["--device", named]
     skip = notebook.missing or unsuited
     command = shlex.join(words)
-    return Entry(
-        request.name, request.variant, notebook, injected, device, request.timeout, command, skip
-    )
+    variant = ", ".join(f"{name}={label}" for name, label in request.axes.items())
+    return Entry(request.name, variant, notebook, injected, device, request.timeout, command, skip)
 
 
 def _device(notebook: Notebook, flag: str | None, given: Any) -> tuple[str | None, str | None]:

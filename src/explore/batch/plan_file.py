@@ -38,11 +38,11 @@ def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
                 "Give each its own 'name', and list a matrix value once."
             )
         by_name[request.name.casefold()] = node
-    names = {name for _, r in listed for name in (r.name, r.notebook.name)}
+    names = {name for _, request in listed for name in request.aliases}
     for name in only:
         if name not in names:
             raise InputError(f"{path} has no entry {name!r}.{nearest(name, names)}")
-    chosen = [(n, r) for n, r in listed if not only or {r.name, r.notebook.name} & set(only)]
+    chosen = [(n, r) for n, r in listed if not only or r.aliases & set(only)]
     options.check([request.notebook for _, request in chosen])
 
     entries = []
@@ -58,7 +58,7 @@ def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
         url=_url(top["url"]) if "url" in top else None,
         one_off=bool(only or options.settings),
     )
-    return Plan(entries, series, [_known(mark, names) for mark in marks])
+    return Plan(entries, series, [_known(mark, [r for _, r in listed]) for mark in marks])
 
 
 @contextlib.contextmanager
@@ -118,11 +118,12 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
             name: _text(notebook, name, node, folder) for name, node in (fixed | varied).items()
         }
         labels = {
-            name: kind if name == "device" else _label(notebook, name, texts) for name in axes
+            name: str(kind) if name == "device" else _label(notebook, name, varied[name])
+            for name in axes
         }
-        variant = ", ".join(f"{name}={label}" for name, label in labels.items())
         name = plan.file_name("-".join([stem, *(f"{k}_{v}" for k, v in labels.items())]))
-        yield Request(name, notebook, texts, kind, timeout, variant)
+        aliases = frozenset({name, stem, notebook.name, reference})
+        yield Request(name, notebook, texts, kind, timeout, labels, aliases)
 
 
 def _device(node: Node) -> str:
@@ -133,23 +134,34 @@ def _device(node: Node) -> str:
     return kind
 
 
-def _text(notebook: Notebook, name: str, node: Node, folder: Path) -> str:
-    """A parameter's value as text that means the same from any folder."""
-    parameter = notebook.parameters[name]
+def _typed_text(notebook: Notebook, name: str, node: Node) -> str:
+    """A parameter's value as it would follow `-p NAME=`."""
     if node.is_empty and node.value == "":
         node.fail(f'{name!r} has no value. Write null for None, or "" for empty text.')
-    if parameter.kind is str and not isinstance(node.value, str):
-        node.fail(f"{name!r} takes text. Put the value in quotes.")
-    text = "null" if node.is_empty and parameter.kind is not str else node.flow()
+    if notebook.parameters[name].kind is str:
+        return (
+            node.value
+            if isinstance(node.value, str)
+            else node.fail(f"{name!r} takes text. Put the value in quotes.")
+        )
+    if node.quoted and node.flow().lower() in ("none", "null"):
+        return repr(node.value)
+    return "null" if node.is_empty else node.flow()
+
+
+def _text(notebook: Notebook, name: str, node: Node, folder: Path) -> str:
+    """The same, as text that means the same from any folder."""
+    parameter, text = notebook.parameters[name], _typed_text(notebook, name, node)
     with _at(node):
         value = values.parse(parameter, text, folder)
         return text if repr(value) == repr(values.parse(parameter, text)) else values.to_text(value)
 
 
-def _label(notebook: Notebook, name: str, texts: dict[str, str]) -> str:
+def _label(notebook: Notebook, name: str, node: Node) -> str:
     """The same for each spelling of one value, so that an entry keeps its history."""
-    value = values.parse(notebook.parameters[name], texts[name])
-    return value.name if isinstance(value, Path) else values.to_text(value)
+    typed = _typed_text(notebook, name, node)
+    value = values.parse(notebook.parameters[name], typed)
+    return str(Path(typed)) if isinstance(value, Path) else values.to_text(value)
 
 
 def _duration(node: Node) -> float:
@@ -165,7 +177,7 @@ def _url(node: Node) -> str:
     return text
 
 
-def _known(mark: Node, entries: set[str]) -> Known:
+def _known(mark: Node, requests: Sequence[Request]) -> Known:
     keys = ("notebook", "check", "cause", "case", "note", "link", "expires")
     fields = mark.fields("A known finding", keys)
     if not {"check", "cause"} & set(fields):
@@ -174,20 +186,18 @@ def _known(mark: Node, entries: set[str]) -> Known:
         if key not in fields:
             mark.fail(f"a known finding needs '{key}'.")
     texts = {key: node.text(key) for key, node in fields.items() if key != "case"}
-    if "notebook" in texts:
-        wanted = plan.file_name(texts["notebook"].removesuffix(".ipynb")).casefold()
-        matches = [name for name in entries if plan.file_name(name).casefold() == wanted]
-        if not matches:
-            hint = nearest(texts["notebook"], entries)
-            fields["notebook"].fail(f"the plan has no entry {texts['notebook']!r}.{hint}")
-        texts["notebook"] = min(matches)
+    wanted = texts.get("notebook", "").casefold()
+    entries = [r.name for r in requests if wanted in map(str.casefold, r.aliases)]
+    if wanted and not entries:
+        hint = nearest(wanted, [alias for request in requests for alias in request.aliases])
+        fields["notebook"].fail(f"the plan has no entry {texts['notebook']!r}.{hint}")
     try:
         expires = date.fromisoformat(re.sub(r"[-/.](\d\d?)", _two_digits, texts["expires"]))
     except ValueError:
         fields["expires"].fail(f"write the date as YYYY-MM-DD, not {texts['expires']!r}.")
     case = fields["case"].mapping("case") if "case" in fields else {}
     return Known(
-        notebook=texts.get("notebook"),
+        entries=entries,
         check=texts.get("check"),
         cause=texts.get("cause"),
         case={name: node.text(name) for name, node in case.items()},

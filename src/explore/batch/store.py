@@ -74,7 +74,7 @@ class Series:
 class Known:
     """A plan's mark on the findings that fit all of its first four fields."""
 
-    notebook: str | None
+    entries: list[str]  # empty for any
     check: str | None
     cause: str | None
     case: dict[str, str]
@@ -150,17 +150,13 @@ def create(
 
 
 def run_folders(out: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(path.parent for path in out.glob("runs/*/run.json"))
+    """By name. One that was killed before it wrote anything is no run."""
+    return sorted(path for path in out.glob("runs/*/") if any(path.glob("[!.]*")))
 
 
-def find(out: Path, reference: str | None) -> Path:
-    """The folder of a run named by its id, the start of its id or its path; else of the newest."""
+def find(out: Path, reference: str) -> Path:
+    """The folder of a run named by its id, the start of its id or its path."""
     folders = run_folders(out)
-    if reference is None:
-        if not folders:
-            raise InputError(f"There are no runs in {out}. Make one with: explore run")
-        return folders[-1]
     path = Path(reference)
     if path.name == "run.json" and path.is_file():
         return path.parent

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from explore.batch.parameters import Parameter
+from explore.batch.parameters import COMPUTED, Parameter
 from explore.errors import InputError
 
 MAX_CHARACTERS = 100_000
@@ -30,19 +30,36 @@ def parse(parameter: Parameter, text: str, folder: Path = Path()) -> Any:
     for candidate, strict in _readings(text):
         try:
             if strict:  # through JSON, where a list may fill a tuple but true is never 1
-                value = adapter.validate_json(json.dumps(candidate), strict=True)
-                return _anchored(candidate if parameter.kind is Any else value, folder)
-            return _anchored(adapter.validate_python(candidate), folder)
+                adapter.validate_json(json.dumps(candidate, default=_set_as_list), strict=True)
+            value = adapter.validate_python(candidate)
         except pydantic.ValidationError as error:
             complaints += error.errors()
         except (TypeError, ValueError):
             continue
+        else:
+            if parameter.kind is Any and isinstance(value, str):
+                _require_text_is_meant(parameter, text)
+            return _anchored(value, folder)
     # The complaint about an element, if there is one, says more than "not a list".
     best = max(complaints, key=lambda complaint: len(complaint["loc"]))
     raise InputError(
         f"{parameter.name}={text} does not fit its type, {parameter.kind_text}: "
         f"{best['msg'][0].lower()}{best['msg'][1:]}."
     )
+
+
+def _set_as_list(value: Any) -> list[Any]:
+    if not isinstance(value, set):
+        raise TypeError(type(value))
+    return list(value)
+
+
+def _require_text_is_meant(parameter: Parameter, text: str) -> None:
+    if parameter.default is COMPUTED:
+        raise InputError(
+            f"{parameter.name}={text} would arrive as text, in place of {parameter.default_text}. "
+            "If text is meant, annotate the parameter as str."
+        )
 
 
 def _readings(text: str) -> Iterator[tuple[Any, bool]]:
@@ -75,7 +92,9 @@ def _typed(node: Any) -> Any:
         return [_typed(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         return {_typed(key): _typed(value) for key, value in node.value}
-    return node.value if getattr(node, "style", None) else _guess(node.value)
+    if not node.value and not node.style:
+        raise ValueError("a key with no value, as in {a:2}")
+    return node.value if node.style else _guess(node.value)
 
 
 def _guess(text: str) -> Any:
@@ -96,9 +115,14 @@ def _anchored(value: Any, folder: Path) -> Any:
     return value
 
 
-def assignments(values: Mapping[str, Any]) -> str:
-    """The source of a cell that sets these parameters."""
+def assignments(values: Mapping[str, Any], declared: Mapping[str, Parameter] | None = None) -> str:
+    """The source of a cell that sets these parameters, and works out again those that use them."""
     lines = [f"{name} = {_source(value)}" for name, value in values.items()]
+    changed = set(values)
+    for name, parameter in (declared or {}).items():
+        if name not in changed and parameter.uses & changed:
+            lines.append(f"{name} = {parameter.default_text}")
+            changed.add(name)
     return "\n".join(["# Parameters of this run", *lines])
 
 

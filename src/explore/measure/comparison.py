@@ -84,6 +84,10 @@ def compare(
     unexpected NaN or infinity, and all zeros against anything else fail at any tolerance.
     """
     require_tolerances(rtol, atol)
+    if actual is None and expected is None:
+        raise TypeError(
+            "Both values are None. If the functions write in place, pass what they wrote."
+        )
     return replace(compare_at("", actual, expected, rtol, atol), evidence=evidence_of(actual))
 
 

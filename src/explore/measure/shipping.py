@@ -17,9 +17,10 @@ from explore.errors import one_line
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.ops and torch.backends are subclasses.
-        is_odd_module = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_odd_module and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            name = value.__name__
+            if sys.modules.get(name) is value:
+                return importlib.import_module, (name,)
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         # cloudpickle would drop the file's name, and a cell's lines exist only in this process.

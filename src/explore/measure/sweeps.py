@@ -13,13 +13,14 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from explore import host
+from explore import host, quiet
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
 from explore.measure.progress import progress
 from explore.results import Result, Results
 from explore.results.model import MAX_CASES, case_key, case_text, plain_case
+from explore.seeding import seed_libraries
 
 _WORTH_PRELOADING = ("torch",)
 
@@ -75,7 +76,7 @@ def sweep(
             raise ValueError(f"The case ({case_text(blank.case)}) is listed twice.")
         seen.add(key)
     work = [
-        Job(blank, functools.partial(_evaluate, fn, point, blank))
+        Job(blank, functools.partial(_evaluate, fn, point, blank, check))
         for point, blank in zip(points, blanks, strict=True)
     ]
     if isolate or timeout is not None or jobs not in (None, 1):
@@ -105,11 +106,12 @@ def run_apart(
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be 1 or more, not {jobs!r}")
-    workers = jobs or host.cores()
-    threads = max(1, host.cores() // max(1, min(workers, len(work))))
+    workers = max(1, min(jobs or host.cores(), len(work)))
+    threads = max(1, host.cores() // workers)
+    dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
 
     def outcomes() -> Generator[tuple[int, list[Result]], None, None]:
-        calls = [functools.partial(_run_seeded, job, threads) for job in work]
+        calls = [functools.partial(_run_seeded, job, threads, dtype, workers > 1) for job in work]
         replies = run_isolated(
             calls, jobs=workers, timeout=timeout, preload=preload, variables=variables
         )
@@ -141,16 +143,16 @@ def _run_here(work: Sequence[Job]) -> Generator[tuple[int, list[Result]], None, 
         yield index, job.run()
 
 
-def _run_seeded(job: Job, threads: int) -> list[Result]:
-    import numpy
-
+def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) -> list[Result]:
     run_seed = os.environ.get(host.SEED_VARIABLE, "0")
     seed = zlib.crc32(f"{run_seed} {case_key(job.blank.case)}".encode())
     random.seed(seed)
-    numpy.random.seed(seed)
+    seed_libraries(seed)
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
         torch.set_num_threads(threads)
+        torch.set_default_dtype(default_dtype or torch.float32)
+    if has_siblings:
+        os.environ[quiet.CROWDED_VARIABLE] = "1"
     return job.run()
 
 
@@ -173,9 +175,11 @@ def _collect(
     )
 
 
-def _evaluate(fn: Callable[..., Any], point: Mapping[str, Any], blank: Result) -> list[Result]:
+def _evaluate(
+    fn: Callable[..., Any], point: Mapping[str, Any], blank: Result, check: str | None
+) -> list[Result]:
     try:
-        return _as_results(fn(**point), blank)
+        return [replace(r, check=check or r.check) for r in _as_results(fn(**point), blank)]
     except (Exception, SystemExit) as error:
         return [failed(blank, error)]
 
@@ -183,7 +187,7 @@ def _evaluate(fn: Callable[..., Any], point: Mapping[str, Any], blank: Result) -
 def _as_results(outcome: Any, blank: Result) -> list[Result]:
     if isinstance(outcome, Result):
         outcome = Results([outcome])
-    if isinstance(outcome, Results) and outcome:
+    if isinstance(outcome, Results | list) and outcome and isinstance(outcome[0], Result):
         return [replace(result, case=blank.case | result.case) for result in outcome]
     if isinstance(outcome, Comparison):
         listed = "\n".join(map(str, outcome.first))

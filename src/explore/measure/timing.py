@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import inspect
 import math
+import os
 import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,6 +46,12 @@ def race(
     for name, fn in contestants.items():
         if not callable(fn):
             raise TypeError(f"{name!r} is {type(fn).__name__}. Pass the function, not its result.")
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError(
+                f"{name!r} is async, so a call would do nothing. Wrap it in asyncio.run."
+            )
+    if quiet.CROWDED_VARIABLE in os.environ:
+        raise ValueError("This race would be timed beside other cases. Give its sweep jobs=1.")
     if rounds < MIN_ROUNDS:
         raise ValueError(f"rounds must be {MIN_ROUNDS} or more to give an interval, not {rounds}")
     if "contestant" in (case or {}):

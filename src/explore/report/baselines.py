@@ -31,33 +31,53 @@ class Past:
 
     related: list[Digest]  # its own series; or, for a one-off, everything
     candidates: list[Digest]  # those of them that are old enough to be a baseline
+    one_off: bool
     note: str = ""
 
+    def having(self, execution: Execution, among: Sequence[Digest] | None = None) -> list[Digest]:
+        """Those with this notebook. Outside a plan, it must be the same file as well."""
+        return [
+            run
+            for run in (self.related if among is None else among)
+            if (trace := run.notebooks.get(execution.name))
+            and (not self.one_off or trace.source == execution.source)
+        ]
+
     def like(self, execution: Execution) -> list[Digest]:
-        return _alike(self.related, execution)
+        setting = setting_of(execution)
+        return [r for r in self.having(execution) if r.notebooks[execution.name].setting == setting]
 
     def baseline(self, execution: Execution) -> Digest | None:
-        """The newest like run in which it finished; else the newest that had the notebook."""
-        alike = _alike(self.candidates, execution)
-        finished = [run for run in alike if run.notebooks[execution.name].status == "finished"]
-        named = [run for run in self.candidates if execution.name in run.notebooks]
-        return next(reversed(finished or alike or named), None)
+        """The newest like run in which it finished; failing that, the nearest thing to one.
+
+        A complete run is preferred, since nobody may have read what an incomplete one found.
+        """
+        named, setting = self.having(execution, self.candidates), setting_of(execution)
+        if (
+            execution.status == "skipped"
+            and named
+            and named[-1].notebooks[execution.name].status == "skipped"
+        ):
+            return named[-1]  # so that it is newly skipped only once
+
+        def merit(run: Digest) -> tuple[bool, bool, bool]:
+            trace = run.notebooks[execution.name]
+            return trace.setting == setting, trace.status == "finished", run.complete
+
+        return max(reversed(named), key=merit, default=None)
 
 
 def past_of(run: Run, history: History, since: Since) -> Past:
     related = [past for past in history.runs if (past.started, past.id) < (run.started, run.id)]
     if not run.series.one_off:
         related = [past for past in related if past.series == run.series.name and not past.one_off]
+    one_off = run.series.one_off
     if isinstance(since, Digest):
-        return Past(related, [since])
+        return Past(related, [since], one_off=False)  # whoever named it means it
     if since is None or not related:
-        return Past(related, related)
+        return Past(related, related, one_off)
     cutoff = run.started - since * (1 - _SLACK)
     if old_enough := [past for past in related if past.started <= cutoff]:
-        return Past(related, old_enough)
-    return Past(related, related[:1], "No run is as old as --since asks, so the oldest is used.")
-
-
-def _alike(runs: Sequence[Digest], execution: Execution) -> list[Digest]:
-    setting, name = setting_of(execution), execution.name
-    return [run for run in runs if name in run.notebooks and run.notebooks[name].setting == setting]
+        return Past(related, old_enough, one_off)
+    note = "No run is as old as --since asks, so the oldest is used."
+    return Past(related, related[:1], one_off, note)

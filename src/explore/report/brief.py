@@ -65,10 +65,10 @@ def _paragraphs(summary: Summary, style: _Plain) -> Iterator[str]:
     run = summary.run
     kind = "one-off run" if run.series.one_off else "report"
     yield style.heading(1, f"explore {kind}, {when(run.started)}")
-    if concerns := summary.concerns:
-        yield f"{style.strong('Needs attention:')} {'; '.join(concerns)}."
-    else:
-        yield style.strong("Nothing needs attention.")
+    yield style.strong(summary.verdict)
+    if whole := summary.scheduled:
+        label = f"The last whole run, of {day(whole.run.started)}"
+        yield f"{style.link(label, f'runs/{quote(whole.run.id)}/index.html')}. {whole.verdict}"
 
     dates = sorted(set(map(day, summary.baselines.values())), reverse=True)
     yield style.heading(2, f"Changes since {some(dates, 3)}" if dates else "Changes")
@@ -76,9 +76,10 @@ def _paragraphs(summary: Summary, style: _Plain) -> Iterator[str]:
         "No change in what was compared." if dates else "There is no earlier run to compare with."
     )
     yield _bullets(summary.changes, lambda line: _change(line, style)) or quiet
-    yield "\n".join(
-        f"- {style.text(f'{said} ({some(names, 5)})')}" for said, names in summary.context.items()
+    context = (
+        said + (f" ({some(names, 5)})" if names else "") for said, names in summary.context.items()
     )
+    yield "\n".join(f"- {style.text(said)}" for said in context)
     for card in summary.cards:
         yield from _card(card, style)
     if summary.notes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from explore.batch.store import Execution
-from explore.report.history import hardware_of
+from explore.report.history import hardware_of, is_timed
 from explore.results import Metric, Result
 from explore.results.model import FINDINGS, UNTRIED, case_key, identity
 
@@ -30,7 +30,9 @@ SPEED_EFFECT = 1.15
 METRIC_EFFECT = 1.1
 PASSING_METRIC_EFFECT = 1.5  # an error that is still within its tolerance has to move further
 ROUNDING_ULPS = 4
-_ERROR_NAME = re.compile(r"err|rel_l2|max_abs|max_ulp|rmse|mismatches", re.IGNORECASE)
+_ERROR_NAME = re.compile(
+    r"(?<![a-z])err(ors?)?(?![a-z])|rel_l2|max_abs|max_ulp|rmse|mismatches", re.IGNORECASE
+)
 _SPEED_UNIT = re.compile(r"[nµum]?s|.*/s|.*flops|x", re.IGNORECASE)
 
 
@@ -57,10 +59,11 @@ def changes_between(old: Execution, new: Execution) -> Iterator[Change]:
         elif was.evidence != result.evidence:
             how = f"its evidence went from {was.evidence} to {result.evidence}"
             yield Change("missing" if was.evidence == "accelerator" else "new", result, how)
-        elif "ratio" not in result.metrics:
+        else:
             yield from _worse_metrics(was, result)
-        elif timed_alike and old_pace.get(_race(was)) == new_pace.get(_race(result)):
-            yield from _speed(was, result)
+            same_race = timed_alike and old_pace.get(_race(was)) == new_pace.get(_race(result))
+            if same_race and is_timed(was) and is_timed(result):
+                yield from _speed(was.metrics["ratio"], result)
     gone: Kind = "newly skipped" if new.status == "skipped" else "missing"
     for was in before.values():
         if was.verdict not in UNTRIED:
@@ -111,11 +114,9 @@ def _is_worse(old: float, new: float, better: str, effect: float) -> bool:
     return loss == math.inf or loss > (effect - 1) * min(abs(old), abs(new))
 
 
-def _speed(was: Result, now: Result) -> Iterator[Change]:
-    if (old := was.metrics.get("ratio")) is None:
-        return
+def _speed(old: Metric, now: Result) -> Iterator[Change]:
     new = now.metrics["ratio"]
-    if new.better != "lower" or not (old.value > 0 and new.value > 0):
+    if not (old.value > 0 and new.value > 0):
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
     if _clearly_above(new, old):
@@ -136,5 +137,5 @@ def _race(result: Result) -> tuple[str, str]:
 
 def _pacesetters(results: Sequence[Result]) -> dict[tuple[str, str], object]:
     """Each race's first contestant. Ratios to different ones cannot be compared."""
-    timed = [result for result in reversed(results) if "ratio" in result.metrics]
+    timed = [result for result in reversed(results) if is_timed(result)]
     return {_race(result): result.case.get("contestant") for result in timed}

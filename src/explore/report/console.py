@@ -6,7 +6,7 @@ import sys
 from explore.batch.notebooks import Notebook
 from explore.batch.store import Execution, Run
 from explore.report.summary import Summary
-from explore.report.words import printable
+from explore.report.words import printable, some
 from explore.results import views
 
 
@@ -27,8 +27,9 @@ def _progress_line(execution: Execution) -> str:
 
 
 def verdict(summary: Summary) -> str:
-    concerns = "; ".join(summary.concerns)
-    return f"Needs attention: {concerns}." if concerns else "Nothing needs attention."
+    if not summary.uncompared:
+        return summary.verdict
+    return f"{summary.verdict}\nNot compared, as parameters changed: {some(summary.uncompared, 5)}"
 
 
 def describe(notebook: Notebook) -> str:

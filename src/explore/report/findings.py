@@ -1,15 +1,15 @@
 """Open findings: since when, and whether the plan has marked them as known."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
 from datetime import date, datetime
 from fnmatch import fnmatchcase
-from pathlib import PurePath
 from typing import Literal
 
 from explore.batch.store import Execution, Known, Run
-from explore.report.history import Digest, case_id, mark_id
+from explore.report.baselines import Past
+from explore.report.history import case_id, mark_id
 from explore.results import Result
 from explore.results.model import FINDINGS, Plain
 
@@ -29,28 +29,33 @@ class Finding:
     mark: Known | None
 
 
-def open_findings(run: Run, execution: Execution, like: Sequence[Digest]) -> list[Finding]:
-    """`like` are the earlier runs that had this notebook at this setting, oldest first."""
+def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
     found = {case_id(result): result for result in execution.results if result.verdict in FINDINGS}
     since = dict.fromkeys(found, run.started)
     unbroken = set(found)
-    for past in reversed(like):
-        trace = past.notebooks[execution.name]
-        since |= dict.fromkeys(unbroken & trace.findings.keys(), past.started)
+    for earlier in reversed(past.like(execution)):
+        trace = earlier.notebooks[execution.name]
+        since |= dict.fromkeys(unbroken & trace.findings.keys(), earlier.started)
         if trace.status == "finished":  # a run that did not try a case does not end its streak
             unbroken &= {*trace.findings, *trace.untried}
 
-    # A mark covers the findings as they stood in the first finished run that had it.
-    covered = {}
-    for key in map(mark_id, run.known):
-        traces = (past.notebooks[execution.name] for past in like if key in past.marks)
-        covered[key] = next((t.findings for t in traces if t.status == "finished"), None)
+    # A mark covers a finding that has stood unchanged for as long as the mark has.
+    traces = [(r.marks, r.notebooks[execution.name]) for r in past.having(execution)]
+
+    @functools.cache
+    def since_marked(mark: str) -> list[tuple[dict[str, str], set[str]]]:
+        return [
+            (t.findings, set(t.untried))
+            for marks, t in traces
+            if mark in marks and t.status == "finished"
+        ]
 
     def standing(mark: Known, key: str) -> Standing:
         if date.fromisoformat(mark.expires) < run.started.date():
             return "expired"
-        then = covered[mark_id(mark)]
-        return "known" if then is None or then.get(key) == found[key].verdict else "changed"
+        runs = since_marked(mark_id(mark))
+        stood = all(then.get(key) == found[key].verdict or key in untried for then, untried in runs)
+        return "known" if stood else "changed"
 
     findings = []
     for key, result in found.items():
@@ -62,7 +67,7 @@ def open_findings(run: Run, execution: Execution, like: Sequence[Digest]) -> lis
 
 
 def concerns(mark: Known, execution: Execution) -> bool:
-    return mark.notebook in (None, execution.name, PurePath(execution.source).stem)
+    return not mark.entries or execution.name in mark.entries
 
 
 def fits(mark: Known, execution: Execution, result: Result) -> bool:

@@ -30,6 +30,7 @@ class Trace:
     """What the summary needs of one past execution. Cases are keyed by `case_id`."""
 
     status: str
+    source: str
     setting: str
     hardware: str
     seconds: float
@@ -65,9 +66,20 @@ class History:
 
     def newest(self, out: Path) -> Digest:
         if not self.runs:
-            reasons = " ".join(self.unreadable) or "Make one with: explore run"
-            raise InputError(f"There are no runs in {out} to read. {reasons}")
+            raise _no_runs(out, self.unreadable)
         return self.runs[-1]
+
+
+def _no_runs(out: Path, reasons: list[str]) -> InputError:
+    why = " ".join(reasons) or "Make one with: explore run"
+    return InputError(f"There are no runs in {out} to read. {why}")
+
+
+def load_run(out: Path, reference: str | None) -> Run:
+    """The run that is named, or else the newest readable one."""
+    return store.load(
+        store.find(out, reference) if reference else read_history(out).newest(out).folder
+    )
 
 
 def read_history(out: Path) -> History:
@@ -86,7 +98,9 @@ def history(out: str | os.PathLike[str] = "reports") -> "pandas.DataFrame":
 
     labels = []
     results: list[Result] = []
-    for folder in store.run_folders(Path(out)) or [store.find(Path(out), None)]:
+    if not (folders := store.run_folders(Path(out))):
+        raise _no_runs(Path(out), [])
+    for folder in folders:
         try:
             run = store.load(folder)
         except InputError as error:
@@ -106,8 +120,14 @@ def case_id(result: Result) -> str:
     return _fingerprint(identity(result))
 
 
+def is_timed(result: Result) -> bool:
+    ratio = result.metrics.get("ratio")
+    return ratio is not None and (ratio.unit, ratio.better) == ("x", "lower")
+
+
 def mark_id(mark: Known) -> str:
-    return _fingerprint(vars(mark))
+    """Renewing a mark keeps its id; a new note says that someone has looked again."""
+    return _fingerprint([mark.check, mark.cause, mark.case, mark.note])
 
 
 def setting_of(execution: Execution) -> str:
@@ -130,17 +150,20 @@ def _trace(execution: Execution) -> Trace:
     results = execution.results
     return Trace(
         status=execution.status,
+        source=execution.source,
         setting=setting_of(execution),
         hardware=hardware_of(execution),
         seconds=execution.seconds,
         counts=results.counts(),
         findings={case_id(r): r.verdict for r in results if r.verdict in FINDINGS},
         untried=[case_id(r) for r in results if r.verdict in UNTRIED],
-        ratios={case_id(r): r.metrics["ratio"].value for r in results if "ratio" in r.metrics},
+        ratios={case_id(r): r.metrics["ratio"].value for r in results if is_timed(r)},
     )
 
 
 def _cached_digest(folder: Path) -> Digest:
+    if not (folder / "run.json").exists():
+        raise InputError(f"{folder} has lost its run.json.")
     source = (folder / "run.json").stat()
     stamp = [_CACHE_VERSION, source.st_size, source.st_mtime_ns]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):

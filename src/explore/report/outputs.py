@@ -1,5 +1,6 @@
 """A code cell's source and outputs as safe HTML."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from pygments.lexers.python import PythonLexer
 
 from explore.report import prose
 from explore.report.sanitize import clean, data_url
+from explore.results.recording import MIME_TYPE
 
 MAX_STREAM_CHARACTERS = 40_000
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
@@ -46,6 +48,12 @@ def _output(output: dict[str, Any]) -> Markup:
     for kind, draw in _drawers(output.get("metadata", {})):
         if isinstance(data.get(kind), str) and (shown := draw(data[kind])):
             return shown
+    if "application/json" in data:
+        return _terminal(
+            json.dumps(data["application/json"], indent=1, ensure_ascii=False), "stdout"
+        )
+    if MIME_TYPE in data:  # a record that %%capture hid
+        return Markup()
     if any("javascript" in kind or "vnd." in kind for kind in data) or "<script" in str(
         data.get("text/html")
     ):
@@ -57,7 +65,7 @@ def _drawers(metadata: dict[str, Any]) -> Iterator[tuple[str, Callable[[str], Ma
     """How to show each MIME type, richest first. An empty answer passes to the next."""
     yield "text/html", _html
     yield "text/markdown", lambda text: prose.render(text, [])
-    yield "text/latex", lambda text: prose.render(text, [])
+    yield "text/latex", lambda text: prose.render(re.sub(r"(?<!\\)\\[][]", "$$", text), [])
     for kind in _IMAGES:
         about = metadata.get(kind) if isinstance(metadata.get(kind), dict) else {}
         yield kind, lambda content, kind=kind, about=about: _image(kind, content, about)  # type: ignore[misc]

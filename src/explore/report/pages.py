@@ -52,9 +52,9 @@ def notebook_page(run: Run, execution: Execution) -> str:
     path = run.notebook_path(execution)
     try:
         document = nbformat.v4.reads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError, AttributeError):  # it never ran, or its file has been lost
-        document = nbformat.v4.new_notebook()
-    blocks = _blocks(document, execution, headings)
+        blocks = _blocks(document, execution, headings)
+    except (OSError, ValueError, AttributeError, LookupError, TypeError):  # never run, or damaged
+        blocks, headings = [], []
     top = min((heading.level for heading in headings), default=0)
     return (
         _environment()
@@ -62,7 +62,7 @@ def notebook_page(run: Run, execution: Execution) -> str:
         .render(
             run=run,
             execution=execution,
-            executed=bool(document.cells),
+            executed=bool(blocks),
             blocks=blocks,
             failed=next((block for block in blocks if block.failed), None),
             contents=[heading for heading in headings if heading.level <= max(top, 2)],

@@ -47,7 +47,7 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
 
 def _write_absent_pages(summary: Summary, out: Path) -> None:
     """A run that was killed has no pages, and the summary may link to it."""
-    for name in summary.baselines:
+    for name in [*summary.baselines, *([summary.scheduled.run.id] if summary.scheduled else [])]:
         folder = out / "runs" / name
         if folder.is_dir() and not (folder / "index.html").exists():
             _write_run(store.load(folder), read_history(out), None)

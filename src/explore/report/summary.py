@@ -56,7 +56,9 @@ class Summary:
     baselines: dict[str, datetime] = field(default_factory=dict)  # by run id
     context: dict[str, list[str]] = field(default_factory=dict)  # what else changed, and where
     notes: list[str] = field(default_factory=list)  # on the history
-    scheduled: Digest | None = None  # for a one-off, the newest run of a whole plan
+    uncompared: list[str] = field(default_factory=list)  # notebooks whose parameters changed
+    left_out: list[str] = field(default_factory=list)
+    scheduled: "Summary | None" = None  # for a one-off, that of the newest run of a whole plan
 
     @property
     def due(self) -> datetime:
@@ -72,6 +74,8 @@ class Summary:
         said = [] if self.run.complete else ["the run is incomplete"]
         if unfinished := sum(not execution.ok for execution in self.run.notebooks):
             said.append(f"{unfinished} of {plural(len(self.cards), 'notebook')} did not finish")
+        if self.left_out:
+            said.append(f"{plural(len(self.left_out), 'notebook')} left out")
         for kind in (*REGRESSIONS, *LOSSES):
             if count := _cases(line for line in self.changes if line.label == kind):
                 said.append(f"{count:,} {kind}")
@@ -80,6 +84,11 @@ class Summary:
         if all(execution.status == "skipped" for execution in self.run.notebooks):
             said.append("every notebook was skipped")
         return said
+
+    @property
+    def verdict(self) -> str:
+        concerns = "; ".join(self.concerns)
+        return f"Needs attention: {concerns}." if concerns else "Nothing needs attention."
 
     @property
     def known_cases(self) -> int:
@@ -93,7 +102,7 @@ def summarize(run: Run, history: History, since: Since = None) -> Summary:
     load = functools.cache(store.load)
     for execution in run.notebooks:
         like = past.like(execution)
-        found = findings.open_findings(run, execution, like)
+        found = findings.open_findings(run, execution, past)
         link = _linker(run, execution)
         summary.cards.append(
             Card(execution, link(None), _finding_lines(found, execution, link), like)
@@ -107,8 +116,8 @@ def summarize(run: Run, history: History, since: Since = None) -> Summary:
         _note_left_out(summary, past.candidates[-1], load)
     summary.changes.sort(key=lambda line: get_args(Kind).index(line.label))
     summary.notes += _unused_marks(run)
-    if run.series.one_off:
-        summary.scheduled = next((r for r in reversed(past.related) if not r.one_off), None)
+    if run.series.one_off and (whole := [r for r in past.related if not r.one_off]):
+        summary.scheduled = summarize(load(whole[-1].folder), history)
     return summary
 
 
@@ -128,6 +137,7 @@ def _compare(summary: Summary, earlier: Run, new: Execution, found: Sequence[Fin
     for difference in _context(old, new):
         summary.context.setdefault(difference, []).append(new.name)
     if setting_of(old) != setting_of(new) and new.status != "skipped":
+        summary.uncompared.append(new.name)
         return
     here, there = _linker(summary.run, new), _linker(earlier, old)
     present = set(map(id, new.results))
@@ -145,6 +155,8 @@ def _note_left_out(summary: Summary, previous: Digest, load: Callable[[Path], Ru
     if not (names := previous.notebooks.keys() - {each.name for each in summary.run.notebooks}):
         return
     earlier = load(previous.folder)
+    summary.left_out = sorted(names)
+    summary.context["Left out of this run: " + some(summary.left_out, 5)] = []
     summary.baselines[earlier.id] = earlier.started
     for old in (execution for execution in earlier.notebooks if execution.name in names):
         gone = [Change("missing", result, f"was {result.verdict}") for result in old.results]

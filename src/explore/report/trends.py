@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from markupsafe import Markup
 
-from explore.report.history import Digest, case_id
+from explore.report.history import Digest, case_id, is_timed
 from explore.report.summary import Card
 from explore.report.words import day
 from explore.results import Result
@@ -53,7 +53,7 @@ def speed_lines(card: Card, now: Digest) -> list[tuple[Result, Markup, float, fl
     traces = [run.notebooks[name] for run in [*card.trend, now]]
     traces = [trace for trace in traces if trace.hardware == traces[-1].hardware][-RUNS_SHOWN:]
     lines = []
-    for result in (result for result in card.execution.results if "ratio" in result.metrics):
+    for result in filter(is_timed, card.execution.results):
         key = case_id(result)
         ratios = [t.ratios[key] for t in traces if 0 < t.ratios.get(key, 0) < float("inf")]
         if len(ratios) > 1 and set(ratios) != {1}:

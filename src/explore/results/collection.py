@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
 from explore.results import views
-from explore.results.model import Result, Verdict, plain_case
+from explore.results.model import VERDICTS, Result, Verdict, plain_case
 
 if TYPE_CHECKING:
     import pandas
@@ -65,6 +65,10 @@ class Results(Sequence[Result]):
         for name in wanted:
             if self and name not in known:
                 raise KeyError(f"No field or case value is called {name!r}.{nearest(name, known)}")
+        if "verdict" in wanted and wanted["verdict"] not in VERDICTS:
+            raise ValueError(
+                f"Unknown verdict {wanted['verdict']!r}.{nearest(str(wanted['verdict']), VERDICTS)}"
+            )
         pairs = plain_case(wanted).items()
         return Results(r for r in self if pairs <= {**r.case, **_labels(r)}.items())
 

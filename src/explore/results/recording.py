@@ -49,6 +49,10 @@ def record(results: Result | Iterable[Result], *, headline: str | None = None) -
         "text/plain": _encodable(text),
     }
     display(bundle, raw=True)
+    shell = sys.modules["IPython"].get_ipython()
+    if not hasattr(shell.display_pub, "pub_socket"):  # %%capture hides it, but must not lose it
+        hidden = {"data": {MIME_TYPE: bundle[MIME_TYPE], "text/plain": ""}, "metadata": {}}
+        shell.kernel.send_response(shell.kernel.iopub_socket, "display_data", hidden)
     # Outputs leave through two threads, Python's and then ZeroMQ's. Wait for the first and give
     # the second a moment, so that a crash on the very next line does not take the record with it.
     sys.stdout.flush()
