@@ -119,6 +119,12 @@ def test_many_results_become_a_matrix():
     assert rows[3].index(">pass<") < rows[3].index(">wrong<")
 
 
+def test_a_long_table_is_folded_and_its_findings_are_not():
+    html = Results(result("measured" if n else "error", n=n) for n in range(40))._repr_html_()
+    assert "<details open><summary>Findings, with their evidence (1)" in html
+    assert "<details><summary>Other cases (39)" in html
+
+
 def test_record_prints_outside_a_notebook_and_refuses_duplicates(capsys):
     record([result(n=1), result(n=True)], headline="It holds.")
     assert capsys.readouterr().out.startswith("It holds.\nResults: 2 pass")

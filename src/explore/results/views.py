@@ -13,6 +13,7 @@ MAX_ARTIFACT_CHARACTERS = 20_000
 _MAX_TEXT_ROWS = 20
 _MAX_COLUMNS = 14
 _FEWEST_FOR_A_MATRIX = 6
+_MOST_UNFOLDED = 12
 _LEFT = 'style="text-align:left;vertical-align:top"'
 _CENTER = 'style="text-align:center"'
 
@@ -76,16 +77,20 @@ def html(results: Sequence[Result]) -> str:
         for evidence, backends, n in ran_where(results)
     )
     parts = [f"<p>{chips(results)} <small>Evidence: {where}</small></p>"]
-    if across := _matrix_columns(results):
-        parts.append(_matrix(results, across))
+    across = _matrix_columns(results)
+    if not across and len(results) <= _MOST_UNFOLDED:
+        parts.append(_table(results))
+    else:
         findings = [result for result in results if result.verdict in FINDINGS]
         others = [result for result in results if result.verdict not in FINDINGS]
-        rest = "Other cases" if findings else "Each case"
-        for label, group in (("Findings, with their evidence", findings), (rest, others)):
-            if group:
-                parts.append(_folded(f"{label} ({len(group):,})", _table(group)))
-    else:
-        parts.append(_table(results))
+        if across:
+            parts.append(_matrix(results, across))
+        if findings:
+            label = f"Findings, with their evidence ({len(findings):,})"
+            parts.append(_folded(label, _table(findings), is_open=not across))
+        if others:
+            label = f"{'Other cases' if findings else 'Each case'} ({len(others):,})"
+            parts.append(_folded(label, _table(others)))
     return f'<div class="explore-results">{"".join(parts)}</div>'
 
 
@@ -171,5 +176,5 @@ def _framed(head: str, body: str, rows: int, kind: str) -> str:
     return table
 
 
-def _folded(summary: str, content: str) -> str:
-    return f"<details><summary>{escape(summary)}</summary>{content}</details>"
+def _folded(summary: str, content: str, is_open: bool = False) -> str:
+    return f"<details{' open' * is_open}><summary>{escape(summary)}</summary>{content}</details>"
