@@ -1,0 +1,26 @@
+"""A rotary kernel at the memory limit, and checks that name the fault in another."""
+
+from explore.topics.rotary.benchmark_files import run_benchmark
+from explore.topics.rotary.checking import check
+from explore.topics.rotary.diagnosis import diagnose
+from explore.topics.rotary.kernel import apply_rotary
+from explore.topics.rotary.rope import cos_sin, rotate
+from explore.topics.rotary.showing import show_causes, show_drift, show_pairs, show_speed
+from explore.topics.rotary.triton_check import check_triton
+from explore.topics.rotary.workloads import WORKLOADS, time_workload
+
+__all__ = [
+    "WORKLOADS",
+    "apply_rotary",
+    "check",
+    "check_triton",
+    "cos_sin",
+    "diagnose",
+    "rotate",
+    "run_benchmark",
+    "show_causes",
+    "show_drift",
+    "show_pairs",
+    "show_speed",
+    "time_workload",
+]

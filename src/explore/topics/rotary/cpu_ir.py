@@ -1,0 +1,230 @@
+"""The CPU kernel as LLVM IR, in explicit vectors.
+
+A loop in numba or C is vectorized only where the compiler can rule out overlap, and in place the
+operands do overlap. Here each step loads all its inputs before it stores, so that does not arise.
+
+The function is `void rotary(int64 *words)`. Any number of threads may run it on the same words:
+each takes the next task, a block of rows and columns, until none is left.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from llvmlite import ir
+
+Value = Any
+# How a pair of operands lies along the innermost axis: each without gaps, in alternate elements
+# of one run, or anyhow.
+Access = Literal["dense", "interleaved", "strided"]
+
+
+class Variant(NamedTuple):
+    """What is fixed at compile time. The tuples are for (x1, x2), (cos, sin) and (out1, out2)."""
+
+    dtypes: tuple[str, ...]
+    accesses: tuple[Access, ...]
+    rank: int
+
+
+class Header(NamedTuple):
+    """The first words. Then come six addresses, then each axis: a size and six byte strides."""
+
+    next_task: Value
+    tasks: Value
+    rows: Value  # the product of all sizes but the last
+    rows_per_task: Value
+    column_blocks: Value
+    columns_per_task: Value
+    conj: Value
+
+
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_STORED = {
+    "float64": (ir.DoubleType(), 8),
+    "float32": (ir.FloatType(), 4),
+    "float16": (ir.HalfType(), 2),
+    "bfloat16": (_I16, 2),
+}
+_AHEAD = 4096  # bytes: one page, since the hardware's prefetcher stops at the edge of each
+_LANES = (16, 4, 1)  # what is left of a row goes to the next narrower step
+
+
+def module(variant: Variant) -> str:
+    unit = ir.Module()
+    function = ir.Function(unit, ir.FunctionType(ir.VoidType(), [_I64.as_pointer()]), "rotary")
+    _Emitter(function, variant).tasks()
+    return str(unit)
+
+
+class _Emitter:
+    def __init__(self, function: Any, variant: Variant) -> None:
+        self.b = b = ir.IRBuilder(function.append_basic_block())
+        self.variant = variant
+        self.real = ir.DoubleType() if variant.dtypes[0] == "float64" else ir.FloatType()
+        (self.counter,) = function.args
+        fixed = len(Header._fields)
+        words = [self.counter] + [
+            b.load(b.gep(self.counter, [_I64(i)])) for i in range(1, fixed + 6 + 7 * variant.rank)
+        ]
+        self.header = Header(*words[:fixed])
+        self.addresses = words[fixed : fixed + 6]
+        self.axes = [(words[i], words[i + 1 : i + 7]) for i in range(fixed + 6, len(words), 7)]
+
+    def tasks(self) -> None:
+        b, header = self.b, self.header
+        claim, work, done = (b.append_basic_block() for _ in range(3))
+        b.branch(claim)
+        b.position_at_end(claim)
+        task = b.atomic_rmw("add", header.next_task, _I64(1), "monotonic")
+        b.cbranch(b.icmp_signed("<", task, header.tasks), work, done)
+        b.position_at_end(work)
+        row = b.mul(b.udiv(task, header.column_blocks), header.rows_per_task)
+        column = b.mul(b.urem(task, header.column_blocks), header.columns_per_task)
+        self.block(
+            row,
+            self.least(b.add(row, header.rows_per_task), header.rows),
+            column,
+            self.least(header.columns_per_task, b.sub(self.axes[-1][0], column)),
+        )
+        b.branch(claim)
+        b.position_at_end(done)
+        b.ret_void()
+
+    def block(self, first_row: Value, last_row: Value, column: Value, width: Value) -> None:
+        """Divides a row's number into indices only where the axis next to the innermost wraps."""
+        b = self.b
+        *outer, (height, row_strides), (_, column_strides) = self.axes
+        with self.loop(b.mul(b.udiv(first_row, height), height), last_row, height) as base:
+            origin, rest = self.moved(self.addresses, column, column_strides), b.udiv(base, height)
+            for size, strides in reversed(outer):
+                origin, rest = self.moved(origin, b.urem(rest, size), strides), b.udiv(rest, size)
+            skipped = b.sub(first_row, self.least(first_row, base))
+            with self.loop(skipped, self.least(height, b.sub(last_row, base)), _I64(1)) as row:
+                self.row(self.moved(origin, row, row_strides), width)
+
+    def row(self, addresses: Sequence[Value], width: Value) -> None:
+        start = _I64(0)
+        for lanes in _LANES:
+            stop = self.b.and_(width, _I64(-lanes))
+            with self.loop(start, stop, _I64(lanes)) as column:
+                self.step(addresses, column, lanes)
+            start = stop
+
+    def step(self, addresses: Sequence[Value], column: Value, lanes: int) -> None:
+        b = self.b
+        x, table, out = (self.pointers(pair, addresses, column, lanes) for pair in range(3))
+        if lanes == _LANES[0] and self.variant.accesses[0] != "strided":
+            self.prefetch(x)
+        (x1, x2), (cos, sin) = self.load(0, x, lanes), self.load(1, table, lanes)
+        conj = b.icmp_signed("!=", self.header.conj, _I64(0))
+        one = ir.VectorType(self.real, lanes)
+        sin = b.fmul(sin, b.select(conj, one([-1.0] * lanes), one([1.0] * lanes)))
+        # No fused multiply-add, so that the bits are those of eager torch.
+        first = self.narrowed(b.fsub(b.fmul(x1, cos), b.fmul(x2, sin)))
+        second = self.narrowed(b.fadd(b.fmul(x1, sin), b.fmul(x2, cos)))
+        if self.variant.accesses[2] == "interleaved":
+            zipped = [lane + half for lane in range(lanes) for half in (0, lanes)]
+            values = [self.shuffled(first, second, zipped)]
+        elif self.variant.accesses[2] == "strided":
+            values = [b.extract_element(v, _I32(i)) for v in (first, second) for i in range(lanes)]
+        else:
+            values = [first, second]
+        for value, pointer in zip(values, out, strict=True):
+            b.store(value, pointer, align=1)
+
+    def pointers(
+        self, pair: int, addresses: Sequence[Value], column: Value, lanes: int
+    ) -> list[Value]:
+        """Where a pair's `lanes` columns are: one vector, two vectors, or every element apart."""
+        b, access = self.b, self.variant.accesses[pair]
+        element, size = _STORED[self.variant.dtypes[pair]]
+        both = slice(2 * pair, 2 * pair + 2)
+        if access == "strided":
+            kind = element
+            places = [
+                b.add(address, b.mul(b.add(column, _I64(lane)), stride))
+                for address, stride in zip(addresses[both], self.axes[-1][1][both], strict=True)
+                for lane in range(lanes)
+            ]
+        elif access == "interleaved":
+            kind = ir.VectorType(element, 2 * lanes)
+            places = [b.add(addresses[2 * pair], b.mul(column, _I64(2 * size)))]
+        else:
+            kind = ir.VectorType(element, lanes)
+            places = [b.add(address, b.mul(column, _I64(size))) for address in addresses[both]]
+        return [b.inttoptr(place, kind.as_pointer()) for place in places]
+
+    def prefetch(self, pointers: Sequence[Value]) -> None:
+        """Ask for each cache line that is `_AHEAD` of these vectors. It cannot fault."""
+        b, byte = self.b, ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
+        hint = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        size = _STORED[self.variant.dtypes[0]][1] * _LANES[0] * 2 // len(pointers)
+        for pointer in pointers:
+            for line in range(0, size, 64):
+                ahead = b.gep(b.bitcast(pointer, byte), [_I64(_AHEAD + line)])
+                b.call(hint, [ahead, _I32(0), _I32(3), _I32(1)])  # to read, into L1, data
+
+    def load(self, pair: int, pointers: Sequence[Value], lanes: int) -> list[Value]:
+        b, access = self.b, self.variant.accesses[pair]
+        values = [b.load(pointer, align=1) for pointer in pointers]
+        if access == "interleaved":
+            (run,) = values
+            values = [self.shuffled(run, run, range(i, 2 * lanes, 2)) for i in (0, 1)]
+        elif access == "strided":
+            scalars, values = values, [ir.VectorType(values[0].type, lanes)(ir.Undefined)] * 2
+            for index, scalar in enumerate(scalars):
+                half, lane = divmod(index, lanes)
+                values[half] = b.insert_element(values[half], scalar, _I32(lane))
+        return [self.widened(value) for value in values]
+
+    def widened(self, value: Value) -> Value:
+        b, lanes = self.b, value.type.count
+        wide, bits = ir.VectorType(self.real, lanes), ir.VectorType(_I32, lanes)
+        if value.type.element == _I16:  # bf16 is the upper half of an fp32
+            return b.bitcast(b.shl(b.zext(value, bits), bits([16] * lanes)), wide)
+        return value if value.type == wide else b.fpext(value, wide)
+
+    def narrowed(self, value: Value) -> Value:
+        """To the output's dtype, rounding to the nearest and ties to even."""
+        b, lanes = self.b, value.type.count
+        narrow = ir.VectorType(_STORED[self.variant.dtypes[2]][0], lanes)
+        if narrow.element != _I16:
+            return value if value.type == narrow else b.fptrunc(value, narrow)
+
+        def every(number: int) -> Value:
+            return ir.VectorType(_I32, lanes)([number] * lanes)
+
+        bits = b.bitcast(value, ir.VectorType(_I32, lanes))
+        odd = b.and_(b.lshr(bits, every(16)), every(1))
+        rounded = b.add(b.add(bits, every(0x7FFF)), odd)
+        if self.variant.dtypes[1] != "bfloat16":
+            # A NaN from a wider table can have low bits, which would carry into the sign.
+            rounded = b.select(b.fcmp_unordered("uno", value, value), every(0x7FC00000), rounded)
+        return b.trunc(b.lshr(rounded, every(16)), narrow)
+
+    def shuffled(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        return self.b.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
+
+    def moved(self, addresses: Sequence[Value], by: Value, strides: Sequence[Value]) -> list[Value]:
+        b = self.b
+        return [b.add(at, b.mul(by, stride)) for at, stride in zip(addresses, strides, strict=True)]
+
+    def least(self, first: Value, second: Value) -> Value:
+        return self.b.select(self.b.icmp_signed("<", first, second), first, second)
+
+    @contextlib.contextmanager
+    def loop(self, start: Value, stop: Value, step: Value) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`."""
+        b = self.b
+        before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+        b.cbranch(b.icmp_signed("<", start, stop), body, after)
+        b.position_at_end(body)
+        index = b.phi(_I64)
+        index.add_incoming(start, before)
+        yield index
+        following = b.add(index, step)
+        index.add_incoming(following, b.block)
+        b.cbranch(b.icmp_signed("<", following, stop), body, after)
+        b.position_at_end(after)

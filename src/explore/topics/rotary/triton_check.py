@@ -1,0 +1,91 @@
+"""`check_triton`: what can be learned about our Triton kernel without a GPU."""
+
+import functools
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explore import host
+from explore.measure.sweeps import Job, failed, run_apart
+from explore.results import Metric, Result, Results
+from explore.topics.rotary import triton_internals
+from explore.topics.rotary.checking import check, read_dtypes
+from explore.topics.rotary.operands import DTYPES, Operands, dtype_name
+from explore.topics.rotary.rope import halves
+
+_CAPABILITY = 90
+_INTERPRETED = Result("rotary/triton", {}, "triton:interpreter", "none", "skipped")
+_COMPILED = Result("rotary/triton_compiles", {}, f"triton:sm_{_CAPABILITY}", "none", "skipped")
+
+
+def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
+    """Run `check` on the Triton kernel in its interpreter, and compile it for sm_90.
+
+    The results are `simulated` and `compiled`. On a GPU, `check(apply_rotary)` runs it for real.
+    """
+    chosen = read_dtypes(dtypes)
+    if why := host.missing(["triton"], "triton"):
+        return Results(replace(blank, detail=why) for blank in (_INTERPRETED, _COMPILED))
+    work = [
+        Job(_INTERPRETED, functools.partial(_interpret, chosen, seed)),
+        Job(_COMPILED, functools.partial(_compile, chosen)),
+    ]
+    # Triton picks interpreting or compiling when it is imported, so each has its own process.
+    return run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"])
+
+
+def _interpret(dtypes: list[torch.dtype], seed: int) -> list[Result]:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from explore.topics.rotary import gpu
+
+    def triton(*arguments: Any) -> None:
+        if arguments[0].numel():  # as in apply_rotary
+            gpu.launch(Operands(*arguments[:6]), arguments[6])
+
+    results = check(triton, device="cpu", dtypes=dtypes, seed=seed)
+    # Nothing is launched on an empty tensor, so those cases say nothing of this kernel.
+    launched = [r for r in results if (r.verdict, r.evidence) != ("pass", "cpu")]
+    # The kernel converts bf16 by itself, so the interpreter's faults are no excuse for it.
+    return [
+        replace(
+            result,
+            backend=_INTERPRETED.backend,
+            verdict="wrong" if result.verdict == "unsupported" else result.verdict,
+        )
+        for result in launched
+    ]
+
+
+def _compile(dtypes: list[torch.dtype]) -> list[Result]:
+    os.environ["TRITON_INTERPRET"] = "0"
+    return [_compile_one(dtype) for dtype in dtypes]
+
+
+def _compile_one(dtype: torch.dtype) -> Result:
+    from explore.topics.rotary import gpu
+
+    blank = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
+    x = halves(torch.empty(2, 16, 32, 128, dtype=dtype), 128, False)
+    table = torch.empty(16, 1, 64, dtype=dtype)
+    ((_, arguments),) = gpu.launches(Operands(*x, table, table, *x), False)
+    try:
+        compiled = triton_internals.compile_launch(gpu.rotary_kernel, arguments, _CAPABILITY)
+    except Exception as error:
+        return failed(blank, error)
+    ptx = compiled.asm["ptx"]
+    stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
+    narrowest = min(int(lanes or 1) * int(bits) for lanes, bits in stores)
+    return replace(
+        blank,
+        verdict="pass",
+        evidence="compiled",
+        metrics={
+            "cubin": Metric(len(compiled.asm["cubin"]), "B"),
+            "store_width": Metric(narrowest, "bit", "higher"),
+        },
+        detail=f"compiles for strided halves in place, with {narrowest}-bit stores",
+        artifacts={"PTX": ptx},
+    )

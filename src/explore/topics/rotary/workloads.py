@@ -1,0 +1,115 @@
+"""The two workloads of the original benchmark, verified and raced against the memory floor."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explore import host
+from explore.errors import nearest
+from explore.measure import race
+from explore.results import Metric, Result, Results
+from explore.topics.rotary.checking import attempt, find_kernel, read_dtypes
+from explore.topics.rotary.judging import judge_whole
+from explore.topics.rotary.kernel import apply_rotary, eager, rotated
+from explore.topics.rotary.operands import Operands
+from explore.topics.rotary.rope import cos_sin, halves
+
+# batch, seq, heads, and the width of each half
+WORKLOADS = {"base": (2, 128, 8, 32), "large": (8, 512, 32, 64)}
+_LAYOUTS = ("contiguous", "halves", "interleaved")
+FLOOR = "memory floor"
+
+
+def time_workload(
+    workload: str,
+    kernel: Any = apply_rotary,
+    *,
+    dtype: Any = torch.float32,
+    layout: str = "contiguous",
+    rivals: tuple[str, ...] = ("eager",),
+    device: str = "auto",
+    rounds: int = 30,
+    seed: int = 42,
+) -> Results:
+    """Verify `kernel` in place on one of `WORKLOADS`, and time it against the memory floor.
+
+    The floor is one in-place pass over the same bytes. `rivals` may hold "eager" and
+    "torch.compile". The first Result is the verification, and a wrong kernel is not timed.
+    """
+    fn, (dtype,) = find_kernel(kernel), read_dtypes([dtype])
+    rivals = (rivals,) if isinstance(rivals, str) else rivals
+    for kind, name, known in [
+        ("workload", workload, WORKLOADS),
+        ("layout", layout, _LAYOUTS),
+        *(("rival", rival, _RIVALS) for rival in rivals),
+    ]:
+        if name not in known:
+            raise ValueError(
+                f"Unknown {kind} {name!r}.{nearest(name, known)} Known: {', '.join(known)}."
+            )
+    device = host.pick_device(device, among=("cuda", "cpu"))
+    batch, seq, heads, dim = shape = WORKLOADS[workload]
+    random = torch.Generator().manual_seed(seed)
+    memory = torch.randn(batch, seq, heads, 2 * dim, generator=random).to(device, dtype)
+    x1, x2 = (
+        memory.view(2, *shape)
+        if layout == "contiguous"
+        else halves(memory, 2 * dim, layout == "interleaved")
+    )
+    # True rotations keep the norm, so calls can follow each other with no copy between them.
+    cos, sin = (t[:, None].to(device) for t in cos_sin(range(seq), 2 * dim, dtype=dtype))
+    operands = Operands(x1, x2, cos, sin, x1, x2)
+
+    case = {"workload": workload, "layout": layout, "dtype": dtype}
+    blank = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
+    before = x1.clone(), x2.clone()
+    verified, _ = attempt(blank, fn, *operands, False)
+    if verified.verdict == "pass":
+        verified = judge_whole(verified, Operands(*before, cos, sin, *before), (x1, x2), False)
+    if verified.verdict != "pass":
+        return Results([verified])
+
+    def calling(contestant: Callable[..., Any]) -> Callable[[], Tensor]:
+        def call() -> Tensor:
+            contestant(*operands, False)
+            return memory
+
+        return call
+
+    # As fp32 whatever the dtype, since torch converts narrow floats even to negate them.
+    contestants = {FLOOR: memory.view(torch.float32).neg_, "kernel": calling(fn)}
+    contestants |= {rival: calling(_RIVALS[rival]()) for rival in rivals}
+    timed = race(contestants, check="rotary/speed", case=case, rounds=rounds, backend=blank.backend)
+    return Results([verified, *(_with_bandwidth(r, 2 * memory.nbytes, verified) for r in timed)])
+
+
+def _with_bandwidth(result: Result, moved: int, verified: Result) -> Result:
+    """Counts one read and one write of x, which is the least that any contestant must move."""
+    if result.case["contestant"] == "kernel" and verified.evidence == "simulated":
+        result = replace(result, evidence="simulated")
+    if not (time := result.metrics.get("time")) or not time.interval:
+        return result
+    high, low = (moved / 1e9 / seconds for seconds in time.interval)
+    bandwidth = Metric(moved / 1e9 / time.value, "GB/s", "higher", (low, high))
+    return replace(result, metrics=result.metrics | {"bandwidth": bandwidth})
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    def in_place(x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor) -> None:
+        first, second = rotated(x1, x2, cos, sin, False)
+        x1.copy_(first)
+        x2.copy_(second)
+
+    compiled = torch.compile(in_place, dynamic=False, fullgraph=True)
+    return lambda *operands: compiled(*operands[:4])
+
+
+_RIVALS: dict[str, Callable[[], Callable[..., Any]]] = {
+    "eager": lambda: eager,
+    "torch.compile": _compiled,
+}
