@@ -149,9 +149,9 @@ def test_it_says_what_it_measured():
     assert "by 1.415888, not by 1." in result.detail
 
 
-def test_tables_in_bf16_matter_only_to_a_wider_x():
+def test_tables_in_bf16_matter_only_to_an_x_in_fp32():
     results = rotary.diagnose(ours(64, dtype=torch.bfloat16), device="cpu")
-    assert [result.cause for result in results] == ["low-precision tables"] * 2 + [None]
+    assert [result.cause for result in results] == ["low-precision tables", None, None]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from explore.topics.rotary import triton_internals
 from explore.topics.rotary.checking import DEVICES, Kernel, excuse_the_interpreter, find_kernel
 from explore.topics.rotary.judging import ROUNDINGS, judge_whole
 from explore.topics.rotary.kernel import apply_rotary, eager
-from explore.topics.rotary.operands import NAMES, Operands
+from explore.topics.rotary.operands import Operands
 
 _PREFIX = "benchmark_"
 _SIGNATURE = inspect.signature(apply_rotary)
@@ -137,17 +137,22 @@ class _Recorder:
     original: Any
     fn: Kernel
     calls: list[_Call] = field(default_factory=list)
+    recording: bool = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)
 
     def apply_rotary(self, *args: Any, **kwargs: Any) -> Any:
-        given = _SIGNATURE.bind(*args, **kwargs).arguments
-        live = Operands(*(given[name] for name in NAMES))
+        if kwargs:  # the kernel may have other names for them
+            args = _SIGNATURE.bind(*args, **kwargs).args
+        if not self.recording:
+            return self.fn(*args)
+        *tensors, conj = args
+        live = Operands(*tensors)
         before = Operands(*(tensor.detach().clone() for tensor in live))
-        returned = self.fn(*live, given["conj"])
+        returned = self.fn(*live, conj)
         after = live.out1.detach().clone(), live.out2.detach().clone()
-        self.calls.append(_Call(live, before, after, given["conj"]))
+        self.calls.append(_Call(live, before, after, conj))
         return returned
 
     def reset(self) -> None:
@@ -175,17 +180,19 @@ def _run(
         getattr(instance, _PREFIX + workload),
         getattr(instance, f"verify_{workload}", None),
     )
-    recorder.calls.clear()
     triton_internals.forget_launches()
+    recorder.recording = True
     method()
-    calls = list(recorder.calls)
+    recorder.recording, calls = False, recorder.calls
     seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
     blank = replace(
         blank, evidence="simulated" if triton_internals.interpreted() else runtimes.settle(seen)
     )
-    recorder.apply_rotary = recorder.fn  # type: ignore[method-assign]  # timing must not record
 
-    results = [_verified(step("verify"), instance.out, verify())] if verify else []
+    results = []
+    if verify:
+        reference = verify()  # first, since it may be what sets self.out
+        results.append(_verified(step("verify"), instance.out, reference))
     if calls:
         judged = [
             excuse_the_interpreter(
