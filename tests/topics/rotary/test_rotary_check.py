@@ -70,6 +70,10 @@ def squares(x1, x2, cos, sin, *rest):
     naive(x1, x2, cos * cos, sin, *rest)
 
 
+def a_little_large(x1, x2, cos, sin, *rest):
+    naive(x1, x2, 1.001 * cos, 1.001 * sin, *rest)
+
+
 def overruns(*call):
     naive(*call)
     out2 = call[5]
@@ -91,6 +95,7 @@ FAULTS = {
     rounds_to_half: ("wrong", "low-precision arithmetic", {}),
     assumes_contiguous: ("wrong", "wrong strides", {"layout": "halves"}),
     squares: ("wrong", "unknown", {}),
+    a_little_large: ("wrong", "unknown", {}),
     overruns: ("hazard", "stray write", {}),
     scribbles_on_sin: ("hazard", "stray write", {"conj": True}),
 }
@@ -127,6 +132,14 @@ def test_the_default_shapes_find_a_missing_tail():
 
     wrong = rotary.check(whole_vectors_only, **QUICK).where(verdict="wrong")
     assert {(r.case["shape"], r.cause) for r in wrong} == {("(3, 5, 3, 7)", "elements skipped")}
+
+
+def test_a_kernel_that_uses_the_first_sequences_angles_for_all():
+    def first_only(x1, x2, cos, sin, *rest):
+        naive(x1, x2, *(t[0] if t.ndim == 4 else t for t in (cos, sin)), *rest)
+
+    wrong = rotary.check(first_only, **QUICK).where(verdict="wrong")
+    assert {(r.case["layout"], r.cause) for r in wrong} == {("cos per sequence", "wrong broadcast")}
 
 
 def test_a_stray_write_is_located():

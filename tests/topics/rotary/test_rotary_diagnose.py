@@ -189,6 +189,12 @@ def test_in_place_is_fine_and_a_stray_write_is_not():
     assert causes(lambda x, p: in_place(x, p).clone(), 16) == {"stray write"}
 
 
+def test_the_config_gives_the_rotated_width():
+    config = {"model_type": "phi", "partial_rotary_factor": 0.4, "rope_scaling": None}
+    assert causes(rope(32), 80, scaling=config) == {"pass"}
+    assert causes(rope(80), 80, scaling=config, dtypes="float32") == {"wrong partial dimension"}
+
+
 def test_a_short_table_needs_context():
     cos, sin = rotary.cos_sin(range(512), 64)
 

@@ -1,5 +1,4 @@
 import math
-import mmap
 import multiprocessing
 import os
 import subprocess
@@ -14,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.topics import rotary
-from explore.topics.rotary import cpu, geometry
+from explore.topics.rotary import cpu, geometry, guards
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -123,7 +122,7 @@ def test_it_works_in_a_forked_data_loader():
 
 
 def test_offsets_past_two_to_the_32():
-    memory = torch.frombuffer(mmap.mmap(-1, 2**33 + 4096), dtype=torch.float16)
+    memory = guards._untouched(2**32 + 64, torch.float16, "cpu")
     x = memory.as_strided((3, 64), (2**31, 1)).copy_(torch.randn(3, 64))
     cos, sin = torch.randn(2, 3, 32).half()
     expected = formula(x[:, :32], x[:, 32:], cos, sin)
@@ -226,7 +225,8 @@ on_device = rotary.cos_sin(torch.arange(5).to("xla"), 8)
 for interleaved in (False, True):
     expected = rotary.rotate(x, cos, sin, interleaved=interleaved)
     y = x.to("xla")
-    torch.testing.assert_close(rotary.rotate(y, *on_device, interleaved=interleaved).cpu(), expected)
+    turned = rotary.rotate(y, *on_device, interleaved=interleaved)
+    torch.testing.assert_close(turned.cpu(), expected)
     x1, x2 = (y[..., 0:8:2], y[..., 1:8:2]) if interleaved else (y[..., :4], y[..., 4:8])
     rotary.apply_rotary(x1, x2, on_device[0][:, None], on_device[1][:, None], x1, x2, False)
     torch.testing.assert_close(y.cpu(), expected)

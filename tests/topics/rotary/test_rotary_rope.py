@@ -169,8 +169,13 @@ def test_gradients(interleaved):
     torch.testing.assert_close(by_func, torch.autograd.grad(rotate(x).sum(), x)[0])
 
 
-def test_it_can_be_compiled_into_one_graph():
-    x, tables = torch.randn(5, 2, 8), rotary.cos_sin(range(5), 4)
+def test_tracers_see_the_rotation():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, tables = torch.randn(6, 2, 8)[1:], [t[1:] for t in rotary.cos_sin(range(6), 4)]
+    traced = make_fx(lambda x: rotary.rotate(x, *tables))(torch.zeros_like(x))
+    torch.testing.assert_close(traced(x), rotary.rotate(x, *tables))
+    torch.testing.assert_close(torch.func.functionalize(rotary.rotate)(x, *tables), traced(x))
     compiled = torch.compile(rotary.rotate, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(x, *tables), rotary.rotate(x, *tables))
 

@@ -102,6 +102,15 @@ def test_an_error_that_a_loose_tolerance_would_pass_is_wrong_and_not_timed(path)
 
 
 @needs_kernels
+def test_verify_may_be_what_sets_the_output(path):
+    source = FILE.replace("self.out", "self.work")
+    path.write_text(
+        source.replace("a, b = self.x.", "self.out = self.work\n        a, b = self.x.")
+    )
+    assert rotary.run_benchmark(path, **QUICK).counts() == {"measured": 11, "pass": 5}
+
+
+@needs_kernels
 def test_one_workload_that_raises_leaves_the_others(path):
     path.write_text(FILE.replace("self.setup(64, torch.bfloat16)", "raise KeyError('no')"))
     results = rotary.run_benchmark(path, **QUICK)

@@ -75,6 +75,25 @@ def test_our_kernel_has_the_bits_of_the_cpu_kernel():
     assert [found.mismatches for found in interpreted(both)] == [0] * 4
 
 
+def test_it_compiles_where_triton_turns_sizes_of_one_into_constants():
+    def compile_them():
+        from explore.topics.rotary import gpu, triton_internals
+        from explore.topics.rotary.operands import Operands
+
+        one, table = torch.ones(()), torch.ones(5, 1, 3)
+        x = torch.ones(2, 5, 4, 6, dtype=torch.bfloat16)
+        calls = [[one] * 6, [x[..., ::2], x[..., 1::2], table, table, x[..., ::2], x[..., 1::2]]]
+        return [
+            triton_internals.compile_launch(gpu.rotary_kernel, arguments, 90).asm["ptx"]
+            for call in calls
+            for _, arguments in gpu.launches(Operands(*call), True)
+        ]
+
+    ((_, reply, built),) = run_isolated([compile_them], preload=["torch"])
+    assert reply.ending == "returned", reply.log
+    assert ["st.global" in ptx for ptx in built] == [True, True]
+
+
 def test_a_users_triton_kernel(tmp_path, monkeypatch):
     (tmp_path / "rotary_theirs.py").write_text(THEIRS)
     monkeypatch.syspath_prepend(tmp_path)

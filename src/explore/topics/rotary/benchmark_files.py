@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,9 +55,12 @@ def run_benchmark(
     blank = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
     if why := host.missing(["kernels"], "models"):
         return Results([replace(blank, detail=why)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown
+        from kernels.benchmark import Benchmark
     results: list[Result] = []
     with _imported(path) as module:
-        for kind, workload in _workloads(module, path):
+        for kind, workload in _workloads(module, Benchmark, path):
             case = replace(blank, case={"benchmark": kind.__name__, "workload": workload})
             try:
                 with _seeded(kind.seed, device):
@@ -91,14 +95,12 @@ def _imported(path: Path) -> Iterator[ModuleType]:
             sys.path.remove(folder)
 
 
-def _workloads(module: ModuleType, path: Path) -> list[tuple[Any, str]]:
-    from kernels.benchmark import Benchmark
-
+def _workloads(module: ModuleType, base: type, path: Path) -> list[tuple[Any, str]]:
     classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
     found = [
         (kind, method.removeprefix(_PREFIX))
         for kind in classes
-        if issubclass(kind, Benchmark) and kind.__module__ == module.__name__
+        if issubclass(kind, base) and kind.__module__ == module.__name__
         for method in dir(kind)
         if method.startswith(_PREFIX) and callable(getattr(kind, method))
     ]

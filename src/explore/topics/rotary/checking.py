@@ -20,7 +20,7 @@ from explore.measure.sweeps import failed, function_name, sweep
 from explore.results import Result, Results
 from explore.topics.rotary import triton_internals
 from explore.topics.rotary.guards import NoRoomError, no_room_to_copy, strays
-from explore.topics.rotary.judging import exactly, judge_call
+from explore.topics.rotary.judging import exactly, judge_call, renamed
 from explore.topics.rotary.layouts import FAR, LAYOUTS, Case, Shape, lay_out, scenarios
 from explore.topics.rotary.operands import DTYPES, NAMES, Operands, dtype_name
 
@@ -151,7 +151,7 @@ def _run_case(fn: Kernel, blank: Result, device: str, seed: int, **point: Any) -
             return replace(result, verdict="hazard", cause="stray write", detail=said)
         result = replace(result, detail=f"{result.detail}. {said}")
         if any(arena.wrapped() for arena in arenas):
-            return replace(result, cause="32-bit offsets")
+            return renamed(result, "32-bit offsets")
     return excuse_the_interpreter(result, case.dtype)
 
 
@@ -185,21 +185,27 @@ def excuse_the_interpreter(result: Result, dtype: torch.dtype) -> Result:
 def _with_context(results: Results) -> Results:
     """Some mistakes show only in which of the cases fail."""
 
-    def passes(result: Result, **changes: Any) -> bool:
-        wanted = result.case | changes
-        return any(other.case == wanted and other.verdict == "pass" for other in results)
+    def like(result: Result, **changes: Any) -> list[Result]:
+        """The same case with these changes, where None stands for any value."""
+        wanted = {k: v for k, v in (result.case | changes).items() if v is not None}
+        return [other for other in results if wanted.items() <= other.case.items()]
+
+    def right(others: list[Result]) -> bool:
+        return {other.verdict for other in others} == {"pass"}
 
     def explained(result: Result) -> Result:
-        if result.cause == "conj has no effect" and not passes(result, conj=False):
-            plain = results.where(**result.case | {"conj": False})
-            if any(other.cause == "flipped sign" for other in plain):
-                detail = result.detail.replace("With conj, it must rotate", "It rotates")
-                return replace(result, cause="flipped sign", detail=detail)
-        if result.cause in ("unknown", "elements skipped") and result.verdict == "wrong":
+        layout = result.case["layout"]
+        if result.cause == "conj has no effect":
+            if any(other.cause == "flipped sign" for other in like(result, conj=False)):
+                return renamed(result, "flipped sign")
+        elif result.cause in ("unknown", "elements skipped") and result.verdict == "wrong":
+            if layout == FAR and right(like(result, layout="halves", shape=None)):
+                return renamed(result, "32-bit offsets")
             outputs = "in place" if result.case["outputs"] == "in place" else "separate"
-            if passes(result, layout="contiguous", outputs=outputs):
-                detail = f"The same call is right on contiguous tensors. {result.detail}"
-                return replace(result, cause="wrong strides", detail=detail)
+            shape = None if layout == FAR else result.case["shape"]
+            if right(like(result, layout="contiguous", outputs=outputs, shape=shape)):
+                broadcast = layout == "cos per sequence"
+                return renamed(result, "wrong broadcast" if broadcast else "wrong strides")
         return result
 
     return Results(map(explained, results))

@@ -53,11 +53,12 @@ def diagnose(
     `cause` names the fault if it is wrong, or is "unknown".
     """
     require_callable(fn, 2, "fn must be a function (x, positions) that returns the rotated x")
-    rotary_dim = head_dim if rotary_dim is None else rotary_dim
     _require_between("head_dim", head_dim, 2, _WIDEST_HEAD)
+    rule = read_scaling(scaling, base)
+    rotary_dim = int(head_dim * rule.partial_rotary_factor) if rotary_dim is None else rotary_dim
     require_even("rotary_dim", rotary_dim)
     _require_between("rotary_dim", rotary_dim, 2, head_dim)
-    right = Model(rotary_dim, bool(interleaved), read_scaling(scaling, base))
+    right = Model(rotary_dim, bool(interleaved), rule)
     context = _usual_context(right.scaling) if context is None else context
     _require_between("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
     device = host.pick_device(device, among=DEVICES)

@@ -41,7 +41,7 @@ def _at(start, strides, i, j, k, column):  # type: ignore[no-untyped-def]
     return start + i * strides[0] + j * strides[1] + k * strides[2] + column * strides[3]
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def rotary_kernel(  # type: ignore[no-untyped-def]
     x1, x2, cos, sin, out1, out2,
     x1_strides, x2_strides, cos_strides, sin_strides, out1_strides, out2_strides,

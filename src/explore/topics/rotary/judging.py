@@ -10,11 +10,24 @@ from torch import Tensor
 
 from explore.measure.comparison import Mismatch
 from explore.results import Metric, Result
-from explore.topics.rotary.operands import Operands, dtype_name
+from explore.topics.rotary.operands import Operands
 
 # Two products and a sum, each cut off (not even rounded) in the dtype, stay within this many eps.
 ROUNDINGS = 2
 _BLOCK = 1 << 16
+_MEANINGS = {
+    "outputs not written": "It must write to out1 and out2; a return value is ignored.",
+    "conj has no effect": "With conj, it must rotate the other way.",
+    "flipped sign": "It rotates the other way.",
+    "swapped outputs": "out1 holds what out2 should.",
+    "write before read": "It stores one output, then reads the input that this overwrote.",
+    "elements skipped": "The wrong elements were never written.",
+    "low-precision arithmetic": "It is only as close as a narrower dtype would be.",
+    "wrong strides": "It is right on contiguous tensors.",
+    "wrong broadcast": "It is right where all sequences share cos and sin.",
+    "32-bit offsets": "It goes astray where an offset reaches 2^31.",
+    "unknown": "No known fault predicts its output.",
+}
 
 
 class Expected(NamedTuple):
@@ -81,41 +94,34 @@ def judge_call(
     if result.verdict == "pass":
         return result
 
-    def mistakes() -> Iterator[tuple[str, str, bool]]:
+    def mistakes() -> Iterator[tuple[str, bool]]:
+        is_right = expected.excess(actual) <= 1
         untouched = Expected(torch.stack(before[4:]), torch.tensor(0.0)).excess(actual) == 0
-        yield (
-            "outputs not written",
-            "Write to out1 and out2; a return value is ignored.",
-            bool(untouched.all()),
-        )
+        yield "outputs not written", bool(untouched.all())
         backwards = expected_rotation(x1, x2, cos, -sin, dtype).fits(actual)
-        if conj:
-            yield "conj has no effect", "With conj, it must rotate the other way.", backwards
-        yield "flipped sign", "It rotates the other way.", backwards
-        yield "swapped outputs", "out1 holds what out2 should.", expected.fits(actual.flip(0))
-        for half, inputs in enumerate([(actual[0], x2), (x1, actual[1])]):
-            stale = expected_rotation(*inputs, cos, sin, dtype)
-            yield (
-                "write before read",
-                f"It stores out{half + 1} and then reads x{half + 1}, which is the same memory.",
-                bool((expected.excess(actual)[half] <= 1).all())
-                and bool((stale.excess(actual)[1 - half] <= 1).all()),
-            )
-        skipped = bool(untouched[expected.excess(actual) > 1].all())
-        yield "elements skipped", "The wrong elements were never written.", skipped
-        for narrow in (torch.float32, torch.float16, torch.bfloat16):
-            if torch.finfo(narrow).eps > torch.finfo(dtype).eps:
-                # Rounding the inputs too can double the error, and flush the smallest.
-                allowed = 2 * expected_rotation(x1, x2, cos, sin, narrow).allowed
-                coarse = Expected(expected.values, allowed + 8 * torch.finfo(narrow).tiny)
-                yield (
-                    "low-precision arithmetic",
-                    f"It is as accurate as {dtype_name(narrow)}.",
-                    coarse.fits(actual),
-                )
+        yield "conj has no effect" if conj else "flipped sign", backwards
+        yield "swapped outputs", expected.fits(actual.flip(0))
+        for early, inputs in enumerate([(actual[0], x2), (x1, actual[1])]):
+            stale = expected_rotation(*inputs, cos, sin, dtype).excess(actual) <= 1
+            yield "write before read", bool(is_right[early].all() and stale[1 - early].all())
+        yield "elements skipped", bool((is_right | untouched).all())
+        if dtype != torch.bfloat16:
+            narrowest = torch.finfo(torch.bfloat16)
+            # Rounding the inputs too can double the error, and fp16 flushes the smallest.
+            allowed = 2 * narrowest.eps / torch.finfo(dtype).eps * expected.allowed + 1e-6
+            close = Expected(expected.values, allowed).fits(actual)
+            error = actual - expected.values
+            # Rounding is noise. An error in step with the values is a wrong factor.
+            in_step = (error * expected.values).sum().abs() / error.norm() / expected.values.norm()
+            yield "low-precision arithmetic", close and bool(in_step < 0.97)
 
-    cause, advice = next(((c, a) for c, a, fits in mistakes() if fits), ("unknown", ""))
-    return replace(result, cause=cause, detail=f"{advice} {result.detail}".strip())
+    return renamed(result, next((cause for cause, fits in mistakes() if fits), "unknown"))
+
+
+def renamed(result: Result, cause: str) -> Result:
+    """With this cause in place of any other, and its meaning at the head of the detail."""
+    facts = result.detail.removeprefix(_MEANINGS.get(result.cause or "", "")).strip()
+    return replace(result, cause=cause, detail=f"{_MEANINGS[cause]} {facts}")
 
 
 def judge_whole(

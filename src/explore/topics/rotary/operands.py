@@ -28,6 +28,7 @@ class Operands(NamedTuple):
 
 NAMES = Operands._fields
 _OUTPUTS = (4, 5)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -86,13 +87,17 @@ def in_plain_memory(*tensors: Tensor) -> bool:
     """Whether the values can be reached by address: not while tracing, under vmap, or on XLA."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
+    if torch._C._len_torch_dispatch_stack():  # make_fx and the like; private, seen on torch 2.9
+        return False
     try:
-        return all(
-            type(t) in (Tensor, torch.nn.Parameter) and t.device.type != "xla" and t.data_ptr() != 0
-            for t in tensors
-        )
+        for t in tensors:
+            if type(t) not in _PLAIN or (not t.is_cpu and t.device.type == "xla"):
+                return False
+            if t.data_ptr() == t.storage_offset() * t.itemsize:  # the storage is a placeholder
+                return False
     except RuntimeError:  # the wrappers of torch.func have no storage
         return False
+    return True
 
 
 def strides_of(operands: Operands) -> tuple[Ints, ...]:

@@ -32,6 +32,7 @@ class Scaling:
     truncate: bool = True
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    partial_rotary_factor: float = 1.0  # the share of a head that turns
 
     def frequencies(self, rotary_dim: int, length: float = 0) -> Floats:
         """Radians a token for each pair. Only `dynamic` depends on the sequence's `length`."""
@@ -90,7 +91,7 @@ _RULES = {
     "llama3": _Rule(_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
 }
 _FIELDS = [field.name for field in dataclasses.fields(Scaling)]
-_KEYS = [*_FIELDS, "type", "mscale", "mscale_all_dim", "partial_rotary_factor", "finetuned"]
+_KEYS = [*_FIELDS, "type", "mscale", "mscale_all_dim", "finetuned"]
 _MODEL_KEYS = {"rope_scaling", "rope_parameters", "model_type", "hidden_size"}
 
 
@@ -103,7 +104,7 @@ def read_scaling(config: Any, base: float | None) -> Scaling:
     for key in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
         if given.get(key) == 0:  # to transformers, these are unset when zero
             del given[key]
-    not_numbers = ("rope_type", "type", "truncate", "finetuned", "partial_rotary_factor")
+    not_numbers = ("rope_type", "type", "truncate", "finetuned")
     values: dict[str, Any] = {
         key: _positive(key, given[key]) for key in given if key in _KEYS and key not in not_numbers
     }
@@ -152,6 +153,7 @@ def _entries(config: Any) -> dict[str, Any]:
         return present
     outer = {
         "rope_theta": present.get("rope_theta", present.get("rotary_emb_base")),
+        "partial_rotary_factor": present.get("partial_rotary_factor", present.get("rotary_pct")),
         _LONGEST: present.get(_LONGEST),
     }
     inner = _entries(present.get("rope_scaling") or present.get("rope_parameters"))

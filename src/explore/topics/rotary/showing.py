@@ -89,41 +89,37 @@ def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
 
 
 @dataclass(frozen=True, repr=False)
-class _Gallery:
-    rows: list[tuple[str, Results]]
+class _Causes:
+    rows: Mapping[str, Results]
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name}: {_summary(results)[1]}" for name, results in self.rows)
+        return "\n".join(f"{name}: {_causes(results)}" for name, results in self.rows.items())
 
     def _repr_html_(self) -> str:
-        def row(name: str, results: Results) -> str:
-            worst = worst_first(results)[0]
-            count, causes = _summary(results)
-            cells = [
+        def row(name: str, results: Results) -> list[str]:
+            worst, several = worst_first(results)[0], len(results) > 1
+            count = f"{results.counts()[worst.verdict]} of {len(results)}" * several
+            detail = "" if several and worst.verdict == "pass" else worst.detail
+            return [
                 escape(name),
                 f"{chip(worst.verdict)}<br><small>{count}</small>",
-                f"<b>{escape(causes)}</b><br><small>{escape(worst.detail)}</small>",
+                f"<b>{escape(_causes(results))}</b><br><small>{escape(detail)}</small>",
             ]
-            return "".join(f'<td style="{_LEFT}">{cell}</td>' for cell in cells)
 
-        head = "".join(
-            f'<th style="{_LEFT}">{h}</th>' for h in ("function", "verdict", "diagnosis")
-        )
-        body = "".join(f"<tr>{row(*entry)}</tr>" for entry in self.rows)
-        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        def line(tag: str, cells: list[str]) -> str:
+            style = 'style="text-align:left;vertical-align:top"'
+            return "<tr>" + "".join(f"<{tag} {style}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
-
-_LEFT = "text-align:left;vertical-align:top"
+        head = line("th", ["function", "verdict", "diagnosis"])
+        body = "".join(line("td", row(*entry)) for entry in self.rows.items())
+        return f'<table class="cases"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def _summary(results: Results) -> tuple[str, str]:
-    verdict, count = next(iter(results.counts().items()))
-    causes = dict.fromkeys(result.cause for result in worst_first(results) if result.cause)
-    return f"{count} of {len(results)}", ", ".join(causes) or (
-        "no fault" if verdict == "pass" else verdict
-    )
+def _causes(results: Results) -> str:
+    failing = [result for result in worst_first(results) if result.verdict != "pass"]
+    return ", ".join(dict.fromkeys(r.cause or r.verdict for r in failing)) or "no fault"
 
 
 def show_causes(diagnoses: Mapping[str, Results]) -> object:
     """A row for each function that `check` or `diagnose` examined: its verdict and its causes."""
-    return _Gallery(list(diagnoses.items()))
+    return _Causes(dict(diagnoses))
