@@ -47,7 +47,7 @@ _STORED = {
     "bfloat16": (_I16, 2),
 }
 _AHEAD = 4096  # bytes: one page, since the hardware's prefetcher stops at the edge of each
-_LANES = (16, 4, 1)  # what is left of a row goes to the next narrower step
+_LINE = 64  # bytes of a cache line, and of the widest step
 
 
 def module(variant: Variant) -> str:
@@ -57,11 +57,18 @@ def module(variant: Variant) -> str:
     return str(unit)
 
 
+def _every(number: int, lanes: int) -> Value:
+    return ir.VectorType(_I32, lanes)([number] * lanes)
+
+
 class _Emitter:
     def __init__(self, function: Any, variant: Variant) -> None:
         self.b = b = ir.IRBuilder(function.append_basic_block())
         self.variant = variant
         self.real = ir.DoubleType() if variant.dtypes[0] == "float64" else ir.FloatType()
+        # What is left of a row goes to the next narrower step.
+        widest = _LINE // _STORED[variant.dtypes[0]][1]
+        self.steps = [widest, *(lanes for lanes in (16, 4, 1) if lanes < widest)]
         (self.counter,) = function.args
         fixed = len(Header._fields)
         words = [self.counter] + [
@@ -105,7 +112,7 @@ class _Emitter:
 
     def row(self, addresses: Sequence[Value], width: Value) -> None:
         start = _I64(0)
-        for lanes in _LANES:
+        for lanes in self.steps:
             stop = self.b.and_(width, _I64(-lanes))
             with self.loop(start, stop, _I64(lanes)) as column:
                 self.step(addresses, column, lanes)
@@ -114,7 +121,7 @@ class _Emitter:
     def step(self, addresses: Sequence[Value], column: Value, lanes: int) -> None:
         b = self.b
         x, table, out = (self.pointers(pair, addresses, column, lanes) for pair in range(3))
-        if lanes == _LANES[0] and self.variant.accesses[0] != "strided":
+        if lanes == self.steps[0] and self.variant.accesses[0] != "strided":
             self.prefetch(x)
         (x1, x2), (cos, sin) = self.load(0, x, lanes), self.load(1, table, lanes)
         conj = b.icmp_signed("!=", self.header.conj, _I64(0))
@@ -160,9 +167,8 @@ class _Emitter:
         b, byte = self.b, ir.IntType(8).as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
         hint = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-        size = _STORED[self.variant.dtypes[0]][1] * _LANES[0] * 2 // len(pointers)
         for pointer in pointers:
-            for line in range(0, size, 64):
+            for line in range(0, 2 * _LINE // len(pointers), _LINE):
                 ahead = b.gep(b.bitcast(pointer, byte), [_I64(_AHEAD + line)])
                 b.call(hint, [ahead, _I32(0), _I32(3), _I32(1)])  # to read, into L1, data
 
@@ -179,11 +185,25 @@ class _Emitter:
                 values[half] = b.insert_element(values[half], scalar, _I32(lane))
         return [self.widened(value) for value in values]
 
+    def is_packed(self, lanes: int) -> bool:
+        """Whether bf16 values are split out of 32-bit words, which needs no moves across lanes.
+
+        That puts the even columns before the odd ones, so every operand has to do it.
+        """
+        return lanes > 1 and set(self.variant.dtypes) == {"bfloat16"}
+
     def widened(self, value: Value) -> Value:
         b, lanes = self.b, value.type.count
         wide, bits = ir.VectorType(self.real, lanes), ir.VectorType(_I32, lanes)
+        if self.is_packed(lanes):
+            words = b.bitcast(value, ir.VectorType(_I32, lanes // 2))
+            low, high = (
+                b.shl(words, _every(16, lanes // 2)),
+                b.and_(words, _every(-65536, lanes // 2)),
+            )
+            return b.bitcast(self.shuffled(low, high, range(lanes)), wide)
         if value.type.element == _I16:  # bf16 is the upper half of an fp32
-            return b.bitcast(b.shl(b.zext(value, bits), bits([16] * lanes)), wide)
+            return b.bitcast(b.shl(b.zext(value, bits), _every(16, lanes)), wide)
         return value if value.type == wide else b.fpext(value, wide)
 
     def narrowed(self, value: Value) -> Value:
@@ -192,17 +212,20 @@ class _Emitter:
         narrow = ir.VectorType(_STORED[self.variant.dtypes[2]][0], lanes)
         if narrow.element != _I16:
             return value if value.type == narrow else b.fptrunc(value, narrow)
-
-        def every(number: int) -> Value:
-            return ir.VectorType(_I32, lanes)([number] * lanes)
-
         bits = b.bitcast(value, ir.VectorType(_I32, lanes))
-        odd = b.and_(b.lshr(bits, every(16)), every(1))
-        rounded = b.add(b.add(bits, every(0x7FFF)), odd)
+        odd = b.and_(b.lshr(bits, _every(16, lanes)), _every(1, lanes))
+        rounded = b.add(b.add(bits, _every(0x7FFF, lanes)), odd)
         if self.variant.dtypes[1] != "bfloat16":
             # A NaN from a wider table can have low bits, which would carry into the sign.
-            rounded = b.select(b.fcmp_unordered("uno", value, value), every(0x7FC00000), rounded)
-        return b.trunc(b.lshr(rounded, every(16)), narrow)
+            rounded = b.select(
+                b.fcmp_unordered("uno", value, value), _every(0x7FC00000, lanes), rounded
+            )
+        if self.is_packed(lanes):
+            half = lanes // 2
+            low, high = (self.shuffled(rounded, rounded, range(i, i + half)) for i in (0, half))
+            words = b.or_(b.lshr(low, _every(16, half)), b.and_(high, _every(-65536, half)))
+            return b.bitcast(words, narrow)
+        return b.trunc(b.lshr(rounded, _every(16, lanes)), narrow)
 
     def shuffled(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.b.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))

@@ -69,7 +69,12 @@ class Arena:
             place = f"{offset - self._size + 1:,} past the end of"
         else:
             place = f"at offset {row * FAR_STRIDE + offset:,} in"
-        return f"{len(changed):,} elements changed, the first {place} the memory of {self.name}"
+        count = (
+            "one element changed,"
+            if len(changed) == 1
+            else f"{len(changed):,} elements changed, the first"
+        )
+        return f"{count} {place} the memory of {self.name}"
 
     def wrapped(self) -> bool:
         """Whether anything was written where an offset of 2^31 lands if it becomes -2^31."""

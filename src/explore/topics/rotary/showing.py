@@ -101,8 +101,8 @@ class _Causes:
             count = f"{results.counts()[worst.verdict]} of {len(results)}" * several
             detail = "" if several and worst.verdict == "pass" else worst.detail
             return [
-                escape(name),
                 f"{chip(worst.verdict)}<br><small>{count}</small>",
+                escape(name),
                 f"<b>{escape(_causes(results))}</b><br><small>{escape(detail)}</small>",
             ]
 
@@ -110,7 +110,7 @@ class _Causes:
             style = 'style="text-align:left;vertical-align:top"'
             return "<tr>" + "".join(f"<{tag} {style}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
-        head = line("th", ["function", "verdict", "diagnosis"])
+        head = line("th", ["verdict", "function", "diagnosis"])
         body = "".join(line("td", row(*entry)) for entry in self.rows.items())
         return f'<table class="cases"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
