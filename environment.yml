@@ -7,5 +7,4 @@ dependencies:
   - python=3.12
   - pip
   - pytorch=2.9 # the CPU build where there is no GPU: gigabytes smaller than PyPI's
-  - pocl # OpenCL on the CPU
-  - pyopencl
+  - pocl-cpu # OpenCL on the CPU; the build on PyPI is too old for the newest processors

@@ -1,0 +1,233 @@
+"""`check` and `sweep`: kernels through every executor that can take them."""
+
+import functools
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from explore import host
+from explore.errors import InputError
+from explore.measure.progress import progress
+from explore.measure.sweeps import MAX_CASES, failed
+from explore.results import Metric, Result, Results
+from explore.topics.allreduce import compiler, simulation
+from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
+from explore.topics.allreduce.devices.launching import DidNotRun, Outcome, run_batches
+from explore.topics.allreduce.findings import MAX_STEPS
+from explore.topics.allreduce.judging import inputs, judge
+from explore.topics.allreduce.kernels import (
+    OPS,
+    SHAPES,
+    TARGETS,
+    Kernel,
+    Shape,
+    as_kernels,
+    as_shape,
+    one_of,
+)
+
+EXECUTORS = ("simulator", "device", "nvrtc")
+_RUNTIMES: dict[str, Any] = {"cuda": cuda, "metal": metal, "opencl": opencl}
+_BATCH = 82  # kernels to a program and a process
+
+
+@dataclass(frozen=True)
+class _Options:
+    name: str | None = None
+    executors: str | Iterable[str] = EXECUTORS
+    lanes: int = 32
+    device: str = "auto"
+    seed: int = 0
+    max_steps: int = MAX_STEPS
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "executors", _choices("executor", self.executors, EXECUTORS))
+        simulation.require_model(self.lanes, self.max_steps)
+        if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
+            raise InputError(f"seed must be a whole number, zero or more, not {self.seed!r}.")
+        if not 0 < self.timeout < 1e6:
+            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if self.device != "auto" or host.DEVICE_VARIABLE in os.environ:
+            chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"))
+            object.__setattr__(self, "device", chosen)
+
+    def blank(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
+        check = "/".join(filter(None, ("allreduce", self.name, question)))
+        case = {"d1": shape[0], "d2": shape[1], "d3": shape[2], "op": op, "target": target}
+        return Result(check, case, backend, "none", "skipped")  # type: ignore[arg-type]
+
+    def blank_for(self, question: str, backend: str, kernel: Kernel) -> Result:
+        return self.blank(question, backend, kernel.shape, kernel.op, kernel.target)
+
+
+def check(
+    kernel: Kernel | Iterable[Kernel],
+    *,
+    name: str | None = None,
+    executors: str | Iterable[str] = EXECUTORS,
+    lanes: int = 32,
+    device: str = "auto",
+    seed: int = 0,
+    max_steps: int = MAX_STEPS,
+    timeout: float = 60.0,
+) -> Results:
+    """Check one kernel or many. It needs no TVM, except to run on a Mac's GPU.
+
+    The checks are `allreduce/values` (the simulator, and the real device), `allreduce/hazards`
+    (the simulator, with `lanes` to a warp) and `allreduce/resources` (NVRTC). A `name` goes in
+    the middle, to tell an edit from its original. `timeout` is in seconds, for a device's batch.
+    """
+    options = _Options(name, executors, lanes, device, seed, max_steps, timeout)
+    return _check(as_kernels(kernel), options)
+
+
+def sweep(
+    shapes: Iterable[Sequence[int]] | None = None,
+    *,
+    ops: str | Iterable[str] = OPS,
+    targets: str | Iterable[str] = tuple(TARGETS),
+    **options: Any,
+) -> Results:
+    """Generate and `check` every combination. By default, the 164 shapes of TVM's own test."""
+    settled = _Options(**options)
+    listed = SHAPES if shapes is None else list(itertools.islice(shapes, MAX_CASES + 1))
+    if listed and isinstance(listed[0], numbers.Integral):
+        raise InputError(f"shapes is a list of shapes. For one, write [{tuple(listed)}].")
+    chosen = _choices("target", targets, TARGETS), _choices("op", ops, OPS)
+    if not 0 < len(listed) * math.prod(map(len, chosen)) <= MAX_CASES:
+        raise InputError(f"A sweep takes from 1 to {MAX_CASES:,} kernels.")
+    points = list(itertools.product(*chosen, dict.fromkeys(map(as_shape, listed))))
+
+    compiler.load_tvm()
+    kernels, errors = [], []
+    with progress("allreduce: generate", len(points)) as step:
+        for target, op, shape in points:
+            try:
+                kernels.append(compiler.generate(shape, op, target))
+            except Exception as error:
+                errors.append(failed(settled.blank("generate", "tvm", shape, op, target), error))
+            step()
+    return _check(kernels, settled) + errors
+
+
+def _choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    if not chosen:
+        raise InputError(f"Name at least one {what}. Known: {', '.join(known)}.")
+    for value in chosen:
+        one_of(what, value, known)
+    return chosen
+
+
+def _check(kernels: list[Kernel], options: _Options) -> Results:
+    found: list[list[Result]] = [[] for _ in kernels]
+    by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
+    rounds = sum(executor in options.executors for executor in ("simulator", "device"))
+    pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does
+    try:
+        compiling = [
+            (batch, pool.submit(nvrtc.usage, [kernels[i] for i in batch]))
+            for batch in _batches(by_target["cuda"] if "nvrtc" in options.executors else [])
+        ]
+        with progress("allreduce: check", rounds * len(kernels)) as step:
+            if "simulator" in options.executors:
+                _simulate(kernels, found, options, step)
+            for target, indices in by_target.items() if "device" in options.executors else ():
+                for i, outcome in _launch(target, indices, kernels, found, options):
+                    found[i].append(_device_result(kernels[i], outcome, options))
+                    step()
+        for batch, future in compiling:
+            for i, usage in zip(batch, future.result(), strict=True):
+                found[i].append(_resources(kernels[i], usage, options))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return Results(
+        _in_context(result, kernel)
+        for kernel, results in zip(kernels, found, strict=True)
+        for result in results
+    )
+
+
+def _batches(indices: list[int]) -> list[list[int]]:
+    return [indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH)]
+
+
+def _simulate(
+    kernels: list[Kernel], found: list[list[Result]], options: _Options, step: Callable[[], None]
+) -> None:
+    backend, why_not = f"simulator:{options.lanes}", host.missing(["pycparser"])
+    for kernel, results in zip(kernels, found, strict=True):
+        values, hazards = (options.blank_for(q, backend, kernel) for q in ("values", "hazards"))
+        if why_not:
+            results += [replace(values, detail=why_not), replace(hazards, detail=why_not)]
+        else:
+            settings = options.seed, options.lanes, options.max_steps
+            results += simulation.verdicts(values, hazards, kernel, *settings)
+        step()
+
+
+def _launch(
+    target: str,
+    indices: list[int],
+    kernels: list[Kernel],
+    simulated: list[list[Result]],
+    options: _Options,
+) -> Iterator[tuple[int, Outcome]]:
+    runtime = _RUNTIMES[target]
+    if indices and (why_not := runtime.absent(options.device)):
+        return ((i, DidNotRun("skipped", why_not)) for i in indices)
+    # What may hang, or write outside its memory, must not share a process with other kernels.
+    suspect = {i for i in indices if any(map(_may_do_damage, simulated[i]))}
+    groups = _batches([i for i in indices if i not in suspect]) + [[i] for i in sorted(suspect)]
+    batches = [{i: (kernels[i], inputs(kernels[i], options.seed)) for i in g} for g in groups]
+    run = functools.partial(runtime.run, device=options.device)
+    jobs = None if target == "opencl" else 1  # a GPU in exclusive mode takes one process
+    return run_batches(run, batches, jobs=jobs, timeout=options.timeout)
+
+
+def _may_do_damage(result: Result) -> bool:
+    listed = result.artifacts.get("hazards", "")
+    return result.verdict in ("timeout", "unsupported") or any(
+        sign in listed for sign in ("its length is", "is an index into", "reach this barrier")
+    )
+
+
+def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:
+    blank = options.blank_for("values", _RUNTIMES[kernel.target].NAME, kernel)
+    if isinstance(outcome, DidNotRun):
+        return _unfinished(blank, outcome, kernel)
+    result = judge(replace(blank, evidence=outcome.evidence), kernel, options.seed, outcome.outputs)
+    return replace(result, detail=f"{result.detail}; on {outcome.device}")
+
+
+def _resources(kernel: Kernel, usage: nvrtc.Usage | DidNotRun, options: _Options) -> Result:
+    blank = options.blank_for("resources", nvrtc.NAME, kernel)
+    if isinstance(usage, DidNotRun):
+        return _unfinished(blank, usage, kernel)
+    metrics = {
+        "registers": Metric(usage.registers, better="lower"),
+        "shared_memory": Metric(usage.shared_bytes, "B", "lower"),
+    }
+    return replace(blank, evidence="compiled", verdict="measured", metrics=metrics)
+
+
+def _unfinished(blank: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
+    kept = {} if outcome.verdict == "skipped" else {"log": outcome.log, "source": kernel.source}
+    return replace(blank, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
+
+
+def _in_context(result: Result, kernel: Kernel) -> Result:
+    """Add TVM's strategy to the verdict on hazards, and its thread limit to a wrong value."""
+    threads, limit = math.prod(kernel.shape), TARGETS[kernel.target].max_threads
+    if result.verdict == "wrong" and threads > limit:
+        note = f"{threads} threads exceed the {limit} that TVM's {kernel.target} target allows"
+        return replace(result, detail=f"{result.detail}; {note}")
+    if result.check.endswith("/hazards") and result.verdict in ("pass", "hazard"):
+        return replace(result, detail=f"{result.detail}; TVM's strategy: {kernel.strategy}")
+    return result

@@ -1,0 +1,168 @@
+"""Every call into TVM's compiler. Written against apache-tvm 0.27.0.post1."""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from explore import host
+from explore.errors import InputError
+from explore.measure.sweeps import failed
+from explore.results import Result, Results
+from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, one_of
+
+METAL_CALLBACK = "tvm_callback_metal_compile"
+_SCRIPT = """\
+@T.prim_func(s_tir=True)
+def main(a: T.handle, b: T.handle, d1: T.int32, d2: T.int32, d3: T.int32):
+    A = T.match_buffer(a, [1, d1, d2, d3], "float32")
+    B = T.match_buffer(b, [1, d1, d2], "float32")
+    for block in T.thread_binding(1, thread="blockIdx.x"):
+        for z in T.thread_binding(d1, thread="threadIdx.z"):
+            for y in T.thread_binding(d2, thread="threadIdx.y"):
+                for x in T.thread_binding(d3, thread="threadIdx.x"):
+                    with T.sblock("row"):
+                        n, i, j, k = T.axis.remap("SSSR", [block, z, y, x])
+                        with T.init():
+                            B[n, i, j] = {identity}
+                        B[n, i, j] = {combined}
+"""
+_REDUCERS = {
+    "sum": {"identity": "T.float32(0)", "combined": "B[n, i, j] + A[n, i, j, k]"},
+    "max": {"identity": 'T.min_value("float32")', "combined": "T.max(B[n, i, j], A[n, i, j, k])"},
+}
+
+
+def script(op: str) -> str:
+    """The TVMScript that is compiled, with its sizes still symbolic."""
+    one_of("op", op, OPS)
+    return _SCRIPT.format(**_REDUCERS[op])
+
+
+def generate(shape: Sequence[int], op: str, target: str, *, warp_size: int | None = None) -> Kernel:
+    """Compile one reduction with TVM. `warp_size` replaces the width that TVM assumes."""
+    sizes = as_shape(shape)
+    one_of("op", op, OPS)
+    one_of("target", target, TARGETS)
+    one_of("warp_size", warp_size, (None, 1, 16, 32, 64))
+    options = {} if warp_size is None else {"thread_warp_size": warp_size}
+    watcher = _watcher()()
+    with load_tvm().transform.PassContext(instruments=[watcher]):
+        built = build(sizes, op, target, host_kind="c", **options)
+    source = str(built.mod.imports[0].inspect_source())
+    return Kernel(sizes, op, target, source, _strategy(watcher.ir), watcher.ir)
+
+
+def _strategy(ir: str) -> str:
+    if not ir:
+        raise RuntimeError("This TVM ran no LowerThreadAllreduce pass, so its strategy is unknown.")
+    if "tvm_warp_shuffle" in ir:
+        return "multi-warp" if "tvm_storage_sync" in ir else "warp"
+    return "tree" if "tvm_storage_sync" in ir else "copy"
+
+
+@functools.cache
+def load_tvm() -> Any:
+    if why := host.missing(["apache-tvm"], "tvm"):
+        raise InputError(why)
+    # Beside torch, the first import would otherwise spend a minute compiling a DLPack bridge.
+    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+    import tvm
+
+    return tvm
+
+
+def build(shape: Shape, op: str, target: str, *, host_kind: str, **options: int) -> Any:
+    """A C host is only printed, which is much quicker than LLVM's, but cannot be run."""
+    tvm, function = load_tvm(), _parsed(op)
+    sized = function.specialize(dict(zip(function.params[2:], shape, strict=True)))
+    module = tvm.IRModule({"main": sized}, attrs={"s_tir": True})
+    described = {"kind": target, **TARGETS[target].options, **options}
+    return tvm.compile(module, tvm.target.Target(described, host=host_kind))
+
+
+@functools.cache
+def _parsed(op: str) -> Any:
+    """Parsing costs several times what compiling does, so it is done once for all shapes."""
+    load_tvm()
+    from tvm.script import from_source, tirx
+
+    return from_source(script(op), {"T": tirx})
+
+
+@functools.cache
+def _watcher() -> Any:
+    class Watcher:
+        def __init__(self) -> None:
+            self.ir = ""
+
+        def run_after_pass(self, module: Any, info: Any) -> None:
+            if info.name.endswith("LowerThreadAllreduce"):
+                self.ir = str(module.script())
+
+    return load_tvm().instrument.pass_instrument(Watcher)
+
+
+@contextlib.contextmanager
+def metal_callback(callback: Callable[[str, Any], Any] | None) -> Iterator[None]:
+    """Make this the Metal compile callback, or have none, and then put back what was there."""
+    tvm = load_tvm()
+    import tvm_ffi
+
+    def install(function: Any) -> None:
+        if function is not None:
+            tvm.register_global_func(METAL_CALLBACK, function, override=True)
+        elif tvm.get_global_func(METAL_CALLBACK, allow_missing=True) is not None:
+            tvm_ffi.remove_global_func(METAL_CALLBACK)
+
+    earlier = tvm.get_global_func(METAL_CALLBACK, allow_missing=True)
+    install(callback)
+    try:
+        yield
+    finally:
+        install(earlier)
+
+
+def metal_library(source: str) -> bytearray:
+    """Apple's own compiler, on a Mac with Xcode."""
+    from tvm.support import xcode
+
+    if (library := xcode.compile_metal(source, sdk="macosx")) is None:
+        raise RuntimeError("`xcrun metal` did not compile this source. Is Xcode installed?")
+    return bytearray(library)
+
+
+def check_metal_callback(shape: Sequence[int] = (1, 1, 2), op: str = "sum") -> Results:
+    """Compile for Metal without and with a compile callback. What was registered is restored."""
+    d1, d2, d3 = as_shape(shape)
+    one_of("op", op, OPS)
+    has_xcode = sys.platform == "darwin" and shutil.which("xcrun") is not None
+    received: list[str] = []
+
+    def callback(source: str, target: Any) -> bytearray:
+        received.append(source)
+        return metal_library(source) if has_xcode else bytearray(source.encode())
+
+    results = []
+    for registered in (False, True):
+        case = {"d1": d1, "d2": d2, "d3": d3, "op": op, "target": "metal", "callback": registered}
+        blank = Result("allreduce/metal_compile", case, "tvm:metal", "compiled", "pass")  # type: ignore[arg-type]
+        with metal_callback(callback if registered else None):
+            try:
+                source = generate(shape, op, "metal").source
+            except Exception as error:
+                results.append(failed(blank, error))
+                continue
+        if len(received) != registered or not all(text in source for text in received):
+            detail = f"expected one call with the kernel's source, and got {len(received)} calls"
+            results.append(replace(blank, verdict="wrong", detail=detail))
+        elif registered:
+            then = "xcrun compiled it" if has_xcode else "with no Xcode here, it built nothing"
+            results.append(replace(blank, detail=f"the callback got the source once; {then}"))
+        else:
+            results.append(replace(blank, detail="TVM kept the source, to compile at run time"))
+    return Results(results)

@@ -1,0 +1,5 @@
+"""Real runtimes and compilers: CuPy, TVM's Metal runtime, OpenCL and NVRTC.
+
+Each runtime's module has `NAME`, `absent(device)` and `run(launches, device)`; `launching` calls
+them, in a process of their own.
+"""

@@ -1,0 +1,162 @@
+"""A generated kernel, the grid of shapes, the targets, and kernels as files. Needs no TVM."""
+
+import codecs
+import itertools
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from explore.errors import InputError, nearest
+from explore.files import write_atomically
+
+Shape = tuple[int, int, int]
+MAX_THREADS = 16_384
+OPS = ("sum", "max")
+STRATEGIES = ("warp", "multi-warp", "tree", "copy")
+_ROW_LENGTHS = (2, 4, 8, 12, 16, 32, 48, 64, 100, 128, 201, 256, 512, 1024)
+SHAPES: tuple[Shape, ...] = tuple(
+    shape
+    for shape in itertools.product(range(1, 5), range(1, 5), _ROW_LENGTHS)
+    if math.prod(shape) < 1024
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    suffix: str
+    max_threads: int  # in TVM's description of the target, which it does not enforce
+    options: dict[str, str] = field(default_factory=dict)
+
+
+ARCH = "sm_90"
+TARGETS = {
+    "cuda": Target(".cu", 1024, {"arch": ARCH}),
+    "metal": Target(".metal", 256),
+    "opencl": Target(".cl", 256),
+}
+_LABEL = "// explore.topics.allreduce: "
+_LABEL_LINE = re.compile(rf"(?m)^[ \t]*{re.escape(_LABEL)}(.*)$")
+_MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Reduces fp32 A[1, d1, d2, d3] to B[1, d1, d2], in one block of (d3, d2, d1) threads.
+
+    To edit one, use `dataclasses.replace(kernel, source=...)`.
+    """
+
+    shape: Shape
+    op: str
+    target: str
+    source: str = field(repr=False)
+    strategy: str  # what TVM chose; an edit does not change it
+    ir: str = field(default="", repr=False, compare=False)  # after LowerThreadAllreduce
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", as_shape(self.shape))
+        one_of("op", self.op, OPS)
+        one_of("target", self.target, TARGETS)
+        one_of("strategy", self.strategy, STRATEGIES)
+        if not isinstance(self.source, str):
+            raise TypeError(f"A kernel's source is text, not {type(self.source).__name__}")
+        object.__setattr__(self, "source", re.sub(r"\r\n?", "\n", self.source.lstrip("\ufeff")))
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else ()
+    whole = all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in sizes)
+    if len(sizes) != 3 or not whole or min(sizes) < 1:
+        raise InputError(f"A shape is three positive integers (d1, d2, d3), not {shape!r}.")
+    d1, d2, d3 = map(int, sizes)
+    if d1 * d2 * d3 > MAX_THREADS:
+        raise InputError(
+            f"The shape {(d1, d2, d3)} is a block of {d1 * d2 * d3:,} threads. "
+            f"The limit is {MAX_THREADS:,}."
+        )
+    return d1, d2, d3
+
+
+def one_of(what: str, value: Any, known: Collection[Any]) -> None:
+    if value not in list(known):
+        names = list(map(str, known))
+        hint = nearest(value, names) if isinstance(value, str) and value not in names else ""
+        raise InputError(f"Unknown {what} {value!r}.{hint} Known: {', '.join(names)}.")
+
+
+def as_kernels(kernels: Kernel | Iterable[Kernel]) -> list[Kernel]:
+    listed = list(kernels) if isinstance(kernels, Iterable) else [kernels]
+    if not all(isinstance(kernel, Kernel) for kernel in listed):
+        raise TypeError(
+            "Expected a Kernel, or several, from allreduce.generate or allreduce.load. "
+            "For your own text, use dataclasses.replace(kernel, source=text)."
+        )
+    return listed
+
+
+def save(
+    kernels: Kernel | Iterable[Kernel], folder: str | os.PathLike[str], *, overwrite: bool = False
+) -> list[Path]:
+    """Write each kernel's source, as in `sum_1x1x48.cu`. A last comment line says what it is."""
+    texts: dict[Path, str] = {}
+    for kernel in as_kernels(kernels):
+        name = f"{kernel.op}_{'x'.join(map(str, kernel.shape))}{TARGETS[kernel.target].suffix}"
+        label = {key: getattr(kernel, key) for key in ("shape", "op", "target", "strategy")}
+        path, text = Path(folder) / name, f"{kernel.source}\n{_LABEL}{json.dumps(label)}\n"
+        if texts.setdefault(path, text) != text:
+            raise InputError(f"Two different kernels would both be {path}. Use a folder for each.")
+        if not overwrite and path.exists() and _read(path) != text:
+            raise InputError(f"{path} exists and differs. Pass overwrite=True to replace it.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for path, text in texts.items():
+        write_atomically(path, text)
+    return list(texts)
+
+
+def load(path: str | os.PathLike[str]) -> list[Kernel]:
+    """The kernels that `save` wrote, edited or not, from one file or a whole folder."""
+    path, suffixes = Path(path), [target.suffix for target in TARGETS.values()]
+    if not path.exists():
+        raise InputError(f"There is no file or folder {path}.")
+    if not path.is_dir():
+        return [_load_file(path)]
+    files = [f for f in sorted(path.iterdir()) if f.suffix.lower() in suffixes and f.name[0] != "."]
+    if not files:
+        raise InputError(f"{path} has no {', '.join(suffixes)} file.")
+    return [_load_file(file) for file in files]
+
+
+def _load_file(path: Path) -> Kernel:
+    text = _read(path)
+    labels = list(_LABEL_LINE.finditer(text))
+    if not labels:
+        example = '{"shape": [1, 1, 48], "op": "sum", "target": "cuda", "strategy": "tree"}'
+        raise InputError(
+            f"{path} does not say what it computes. Add a line like: {_LABEL}{example}"
+        )
+    label = labels[-1]
+    before, after = text[: label.start()], text[label.end() :]
+    try:
+        source = before + after if after.strip() else before.removesuffix("\n")
+        return Kernel(source=source, **json.loads(label[1]))
+    except (ValueError, TypeError) as error:
+        line = before.count("\n") + 1
+        raise InputError(f"{path}, line {line}: this label cannot be read. {error}") from None
+
+
+def _read(path: Path) -> str:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, the limit for a kernel.")
+    raw = path.read_bytes()
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:  # outside ASCII there are only comments
+        text = raw.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
