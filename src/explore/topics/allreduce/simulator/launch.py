@@ -9,7 +9,7 @@ from pycparser import c_ast
 from explore.topics.allreduce.findings import NotModelled, Simulation, StepLimit
 from explore.topics.allreduce.simulator.block import Block
 from explore.topics.allreduce.simulator.memory import UNWRITTEN, Buffer, Pointer
-from explore.topics.allreduce.simulator.parsing import SHARED, at_line, parse
+from explore.topics.allreduce.simulator.parsing import AXES, SHARED, at_line, parse
 from explore.topics.allreduce.simulator.statements import Interpreter, parameters
 from explore.topics.allreduce.simulator.values import FLOAT, INT, UINT, Number
 
@@ -42,6 +42,7 @@ def launch(
 
 def _run(machine: Interpreter, data: NDArray[np.float32]) -> Buffer:
     program, block = machine.program, machine.block
+    machine.names.update({name: block.launch["threadIdx"][i].to(INT) for name, i in AXES.items()})
     if program.target == "cuda":
         machine.names.update(block.launch, warpSize=block.uniform(block.lanes, INT))
     for declaration in program.declarations:

@@ -57,6 +57,15 @@ _MODELLED = frozenset(
     "Typedef Typename UnaryOp While".split()
 )
 
+# TVM spells out a thread's index at every use, and those spellings are half of what there is to
+# parse. Each is read as one name, which stands for the index as an int.
+AXES = {f"__thread_axis_{axis}": axis for axis in range(3)}
+_THREAD_INDEX = re.compile(
+    r"\(\(int\)threadIdx\.([xyz])\)|\(convert_int\(get_local_id\(([012])\)\)\)"
+)
+
+_REBOUND = re.compile(r"\bthreadIdx\b(?!\.)|__thread_axis_")
+
 
 @dataclass(frozen=True)
 class Program:
@@ -74,6 +83,7 @@ def parse(source: str, target: str) -> Program:
     text = _NOT_C.sub(lambda found: "\n" * found[0].count("\n"), text)
     if target == "metal":
         text = _ATTRIBUTE.sub(r"\1", text)
+    text = _shorten_thread_indices(text, target)
     names = sorted(set(_TYPE_NAME.findall(text)))
     prelude = "".join(f"typedef {_TYPE_NAMES[name]} {name};" for name in names)
     try:
@@ -99,6 +109,18 @@ def parse(source: str, target: str) -> Program:
         if getattr(node, "name", None) and not isinstance(node.type, c_ast.FuncDecl)
     ]
     return Program(target, kernels[0], functions, declarations)
+
+
+def _shorten_thread_indices(text: str, target: str) -> str:
+    def name(found: re.Match[str]) -> str:
+        if (target == "opencl") != bool(found[2]):
+            return found[0]
+        short = f"__thread_axis_{found[2] or 'xyz'.index(found[1])}"
+        # After anything else, such as a function's name or `if`, the parentheses are needed.
+        return short if text[found.start() - 1] in "([" else f"({short})"
+
+    # The kernel may declare a `threadIdx` of its own, as one in Metal always does.
+    return text if _REBOUND.search(text) else _THREAD_INDEX.sub(name, text)
 
 
 def at_line(source: str, line: int) -> str:
