@@ -5,6 +5,8 @@ from explore.topics.allreduce.compiler import check_metal_callback, generate, sc
 from explore.topics.allreduce.edits import FAULTS, mend, plant
 from explore.topics.allreduce.findings import NotModelled, StepLimit
 from explore.topics.allreduce.kernels import SHAPES, Kernel, load, save
+from explore.topics.allreduce.maps import show_costs, show_errors, show_strategies, show_verdicts
+from explore.topics.allreduce.showing import show_hazard, show_lanes, show_source
 from explore.topics.allreduce.simulation import simulate
 
 __all__ = [
@@ -21,6 +23,13 @@ __all__ = [
     "plant",
     "save",
     "script",
+    "show_costs",
+    "show_errors",
+    "show_hazard",
+    "show_lanes",
+    "show_source",
+    "show_strategies",
+    "show_verdicts",
     "simulate",
     "sweep",
 ]

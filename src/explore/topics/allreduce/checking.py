@@ -13,8 +13,9 @@ from typing import Any
 from explore import host
 from explore.errors import InputError
 from explore.measure.progress import progress
-from explore.measure.sweeps import MAX_CASES, failed
+from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
+from explore.results.model import MAX_CASES
 from explore.topics.allreduce import compiler, simulation
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
 from explore.topics.allreduce.devices.launching import DidNotRun, Outcome, run_batches

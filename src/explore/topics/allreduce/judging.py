@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +35,7 @@ def rounding_bound(data: Floats, op: str) -> NDArray[np.float64]:
 
 def judge(blank: Result, kernel: Kernel, seed: int, outputs: Sequence[Floats]) -> Result:
     (original, signed), (on_original, on_signed) = inputs(kernel, seed), outputs
-    reduce = np.sum if kernel.op == "sum" else np.max
+    reduce: Any = np.sum if kernel.op == "sum" else np.max
     first = compare_at("B", on_original, reduce(original, axis=-1), TOLERANCE, TOLERANCE)
 
     exact, bound = reduce(signed.astype(np.float64), axis=-1), rounding_bound(signed, kernel.op)

@@ -15,9 +15,9 @@ from explore.topics.allreduce.kernels import Kernel, as_kernels, one_of
 LANES = (16, 32, 64)
 _CAUSES = {
     "race": "a data race",
-    "undefined": "an undefined value is used",
+    "undefined": "a use of an undefined value",
     "mask": "a bad lane mask",
-    "lane": "a shuffle's lane or width is out of range",
+    "lane": "a shuffle out of range",
     "barrier": "a divergent barrier",
     "bounds": "an access out of bounds",
 }

@@ -73,7 +73,7 @@ def run_batches(
     jobs: int | None,
     timeout: float,
 ) -> Iterator[tuple[int, Outcome]]:
-    """Each launch's outcome, by its key. A batch that fails is halved until the culprit is alone."""
+    """Each launch's outcome, by its key. A failed batch is halved until the culprit is alone."""
     while batches:
         calls = [functools.partial(run, list(batch.values())) for batch in batches]
         again = []

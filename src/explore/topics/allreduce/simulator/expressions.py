@@ -93,7 +93,7 @@ class Expressions:
 
     def resolve(self, node: Any) -> Any:
         """A declared type, with a typedef's name replaced by its meaning."""
-        words = getattr(node.type, "names", ()) if isinstance(node, c_ast.TypeDecl) else ()
+        words = getattr(node.type, "names", []) if isinstance(node, c_ast.TypeDecl) else []
         return self.names[words[0]] if len(words) == 1 and words[0] in self.names else node
 
     def scalar_type(self, node: Any) -> Type:

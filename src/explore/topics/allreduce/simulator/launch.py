@@ -8,6 +8,7 @@ from pycparser import c_ast
 
 from explore.topics.allreduce.findings import NotModelled, Simulation, StepLimit
 from explore.topics.allreduce.simulator.block import Block
+from explore.topics.allreduce.simulator.expressions import Variable
 from explore.topics.allreduce.simulator.memory import UNWRITTEN, Buffer, Pointer
 from explore.topics.allreduce.simulator.parsing import AXES, SHARED, at_line, parse
 from explore.topics.allreduce.simulator.statements import Interpreter, parameters
@@ -50,7 +51,7 @@ def _run(machine: Interpreter, data: NDArray[np.float32]) -> Buffer:
 
     machine.names = machine.names.new_child()
     machine.locate(program.kernel)
-    arrays = []
+    arrays: list[Variable] = []
     for parameter in parameters(program.kernel):
         declared, attribute = parameter.type, None
         if program.target == "metal" and isinstance(declared, c_ast.ArrayDecl):

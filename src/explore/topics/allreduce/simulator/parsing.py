@@ -50,11 +50,11 @@ _TYPE_NAMES = {
 _TYPE_NAME = re.compile(rf"\b(?:{'|'.join(_TYPE_NAMES)})\b")
 _NOT_C = re.compile(r'extern\s*"C"|using\s+namespace\s+metal\s*;|\b(?:metal|mem_flags)::')
 _ATTRIBUTE = re.compile(r"\[(\[[^][]*\])\]")  # Metal's [[buffer(0)]] parses as an array's length
-_MODELLED = frozenset(
+_MODELLED = (
     "ArrayDecl ArrayRef Assignment BinaryOp Break Case Cast Compound Constant Continue Decl "
     "DeclList Default DoWhile EmptyStatement ExprList For FuncCall FuncDecl FuncDef ID "
     "IdentifierType If InitList ParamList PtrDecl Return StructRef Switch TernaryOp TypeDecl "
-    "Typedef Typename UnaryOp While".split()
+    "Typedef Typename UnaryOp While"
 )
 
 # TVM spells out a thread's index at every use, and those spellings are half of what there is to
@@ -130,10 +130,10 @@ def at_line(source: str, line: int) -> str:
 
 def _refuse_unknown(body: Any, callable_names: set[str], source: str) -> None:
     """Look at every branch, since the data at hand may not lead into all of them."""
-    waiting = [body]
+    waiting, modelled = [body], set(_MODELLED.split())
     while waiting:
         node = waiting.pop()
-        if (kind := type(node).__name__) not in _MODELLED:
+        if (kind := type(node).__name__) not in modelled:
             what = f"`{kind.lower()}`"
         elif kind == "FuncCall" and getattr(node.name, "name", None) not in callable_names:
             what = f"the function `{getattr(node.name, 'name', '')}`"

@@ -37,7 +37,7 @@ def preprocess(source: str, predefined: Mapping[str, Macro]) -> str:
     if len(source) > MAX_CHARACTERS:
         raise NotModelled(f"a source of over {MAX_CHARACTERS:,} characters")
     text = _COMMENT.sub(_blank_comment, source)
-    macros, pieces, at = dict(predefined), [], 0
+    macros, pieces, at, length = dict(predefined), [], 0, 0
     branches: list[str] = []  # for each open #if: "taking", "waiting" for its branch, or "done"
     try:
         for directive in [*_DIRECTIVE.finditer(text), None]:
@@ -49,12 +49,12 @@ def preprocess(source: str, predefined: Mapping[str, Macro]) -> str:
                 _obey(directive[1], directive[2].replace("\\\n", " ").strip(), macros, branches)
                 pieces.append(_line_breaks(directive[0]))
                 at = directive.end()
-            _within_limit(sum(map(len, pieces[-2:])) + len(pieces))
+            length += sum(map(len, pieces[-2:] if directive else pieces[-1:]))
+            _within_limit(length)
     except NotModelled as error:
         raise NotModelled(f"{error}, from line {text.count(chr(10), 0, at) + 1}") from None
     if branches:
         raise NotModelled("an #if with no #endif")
-    _within_limit(sum(map(len, pieces)))
     return "".join(pieces)
 
 

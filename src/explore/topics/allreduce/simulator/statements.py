@@ -57,7 +57,7 @@ class Interpreter(Expressions):
                     self._loop(node)
             case c_ast.Switch(stmt=c_ast.Compound()):
                 with self._scope(), self._landing(c_ast.Break):
-                    self._switch(self._decided(node.cond), node.stmt.block_items or ())
+                    self._switch(self._decided(node.cond), node.stmt.block_items or [])
             case c_ast.Break() | c_ast.Continue() if type(node) in self._jumped:
                 self._jumped[type(node)] = self._jumped[type(node)] | self._leave()
             case c_ast.Return():

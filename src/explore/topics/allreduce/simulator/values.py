@@ -12,7 +12,8 @@ from explore.topics.allreduce.findings import NotModelled
 
 Array = NDArray[Any]
 Type = np.dtype[Any]
-BOOL, INT, UINT, LONG, ULONG, FLOAT, DOUBLE = map(np.dtype, "? i4 u4 i8 u8 f4 f8".split())
+BOOL, FLOAT, DOUBLE = map(np.dtype, ("bool", "float32", "float64"))
+INT, UINT, LONG, ULONG = map(np.dtype, ("int32", "uint32", "int64", "uint64"))
 
 
 class Number(NamedTuple):
@@ -50,7 +51,7 @@ def literal(text: str) -> np.generic:
         digits, suffix = whole.groups()
         decimal = digits[0] != "0"
         value = int(digits, 8 if digits.isdigit() and not decimal else 0)
-        for dtype in (INT, UINT, LONG, ULONG)["l" in suffix and 2 :]:
+        for dtype in (INT, UINT, LONG, ULONG)[2 if "l" in suffix else 0 :]:
             allowed = "u" in suffix or not decimal if dtype.kind == "u" else "u" not in suffix
             if allowed and value <= np.iinfo(dtype).max:
                 return np.array(value, dtype)[()]  # type: ignore[return-value]

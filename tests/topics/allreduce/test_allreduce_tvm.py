@@ -1,0 +1,204 @@
+"""What the real TVM generates: every one of the original shapes, and the bugs it once had."""
+
+import functools
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from explore.errors import InputError
+from explore.topics import allreduce
+from explore.topics.allreduce import compiler
+from explore.topics.allreduce.devices import opencl
+from explore.topics.allreduce.devices.launching import Ran, run_batches
+
+pytestmark = pytest.mark.needs("tvm")
+
+
+@functools.cache
+def generated(target, ops=("sum", "max")):
+    return [allreduce.generate(shape, op, target) for op in ops for shape in allreduce.SHAPES]
+
+
+def shape_of(result):
+    return result.case["d1"], result.case["d2"], result.case["d3"]
+
+
+def test_cuda_is_right_everywhere_and_has_six_races_which_syncwarp_clears():
+    kernels = generated("cuda")
+    assert Counter(k.strategy for k in kernels) == {"warp": 162, "multi-warp": 62, "tree": 104}
+    results = allreduce.check(kernels, executors="simulator")
+    assert {result.evidence for result in results} == {"simulated"}
+    assert results.where(check="allreduce/values").counts() == {"pass": 328}
+    assert results.where(check="allreduce/hazards").counts() == {"hazard": 6, "pass": 322}
+    racy = {(shape_of(r), r.case["op"]) for r in results.where(cause="cuda: a data race")}
+    assert racy == {((1, 1, n), op) for n in (48, 100, 201) for op in ("sum", "max")}
+
+    edited = [(k, mended) for k in kernels if (mended := allreduce.mend(k)) != k]
+    assert {(kernel.shape, kernel.op) for kernel, _ in edited} == racy
+    for kernel, mended in edited:
+        assert "__syncwarp" not in kernel.source
+        assert mended.source.count("__syncwarp") == kernel.ir.count('tvm_storage_sync("warp")')
+        assert allreduce.mend(mended) == mended
+    again = allreduce.check([mended for _, mended in edited], executors=["simulator", "nvrtc"])
+    assert again.counts() == {"measured": 6, "pass": 12}
+
+
+def test_metal_asks_for_a_lane_out_of_range_at_25_shapes():
+    kernels = generated("metal", ("sum",))
+    assert Counter(k.strategy for k in kernels) == {"warp": 65, "multi-warp": 63, "tree": 36}
+    results = allreduce.check(kernels, executors="simulator")
+    assert results.counts() == {"hazard": 25, "pass": 303}
+    flagged = {shape_of(r) for r in results.where(cause="metal: a shuffle out of range")}
+    # The broadcast names the row's first thread by its place in the block, not in the warp.
+    assert flagged == {
+        k.shape for k in kernels if k.strategy == "warp" and np.prod(k.shape) - k.shape[2] >= 32
+    }
+    mended = [allreduce.mend(kernel) for kernel in kernels if kernel.shape in flagged]
+    assert allreduce.check(mended, executors="simulator").counts() == {"pass": 50}
+
+
+def test_metal_loses_half_of_512_at_16_lanes_and_the_detail_gives_tvm_s_limit():
+    results = allreduce.sweep([(1, 1, 256), (1, 1, 512)], ops="sum", targets="metal", lanes=16)
+    (wrong,) = results.where(verdict="wrong")
+    assert (shape_of(wrong), wrong.backend) == ((1, 1, 512), "simulator:16")
+    assert "exceed the 256" in wrong.detail
+
+
+@pytest.mark.needs("pyopencl")
+def test_the_simulator_is_bit_identical_to_pocl_on_all_opencl_kernels():
+    kernels, random = generated("opencl"), np.random.default_rng(5)
+    assert Counter(kernel.strategy for kernel in kernels) == {"tree": 328}
+    launches = [(k, [random.standard_normal((1, *k.shape), np.float32)]) for k in kernels]
+    run = functools.partial(opencl.run, device="cpu")
+    real = dict(run_batches(run, [dict(enumerate(launches))], jobs=1, timeout=600))
+    unlike_numpy = 0
+    for index, (kernel, (data,)) in enumerate(launches):
+        assert isinstance(real[index], Ran), real[index]
+        simulated = allreduce.simulate(kernel, data)
+        assert simulated.hazards == ()
+        assert simulated.output.tobytes() == real[index].outputs[0].tobytes(), kernel
+        unlike_numpy += kernel.op == "sum" and (simulated.output != data.sum(-1)).any()
+    assert unlike_numpy > 100  # so the order of the additions is really being compared
+
+
+@pytest.mark.parametrize(
+    ("fault", "values", "kind", "on_line"),
+    [
+        ("mask omits the caller", "pass", "mask", "__shfl_down_sync(mask_ptr_1"),
+        ("lane past the end of the row", "wrong", "undefined", ", 8, 32)"),
+        ("missing barrier", "pass", "race", "+ 64)]"),
+        ("divergent barrier", "pass", "barrier", "__syncthreads"),
+        ("short staging buffer", "wrong", "bounds", "red_buf_staging_ptr[(("),
+        ("zero identity", "wrong", None, None),
+    ],
+)
+def test_a_planted_fault_is_caught_and_its_original_is_clean(fault, values, kind, on_line):
+    kernel = allreduce.plant(fault)
+    verdicts = [result.verdict for result in allreduce.check(kernel, executors="simulator")]
+    assert verdicts == [values, "hazard" if kind else "pass"]
+    if kind:
+        first = allreduce.simulate(kernel).hazards[0]
+        assert first.kind == kind
+        assert on_line in kernel.source.split("\n")[first.line - 1]
+    original = allreduce.generate(kernel.shape, kernel.op, "cuda")
+    assert allreduce.check(original, executors="simulator").counts() == {"pass": 2}
+
+
+@pytest.mark.parametrize("target", ["cuda", "metal"])
+@pytest.mark.parametrize("lanes", [16, 32, 64])
+def test_code_generated_for_a_warp_width_is_right_at_that_width(target, lanes):
+    shapes = [(1, 1, lanes), (2, 1, 2 * lanes), (1, 1, 3 * lanes), (1, 1, 5), (1, 2, 100)]
+    kernels = [allreduce.generate(shape, "sum", target, warp_size=lanes) for shape in shapes]
+    assert [k.strategy for k in kernels] == ["warp", "multi-warp", "multi-warp", "warp", "tree"]
+    results = allreduce.check(kernels, executors="simulator", lanes=lanes)
+    assert results.where(check="allreduce/values").counts() == {"pass": 5}
+    assert results.where(check="allreduce/hazards")[:4].counts() == {"pass": 4}
+
+
+def test_shapes_off_the_grid_are_generated_and_simulated_even_past_the_thread_limit():
+    results = allreduce.sweep([(3, 5, 1), [5, 7, 9], (1, 1, 1500)], executors="simulator")
+    assert results.where(check="allreduce/values").counts() == {"pass": 18}
+    assert list(results[0].case) == ["d1", "d2", "d3", "op", "target"]
+    assert allreduce.generate((3, 5, 1), "max", "cuda").strategy == "copy"
+
+
+def test_specializing_gives_the_source_that_a_plain_compile_gives():
+    tvm = compiler.load_tvm()
+    text = allreduce.script("max").replace(", d1: T.int32, d2: T.int32, d3: T.int32", "")
+    text = re.sub(r"d([123])", lambda size: ("2", "3", "64")[int(size[1]) - 1], text)
+    module = tvm.IRModule({"main": tvm.script.from_source(text, {"T": tvm.script.tirx})})
+    plain = tvm.compile(module.with_attr("s_tir", True), {"kind": "cuda", "arch": "sm_90"})
+    ours = allreduce.generate((2, 3, 64), "max", "cuda")
+    assert plain.mod.imports[0].inspect_source() == ours.source
+
+
+def test_a_shape_that_tvm_fails_on_costs_only_its_own_result(monkeypatch):
+    build = compiler.build
+    monkeypatch.setattr(
+        compiler, "build", lambda s, *a, **k: build(s, *a, **k) if s[2] < 4 else 1 / 0
+    )
+    results = allreduce.sweep(
+        [(1, 1, 2), (1, 1, 4)], ops="sum", targets="metal", executors="simulator"
+    )
+    assert results.counts() == {"error": 1, "pass": 2}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_metal_callback_is_tried_both_ways_and_the_earlier_one_is_restored(fails, monkeypatch):
+    tvm, calls = compiler.load_tvm(), []
+    if fails:
+        monkeypatch.setattr(compiler, "generate", lambda *_: 1 / 0)
+    expected = [(False, "error" if fails else "pass"), (True, "error" if fails else "pass")]
+    assert [(r.case["callback"], r.verdict) for r in allreduce.check_metal_callback()] == expected
+    assert tvm.get_global_func(compiler.METAL_CALLBACK, allow_missing=True) is None
+
+    with compiler.metal_callback(lambda source, target: calls.append(source) or bytearray(b"lib")):
+        assert [
+            (r.case["callback"], r.verdict) for r in allreduce.check_metal_callback()
+        ] == expected
+        assert calls == []
+        allreduce.generate((1, 1, 2), "sum", "metal")
+        assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: allreduce.generate((1, 48), "sum", "cuda"), "three positive integers"),
+        (lambda: allreduce.generate((1, 0, 4), "sum", "cuda"), "three positive integers"),
+        (lambda: allreduce.generate((1, 1, 4.0), "sum", "cuda"), "three positive integers"),
+        (lambda: allreduce.generate((1, 10**6, 10**6), "sum", "cuda"), "limit is 16,384"),
+        (lambda: allreduce.generate((1, 1, 4), "mean", "cuda"), "Known: sum, max"),
+        (lambda: allreduce.generate((1, 1, 4), "sum", "CUDA"), "Did you mean 'cuda'"),
+        (lambda: allreduce.sweep((1, 1, 4)), r"write \[\(1, 1, 4\)\]"),
+        (lambda: allreduce.sweep([]), "from 1 to"),
+        (lambda: allreduce.sweep(ops=[]), "at least one op"),
+        (lambda: allreduce.sweep(lanes=8), "Known: 16, 32, 64"),
+        (lambda: allreduce.sweep(executors="simulater"), "Did you mean 'simulator'"),
+        (lambda: allreduce.sweep(device="gpu"), "Unknown device"),
+        (lambda: allreduce.sweep(seed=-1), "seed"),
+        (lambda: allreduce.simulate(allreduce.plant("zero identity"), [1.0]), r"\[1, 1, 1, 8\]"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_the_figures_describe_what_they_draw_and_source_stays_text():
+    kernels = [allreduce.generate(s, "sum", "cuda") for s in [(1, 1, 12), (1, 1, 48), (2, 1, 64)]]
+    results = allreduce.check(kernels, executors="simulator")
+    assert "sum of 12 inputs" in allreduce.show_lanes(kernels[0]).alt
+    assert "CUDA warp 1, CUDA tree 1, CUDA multi-warp 1" in allreduce.show_strategies(kernels).alt
+    assert "CUDA pass 2, CUDA hazard 1" in allreduce.show_verdicts(results).alt
+    most = kernels[1].source.count("__syncthreads")
+    assert f"up to {most} barriers" in allreduce.show_costs(results).alt
+    assert allreduce.show_errors(results)._repr_png_()[0].startswith(b"\x89PNG")
+    shown = repr(allreduce.show_hazard(kernels[1], allreduce.mend(kernels[1])))
+    assert re.search(r"> +float w_8_0", shown)
+    assert re.search(r"\+ +__syncwarp\(0xffffu\)", shown)
+    marked = replace(kernels[0], source=kernels[0].source + "// <script>")
+    assert "<script>" not in allreduce.show_source({"<script>": marked})._repr_html_()
