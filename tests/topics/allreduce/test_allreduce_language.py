@@ -144,6 +144,7 @@ def test_any_text_ends_in_a_verdict_and_a_kernel_that_writes_nothing_never_passe
         ("B[t] = A[0.5f];", "not an integer"),
         ("B[t] = nowhere;", "nowhere"),
         ("B[t] = __shfl_sync(1, 2);", "2 arguments"),
+        ("__shared__ float unsized[];", "no length"),
         ("float ragged[t + 1];", "length"),
         ("__shared__ float huge[1 << 30];", "the limit is"),
         ("k(A, B);", "recursion"),

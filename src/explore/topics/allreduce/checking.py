@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -128,6 +128,7 @@ def _choices(what: str, given: str | Iterable[str], known: Collection[str]) -> t
 
 def _check(kernels: list[Kernel], options: _Options) -> Results:
     found: list[list[Result]] = [[] for _ in kernels]
+    risky, no_parser = [False] * len(kernels), host.missing(["pycparser"])
     by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
     rounds = sum(executor in options.executors for executor in ("simulator", "device"))
     pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does
@@ -137,10 +138,11 @@ def _check(kernels: list[Kernel], options: _Options) -> Results:
             for batch in _batches(by_target["cuda"] if "nvrtc" in options.executors else [])
         ]
         with progress("allreduce: check", rounds * len(kernels)) as step:
-            if "simulator" in options.executors:
-                _simulate(kernels, found, options, step)
+            for i, kernel in enumerate(kernels) if "simulator" in options.executors else ():
+                found[i], risky[i] = _simulate(kernel, options, no_parser)
+                step()
             for target, indices in by_target.items() if "device" in options.executors else ():
-                for i, outcome in _launch(target, indices, kernels, found, options):
+                for i, outcome in _launch(target, indices, kernels, risky, options):
                     found[i].append(_device_result(kernels[i], outcome, options))
                     step()
         for batch, future in compiling:
@@ -159,44 +161,31 @@ def _batches(indices: list[int]) -> list[list[int]]:
     return [indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH)]
 
 
-def _simulate(
-    kernels: list[Kernel], found: list[list[Result]], options: _Options, step: Callable[[], None]
-) -> None:
-    backend, why_not = f"simulator:{options.lanes}", host.missing(["pycparser"])
-    for kernel, results in zip(kernels, found, strict=True):
-        values, hazards = (options.blank_for(q, backend, kernel) for q in ("values", "hazards"))
-        if why_not:
-            results += [replace(values, detail=why_not), replace(hazards, detail=why_not)]
-        else:
-            settings = options.seed, options.lanes, options.max_steps
-            results += simulation.verdicts(values, hazards, kernel, *settings)
-        step()
+def _simulate(kernel: Kernel, options: _Options, why_not: str | None) -> tuple[list[Result], bool]:
+    backend = f"simulator:{options.lanes}"
+    values, hazards = (options.blank_for(ask, backend, kernel) for ask in ("values", "hazards"))
+    if why_not:
+        return [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
+    settings = options.seed, options.lanes, options.max_steps
+    return simulation.verdicts(values, hazards, kernel, *settings)
 
 
 def _launch(
     target: str,
     indices: list[int],
     kernels: list[Kernel],
-    simulated: list[list[Result]],
+    risky: list[bool],
     options: _Options,
 ) -> Iterator[tuple[int, Outcome]]:
     runtime = _RUNTIMES[target]
     if indices and (why_not := runtime.absent(options.device)):
         return ((i, DidNotRun("skipped", why_not)) for i in indices)
     # What may hang, or write outside its memory, must not share a process with other kernels.
-    suspect = {i for i in indices if any(map(_may_do_damage, simulated[i]))}
-    groups = _batches([i for i in indices if i not in suspect]) + [[i] for i in sorted(suspect)]
+    groups = _batches([i for i in indices if not risky[i]]) + [[i] for i in indices if risky[i]]
     batches = [{i: (kernels[i], inputs(kernels[i], options.seed)) for i in g} for g in groups]
     run = functools.partial(runtime.run, device=options.device)
     jobs = None if target == "opencl" else 1  # a GPU in exclusive mode takes one process
     return run_batches(run, batches, jobs=jobs, timeout=options.timeout)
-
-
-def _may_do_damage(result: Result) -> bool:
-    listed = result.artifacts.get("hazards", "")
-    return result.verdict in ("timeout", "unsupported") or any(
-        sign in listed for sign in ("its length is", "is an index into", "reach this barrier")
-    )
 
 
 def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:

@@ -52,4 +52,5 @@ class Simulation:
     hazards: tuple[Hazard, ...]
     barriers: int  # block-wide ones executed
     warp_barriers: int
-    shuffles: tuple[Shuffle, ...] = field(repr=False)
+    shuffles: int
+    trace: tuple[Shuffle, ...] = field(repr=False)  # the first few shuffles

@@ -22,9 +22,9 @@ def show_lanes(kernel: Kernel) -> Picture:
     """What each lane of a one-warp sum holds before each shuffle, when every input is 1."""
     size = math.prod(kernel.shape)
     run = simulate(kernel, np.ones(kernel.shape))
-    if not run.shuffles or size > _MOST_LANES or kernel.op != "sum":
+    if not run.trace or size > _MOST_LANES or kernel.op != "sum":
         raise InputError(f"show_lanes draws a sum that shuffles, of up to {_MOST_LANES} threads.")
-    steps = run.shuffles
+    steps = run.trace
     # Walk back from the first lane of each row, to find the reads that lead to the output.
     needed = [set(range(0, size, kernel.shape[2]))]
     for step in steps[-2::-1]:

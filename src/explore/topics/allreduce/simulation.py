@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from explore import host
 from explore.errors import InputError
+from explore.measure.sweeps import failed
 from explore.results import Metric, Result
 from explore.topics.allreduce.findings import MAX_STEPS, Hazard, NotModelled, Simulation, StepLimit
 from explore.topics.allreduce.judging import inputs, judge
@@ -56,21 +57,16 @@ def require_model(lanes: int, max_steps: int) -> None:
 
 def verdicts(
     values: Result, hazards: Result, kernel: Kernel, seed: int, lanes: int, max_steps: int
-) -> list[Result]:
-    """Fill in the two blank results, from a run on each of the two inputs."""
+) -> tuple[list[Result], bool]:
+    """The two blank results filled in, from a run on each input.
+
+    With them, whether a real device could hang on this kernel or write outside its memory.
+    """
     source = {"source": kernel.source}
     try:
         runs = [_launch(kernel, data, lanes, max_steps) for data in inputs(kernel, seed)]
-    except NotModelled as error:
-        return [
-            replace(blank, verdict="unsupported", detail=str(error), artifacts=source)
-            for blank in (values, hazards)
-        ]
-    except StepLimit as error:
-        return [
-            replace(b, evidence="simulated", verdict="timeout", detail=str(error), artifacts=source)
-            for b in (values, hazards)
-        ]
+    except Exception as error:
+        return [_unfinished(replace(b, artifacts=source), error) for b in (values, hazards)], True
 
     values = judge(replace(values, evidence="simulated"), kernel, seed, [r.output for r in runs])
     once: dict[tuple[str, int], Hazard] = {}
@@ -81,20 +77,26 @@ def verdicts(
         "hazards": Metric(len(found), better="lower"),
         "barriers": Metric(runs[0].barriers),
         "warp_barriers": Metric(runs[0].warp_barriers),
-        "shuffles": Metric(len(runs[0].shuffles)),
+        "shuffles": Metric(runs[0].shuffles),
     }
     hazards = replace(hazards, evidence="simulated", metrics=metrics)
     if not found:
-        return [values, replace(hazards, verdict="pass", detail="no hazard found")]
+        return [values, replace(hazards, verdict="pass", detail="no hazard found")], False
     lines = kernel.source.split("\n")
-    listing = "\n".join(f"{h}\n    {lines[h.line - 1].strip()}" for h in found)
-    return [
-        values,
-        replace(
-            hazards,
-            verdict="hazard",
-            detail=f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else ""),
-            cause=f"{kernel.target}: {_CAUSES[found[0].kind]}",
-            artifacts={"hazards": listing, **source},
-        ),
-    ]
+    listing = "\n".join(f"{h}\n    {''.join(lines[h.line - 1 : h.line]).strip()}" for h in found)
+    hazards = replace(
+        hazards,
+        verdict="hazard",
+        detail=f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else ""),
+        cause=f"{kernel.target}: {_CAUSES[found[0].kind]}",
+        artifacts={"hazards": listing, **source},
+    )
+    return [values, hazards], any(hazard.kind not in ("race", "lane") for hazard in found)
+
+
+def _unfinished(blank: Result, error: Exception) -> Result:
+    if isinstance(error, NotModelled):
+        return replace(blank, verdict="unsupported", detail=str(error))
+    if isinstance(error, StepLimit):
+        return replace(blank, evidence="simulated", verdict="timeout", detail=str(error))
+    return failed(blank, error)

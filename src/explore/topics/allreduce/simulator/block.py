@@ -9,6 +9,11 @@ from explore.topics.allreduce.findings import Hazard, Kind, Shuffle, Thread
 from explore.topics.allreduce.simulator.values import UINT, Array, Number, Type
 
 SPACES = ("shared", "global")
+_EXPLAINED = 2000
+
+
+def _unexplained(thread: int) -> str:
+    return "gets a value that nothing defined"
 
 
 class Block:
@@ -30,8 +35,8 @@ class Block:
         self.doubt: Array | None = None  # origins of the undefined conditions that led here
 
         self.hazards: dict[tuple[Kind, int], Hazard] = {}
-        self.shuffles: list[Shuffle] = []
-        self.barriers = self.warp_barriers = 0
+        self.trace: list[Shuffle] = []
+        self.barriers = self.warp_barriers = self.shuffles = 0
         self._origins: list[tuple[int, Callable[[int], str]]] = []
 
         # Time counts memory accesses; `lines[t]` is the line of the access at time t.
@@ -64,6 +69,8 @@ class Block:
         """Origins for values that become undefined here. `why(thread)` is asked only if needed."""
         if not where.any():
             return None
+        if len(self._origins) > _EXPLAINED:  # each `why` holds arrays, and a loop makes many
+            why = _unexplained
         self._origins.append((self.line, why))
         return np.where(where, len(self._origins) * self.size + self.threads, 0)
 

@@ -22,6 +22,7 @@ from explore.topics.allreduce.simulator.values import (
 )
 
 _SHUFFLES = {"": "index", "_down": "down", "_up": "up", "_xor": "xor"}
+_TRACED = 64
 
 
 def block_barrier(block: Block, flags: Number | None = None) -> None:
@@ -156,8 +157,9 @@ def _shuffle(
     )
     offered = value.data if value.origin is None else np.where(value.origin, np.nan, value.data)
     sources = np.where(block.active & answered, source, -1).astype(np.int32)
-    if block.active.any():
-        block.shuffles.append(Shuffle(block.line, offered.astype(np.float32), sources))
+    block.shuffles += bool(block.active.any())
+    if len(block.trace) < min(block.shuffles, _TRACED):
+        block.trace.append(Shuffle(block.line, offered.astype(np.float32), sources))
     inherited = None if value.origin is None else value.origin[source] * answered
     return Number(value.data[source], either(either(inherited, silent), by.origin))
 

@@ -37,7 +37,8 @@ def launch(
         tuple(block.hazards.values()),
         block.barriers,
         block.warp_barriers,
-        tuple(block.shuffles),
+        block.shuffles,
+        tuple(block.trace),
     )
 
 

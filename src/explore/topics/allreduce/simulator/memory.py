@@ -25,7 +25,7 @@ class Buffer:
         self.block, self.name, self.size, self.space = block, name, size, space
         private = space == "private"
         total = size * block.size if private else size
-        if not 0 < total <= (limit := MAX_PRIVATE_ELEMENTS if private else MAX_ELEMENTS):
+        if total > (limit := MAX_PRIVATE_ELEMENTS if private else MAX_ELEMENTS):
             raise NotModelled(f"`{name}`, with {total:,} elements in all (the limit is {limit:,})")
         self.data = np.zeros(total, dtype)
         self.origin = np.full(total, UNWRITTEN)

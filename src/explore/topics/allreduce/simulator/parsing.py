@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pycparser import c_ast, c_parser
+from pycparser import c_ast, c_lexer, c_parser
 
 from explore.topics.allreduce.findings import NotModelled
 from explore.topics.allreduce.simulator.intrinsics import INTRINSICS
@@ -75,6 +75,17 @@ class Program:
     declarations: list[Any]  # the constants and types at file scope
 
 
+class _Lexer(c_lexer.CLexer):  # type: ignore[misc]
+    """Some of pycparser's errors give no line, so this remembers how far it got."""
+
+    line_reached = 1
+
+    def token(self) -> Any:
+        if token := super().token():
+            self.line_reached = token.lineno
+        return token
+
+
 @functools.lru_cache(maxsize=8)
 def parse(source: str, target: str) -> Program:
     if reserved := re.search(rf"\b({SHARED}|{KERNEL})\b", source):
@@ -86,11 +97,12 @@ def parse(source: str, target: str) -> Program:
     text = _shorten_thread_indices(text, target)
     names = sorted(set(_TYPE_NAME.findall(text)))
     prelude = "".join(f"typedef {_TYPE_NAMES[name]} {name};" for name in names)
+    parser = c_parser.CParser(lexer=_Lexer)
     try:
-        tree = c_parser.CParser().parse(prelude + text)
+        tree = parser.parse(prelude + text)
     except c_parser.ParseError as error:
         place = re.search(r":(\d+)(?::\d+)?:", str(error))
-        where = at_line(source, int(place[1])) if place else f" ({str(error).strip(': ')})"
+        where = at_line(source, int(place[1]) if place else parser.clex.line_reached)
         raise NotModelled(f"text that is not plain C{where}") from None
 
     functions: dict[str, Any] = {}

@@ -197,7 +197,9 @@ class Interpreter(Expressions):
         shape = []
         while isinstance(declared, c_ast.ArrayDecl):
             if declared.dim is None:
-                shape.append(len(listed or ()))
+                if not listed:
+                    raise NotModelled("an array with no length")
+                shape.append(len(listed))
             else:
                 length = self.number(declared.dim).to(LONG)
                 lengths = length.data[self.block.require_defined(length.origin, "is a length")]
