@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 pytestmark = pytest.mark.needs("pycparser")
 ALL = "0xffffffffffffffffull"
 FILL = "__shared__ float s[128]; s[t] = t;\n"
+ALL_READ = FILL + "__syncthreads(); B[t] = s[0]; __syncwarp();\n"
 
 
 def found(*arguments, **options):
@@ -35,8 +36,8 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
     ("body", "hazards"),
     [
         (FILL + "__syncthreads(); B[t] = s[t ^ 32];\ns[t] = 0;", [("race", 3)]),
-        (FILL + "__syncthreads(); B[t] = s[0]; __syncwarp();\nif (t == 32) s[0] = 1;", [("race", 3)]),
-        (FILL + "__syncthreads(); B[t] = s[0]; __syncwarp();\nif (t == 0) s[0] = 1;", [("race", 3)]),
+        (ALL_READ + "if (t == 32) s[0] = 1;", [("race", 3)]),
+        (ALL_READ + "if (t == 0) s[0] = 1;", [("race", 3)]),
         (FILL + "__shfl_sync(~0u, t, 0); B[t] = s[t ^ 1];", [("race", 2)]),
         ("__shared__ float s; s = t;\n__syncthreads(); B[t] = s;", [("race", 1)]),
         ("B[t] = 0; __syncthreads();\nB[0] += A[t];", [("race", 2)]),
@@ -51,7 +52,7 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
         ("\nB[t] = __shfl_sync(t == 3 ? 0xff : ~0u, t, 1);", [("mask", 2)]),
         ("B[t] = __shfl_xor_sync(0xffffu << (t & 16), t, 1);", []),
         ("\nB[t] = __shfl_xor_sync(0xffffu << (t & 16), t, 16);", [("undefined", 2)]),
-        ("B[t] = 0; int m = __ballot_sync(~0u, t < 5); if (t < 5) B[t] = __shfl_sync(m, t, 4);", []),
+        ("int m = __ballot_sync(~0u, t < 5); B[t] = t < 5 ? __shfl_sync(m, t, 4) : 0;", []),
         ("\nB[t] = __shfl_sync(~0u, t, 0, 12);", [("lane", 2)]),
         ("int n = 32;\nuint m = (1u << n) - 1;\n__syncwarp(m); B[t] = 0;", [("undefined", 2)]),
         ("B[t] = 0;\nfloat x = A[t - 1];", [("bounds", 2)]),

@@ -15,23 +15,28 @@ pytestmark = pytest.mark.needs("pycparser")
 # Each is (what comes before the kernel, its body). A real C compiler gives the expected values.
 PROGRAMS = [
     ("", "B[t] = (t - 9) / 4 * 100 + (t - 9) % 4;"),
-    ("", "B[t] = (t - 4 < 2u) + 2 * (t - 4 < 2L) + 4 * (-1 < 0xffffffff) + 8 * (-1 < 4294967295);"),
-    ("", "uchar c = 250 + t; char d = c; short s = 32760 + t; B[t] = c + d + s + 010 + (~c >> 2);"),
+    ("", "B[t] = (t - 4 < 2u) + 2 * (t - 4 < 2L) + 4 * (-1 < 0xffffffff)"
+     "+ 8 * (-1 < 4294967295);"),
+    ("", "uchar c = 250 + t; char d = c; short s = 32760 + t;"
+     "B[t] = c + d + s + 010 + (~c >> 2);"),
     ("", "B[t] = (16777217 + t) + 0.0f - 16777216.0f + (int)(A[t] * -2.7f) + 0x1.8p1f + 1e-1f;"),
-    ("", "float s = 0; for (int i = 0; i < 9; i++) { if (i == t) break; if (i & 1) continue; s += i; }"
-     "B[t] = s;"),
+    ("", "float s = 0; for (int i = 0; i < 9; i++) { if (i == t) break; if (i & 1) continue;"
+     "s += i; } B[t] = s;"),
     ("", "int n = t + 1, steps = 0; while (n != 1) { n = n % 2 ? 3 * n + 1 : n / 2; ++steps; }"
      "B[t] = steps;"),
     ("", "int i = t; do { i -= 3; if (i == 2) continue; i--; } while (i > 0); B[t] = i;"),
-    ("", "int s = 0; for (int i = 0; i < t; i++) for (int j = 0;; j++) { if (j > i) break; s += j; }"
-     "B[t] = s;"),
+    ("", "int s = 0; for (int i = 0; i < t; i++) for (int j = 0;; j++) { if (j > i) break;"
+     "s += j; } B[t] = s;"),
     ("", "int s = 0; for (int i = 0; i < 3; i++) { switch ((t + i) % 5) { case 0: s += 1; default: "
      "s += 10; break; case 2: continue; case 3: case 4: s *= 2; } s++; } B[t] = s;"),
     ("", "int s = 1; switch (t) { case 1: s = 5; break; case 2: s = 7; } B[t] = s;"),
-    ("", "int a = t, b = a++ * 2, c = --a; a <<= 2; a |= 1; a ^= c; a %= 7; B[t] = (c++, a + b + c);"),
-    ("", "int n = 0; if (t > 3 && ++n || t == 1 && (n += 5)) n *= 3; B[t] = n + (t > 99 && A[999]);"),
+    ("", "int a = t, b = a++ * 2, c = --a; a <<= 2; a |= 1; a ^= c; a %= 7;"
+     "B[t] = (c++, a + b + c);"),
+    ("", "int n = 0; if (t > 3 && ++n || t == 1 && (n += 5)) n *= 3;"
+     "B[t] = n + (t > 99 && A[999]);"),
     ("", "B[t] = (t < 99 ? 7 : 2.0f) / 2 + (t < 16 ? A[t] : A[t + 99]);"),
-    ("", "float m[3][4]; for (int i = 0; i < 12; i++) m[i / 4][i % 4] = i * t; B[t] = m[t % 3][2];"),
+    ("", "float m[3][4]; for (int i = 0; i < 12; i++) m[i / 4][i % 4] = i * t;"
+     "B[t] = m[t % 3][2];"),
     ("", "int v[4] = {1, t}; int w[] = {5, 6}; int* p = v + 1; *p++ += 2; p[0] = 9;"
      "B[t] = v[0] + v[1] * v[2] + v[3] + *(1 + w) + (&v[1])[1] + sizeof(long);"),
     ("", "int x = 1; { int x = 2; if (t) { int x = 3; x++; } x += t; B[t] = x; } B[t] += x;"),
@@ -102,8 +107,17 @@ def test_any_unsigned_expression_matches_python_s_integers(expression):
     assert found == [value(t) % 65521 for t in range(4)]
 
 
-@given(st.lists(st.sampled_from(["// a /* b\n", "/* c\n\n*/", "#define X \\\n 1\n", "\r\n", "\t",
-                                 "\n#if 0\nnot C at all\n#endif\n", "\n#include <cuda.h>\n"])))  # fmt: skip
+PREAMBLES = [
+    "// a /* b\n",
+    "/* c\n\n*/",
+    "#define X \\\n 1\n",
+    "\r\n",
+    "\t",
+    "\n#if 0\n!\n#endif\n",
+]
+
+
+@given(st.lists(st.sampled_from([*PREAMBLES, "\n#include <cuda.h>\n"])))
 def test_whatever_comes_first_a_hazard_names_the_right_line(pieces):
     kernel = written("B[t] = 0;\nB[t + 1000] = 1;", before="".join(pieces) + "\n")
     (hazard,) = allreduce.simulate(kernel).hazards
@@ -111,8 +125,9 @@ def test_whatever_comes_first_a_hazard_names_the_right_line(pieces):
 
 
 FRAGMENTS = [
-    *"t A B x 0 1 -1 1.5f ( ) [ ] { } ; , = += * & ? : . ++ << / int float void uint const".split(" ", 99),
-    *("if (t)", "else", "for (;t<0;)", "return", "break", "sizeof", "__shared__", "max", "'a'", '"'),
+    *"tABx01()[]{};,=*&?:./",
+    *("-1", "1.5f", "+=", "++", "<<", "int", "float", "void", "uint", "const", "max", "'a'", '"'),
+    *("if (t)", "else", "for (;t<0;)", "return", "break", "sizeof", "__shared__"),
     *("__syncwarp", "threadIdx", "B[t]", "float x", "typedef", "\n#define x", "\n#if", "\n", "/*"),
     *("struct s", "static", "case 1:", "switch (t)", "__shfl_sync", "(int)", "08", "k", "enum"),
 ]  # fmt: skip
