@@ -50,7 +50,8 @@ PROGRAMS = [
      "/* B[t] = 0;\n*/ B[t] = TWICE(SQUARE,\n t + 1) + K * N;\n#pragma unroll\n"
      "for (int i = 0; i < 2; i++) B[t] += 1; // done"),
     ("typedef float real;\n__constant int TABLE[3] = {4, 5, 6};\n",
-     "real r = TABLE[t % 3]; bool big = r - 4; B[t] = max(r, 4.5f) + min(t, 3) + fabs(-r) + big;"),
+     "real r = TABLE[t % 3]; bool big = r - 4;"
+     "B[t] = max(r, 4.5f) + min(t, 3) + fabs(-r) + big;"),
 ]  # fmt: skip
 
 
@@ -164,7 +165,7 @@ def test_any_text_ends_in_a_verdict_and_a_kernel_that_writes_nothing_never_passe
         ("__shared__ float huge[1 << 30];", "the limit is"),
         ("k(A, B);", "recursion"),
         ('#include "mine.h"', "mine.h"),
-        ("B[t] = " + "(" * 5000 + "1" + ")" * 5000 + ";", "nesting"),
+        ("B[t] = " + "- " * 5000 + "1;", "nesting"),
     ],
     ids=lambda text: text[:24],
 )
