@@ -45,8 +45,8 @@ PROGRAMS = [
      "void bump(int* n) { *n += 2; }\n",
      "int n = t; bump(&n); B[t] = clip(n, 9) + clip(clip(t, 3), 20) + n;"),
     ("#define N 3\n#define SQUARE(x) ((x) * (x))\n#define TWICE(f, x) f(f(x))\n"
-     "#if defined(N) && N > 4\n#define K 1\n#elif N == 3 // so\n#define K \\\n 2\n#else\n#error no\n"
-     "#endif\n#undef N\n#ifndef N\n#define N 5\n#endif\n",
+     "#if defined(N) && N > 4\n#define K 1\n#elif N == 3 // so\n#define K \\\n 2\n#else\n"
+     "#error no\n#endif\n#undef N\n#ifndef N\n#define N 5\n#endif\n",
      "/* B[t] = 0;\n*/ B[t] = TWICE(SQUARE,\n t + 1) + K * N;\n#pragma unroll\n"
      "for (int i = 0; i < 2; i++) B[t] += 1; // done"),
     ("typedef float real;\n__constant int TABLE[3] = {4, 5, 6};\n",
