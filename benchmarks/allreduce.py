@@ -32,10 +32,10 @@ def plain_loop(shapes) -> list[str]:
     return sources
 
 
-def sweep(shapes) -> None:
+def sweep(shapes, executors=("simulator",)) -> None:
     compiler._parsed.cache_clear()
     parsing.parse.cache_clear()
-    results = allreduce.sweep(shapes, targets="cuda", executors="simulator")
+    results = allreduce.sweep(shapes, targets="cuda", executors=executors)
     if len(results.where(check="allreduce/values", verdict="pass")) != len(shapes) * len(OPS):
         sys.exit(f"The sweep did not run: {results}")
 
@@ -50,11 +50,15 @@ def in_slices(contestant):
 few = allreduce.SHAPES[::16]
 if plain_loop(few) != [allreduce.generate(s, op, "cuda").source for op in OPS for s in few]:
     sys.exit("The two loops do not compile the same kernels.")
-results = explore.race(
-    {"parse and compile": in_slices(plain_loop), "allreduce.sweep": in_slices(sweep)}, rounds=ROUNDS
-)
+contestants = {
+    "parse and compile": plain_loop,
+    "allreduce.sweep": sweep,
+    "with NVRTC as well": lambda shapes: sweep(shapes, ("simulator", "nvrtc")),
+}
+results = explore.race({name: in_slices(fn) for name, fn in contestants.items()}, rounds=ROUNDS)
 for result in results:
     print(f"{result.case['contestant']:<20}{result.metrics['time']} for an eighth of the kernels")
+print(f"ratio with NVRTC, which has no target: {results[2].metrics['ratio']}")
 ratio = results[1].metrics["ratio"]
 print(
     f"ratio {ratio}; the target is at most {TARGET}: {'met' if ratio.value <= TARGET else 'MISSED'}"

@@ -59,8 +59,10 @@ def test_a_fault_that_only_signed_data_shows():
 @pytest.mark.needs("pyopencl")
 def test_on_opencl_one_bad_kernel_costs_only_its_own_result():
     good = allreduce.generate((2, 3, 12), "sum", "opencl")
+    head = "/* kernel void f() */ kernel __attribute__((reqd_work_group_size(12, 3, 2))) void mine"
+    renamed = good.source.replace("__kernel void main_kernel", head)
     kernels = {
-        "pass": good,
+        "pass": replace(good, source=renamed),
         "wrong": replace(good, source=good.source.replace("] + ((vol", "] - ((vol", 1)),
         "error": replace(good, source=good.source.replace("barrier(", "barrier(oops ", 1)),
         "skipped": allreduce.generate((1, 1, 8192), "max", "opencl"),

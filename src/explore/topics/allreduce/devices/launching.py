@@ -16,7 +16,7 @@ from explore.topics.allreduce.judging import Floats
 from explore.topics.allreduce.kernels import Kernel
 
 Launch = tuple[Kernel, Sequence[Floats]]  # a kernel, and the inputs to run it on
-_ENTRY = re.compile(r"\b(?:__global__|__kernel|kernel)\b[^;{]*?\b(?!__)(\w+)\s*\(")
+_ENTRY = re.compile(r"\b(?:__global__|__kernel|kernel)\b[^;{]*?\bvoid\b[^;{]*?\b(?!__)(\w+)\s*\(")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DEFINED = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)")
 
