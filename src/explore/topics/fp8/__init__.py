@@ -1,0 +1,53 @@
+"""FP8 casts, scale recipes, and a simulated FP8 attention kernel to try them in."""
+
+from explore.topics.fp8.capturing import ModelUnavailable, capture
+from explore.topics.fp8.casts import dequantize, fake_quantize, quantize
+from explore.topics.fp8.flash3 import flash3_table
+from explore.topics.fp8.formats import FORMATS, RECIPES
+from explore.topics.fp8.harness import (
+    DATA,
+    MASKS,
+    bmm_nt,
+    check_results,
+    generate,
+    matmul_nt,
+    pad,
+    seqlens2mask,
+    unpad,
+)
+from explore.topics.fp8.loading import load
+from explore.topics.fp8.products import check_products
+from explore.topics.fp8.ranking import rank
+from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, hadamard, scale_for
+from explore.topics.fp8.simulation import attention
+from explore.topics.fp8.tensors import Tensors
+
+__all__ = [
+    "DATA",
+    "FORMATS",
+    "MASKS",
+    "RECIPES",
+    "SCALINGS",
+    "Delayed",
+    "ModelUnavailable",
+    "Scaling",
+    "Tensors",
+    "attention",
+    "bmm_nt",
+    "capture",
+    "check_products",
+    "check_results",
+    "dequantize",
+    "fake_quantize",
+    "flash3_table",
+    "generate",
+    "hadamard",
+    "load",
+    "matmul_nt",
+    "pad",
+    "quantize",
+    "rank",
+    "scale_for",
+    "seqlens2mask",
+    "unpad",
+]

@@ -1,0 +1,198 @@
+"""Q, K, V and dO from one layer of a Hugging Face model, under its training loss."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from explore import host
+from explore.errors import InputError, one_line
+from explore.topics.fp8.scaling import require_whole
+from explore.topics.fp8.tensors import Tensors
+
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+_MASK_EVERY = 7  # about the 15% that masked language models train with
+_HUB_SECONDS = 10
+_PASSAGE = """\
+The harbour town kept its records in a room above the fish market. Every morning the clerk climbed \
+the stairs, opened the shutters and wrote down the height of the tide, the direction of the wind and \
+the names of the boats that had gone out before dawn. For forty years nobody asked to read them.
+
+Then one winter the sea came over the wall. The council wanted to know whether it would happen \
+again, and how high the new wall should be, so they sent an engineer to copy out the old ledgers. \
+She found that the clerk had measured with a pole marked only in whole feet. On calm days this \
+hardly mattered, because the small errors fell on both sides and cancelled out. But the pole was \
+twelve feet long, and whenever the water had risen above it he had simply written twelve.
+
+There were nineteen such days in the books. She went from house to house asking what people \
+remembered: which step the water had reached, whether the bakery had flooded, where a boat had been \
+found afterwards. From these stories she worked out that the worst storm had been nearly three feet \
+higher than the ledger said. The wall was built to her figure, at a cost that several members of \
+the council called absurd. She also ordered a longer pole, with finer marks, and had it bolted to \
+the end of the pier, where it still stands today beside the lamp.
+"""
+
+
+class ModelUnavailable(InputError):
+    """The model cannot be had here: transformers is missing, or the hub does not serve it."""
+
+
+def capture(
+    model: str | os.PathLike[str], text: str | None = None, *, layer: int = -1, tokens: int = 256
+) -> Tensors:
+    """What one layer's attention receives, after any rotary embedding, and its gradient.
+
+    `model` is a causal or masked language model's name on the hub, or its folder. It runs in fp32
+    on the first `tokens` tokens of `text`, by default a short passage of English. dO is that of
+    the mean cross-entropy. Code that comes with a model is never run.
+    """
+    require_whole("tokens", tokens, 2)
+    if text is not None and not isinstance(text, str):
+        raise InputError(f"text must be one string; found {type(text).__name__}.")
+    if absent := host.missing(["transformers"], "models"):
+        raise ModelUnavailable(absent)
+    name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
+    with _quiet(), torch.inference_mode(False), torch.enable_grad():
+        network, tokenizer, masked = _fetch(name, layer)
+        layers = network.config.get_text_config().num_hidden_layers
+        room = getattr(network.config, "max_position_embeddings", None) or tokens
+        limit = min(tokens, room, tokenizer.model_max_length)
+        passage = _PASSAGE if text is None else text
+        ids = tokenizer(passage, return_tensors="pt", truncation=True, max_length=limit).input_ids
+        if ids.shape[1] < 2 + masked:
+            raise InputError(f"text must give a loss at least 2 tokens; found {ids.shape[1]}.")
+        labels = ids
+        if masked:
+            hidden = torch.arange(ids.shape[1]) % _MASK_EVERY == 1
+            labels = ids.masked_fill(~hidden, -100)
+            ids = ids.masked_fill(hidden, tokenizer.mask_token_id)
+        with _Tap(layer % layers) as tap:
+            loss = network(input_ids=ids, labels=labels).loss
+        if tap.calls != layers:
+            raise InputError(
+                f"{name} must call scaled_dot_product_attention once in each of its {layers} "
+                f"layers; it made {tap.calls} calls. Save the tensors yourself, and use fp8.load."
+            )
+        (grad_out,) = torch.autograd.grad(loss, tap.out)
+    call = tap.arguments
+    return Tensors(
+        *(call["query"], call["key"], call["value"], grad_out),
+        causal=_is_causal(call, name),
+        softmax_scale=call.get("scale"),
+        name=f"{Path(name).name} layer {layer % layers}",
+    )
+
+
+class _Tap(TorchFunctionMode):
+    """Keeps one call of torch's attention, and starts the backward graph at its output."""
+
+    def __init__(self, wanted: int) -> None:
+        super().__init__()
+        self.wanted, self.calls = wanted, 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            if self.calls == self.wanted:
+                self.arguments = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+                self.out = result = result.detach().requires_grad_()
+            self.calls += 1
+        return result
+
+
+def _is_causal(call: dict[str, Any], name: str) -> bool:
+    if (mask := call.get("attn_mask")) is None:
+        return bool(call.get("is_causal"))
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    biased = mask.is_floating_point() and bool((mask[~visible] > -1e4).any())
+    if not biased and visible.all():
+        return bool(call.get("is_causal"))
+    if not biased and torch.equal(visible, torch.ones_like(visible).tril()):
+        return True
+    raise InputError(
+        f"This layer of {name} has a sliding window or a position bias, and the kernel has only "
+        "full and causal attention. Try another layer, or fewer tokens than the window."
+    )
+
+
+def _fetch(name: str, layer: int) -> tuple[Any, Any, bool]:
+    """The model, its tokenizer, and whether it is a masked one. The cache is tried first."""
+    try:
+        return _open(name, layer, local_files_only=True)
+    except OSError as error:
+        if Path(name).exists():
+            raise InputError(f"{name} is not a model's folder: {one_line(error)}") from None
+    import huggingface_hub
+
+    try:
+        # One request, since offline the loaders would retry each file for a long time.
+        address = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(address, timeout=_HUB_SECONDS)
+        return _open(name, layer, local_files_only=False)
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's own errors
+        raise ModelUnavailable(
+            f"{name} is not in the Hugging Face cache and could not be downloaded "
+            f"({one_line(error, 160)}). Check the name and go online, or give a model's folder."
+        ) from None
+
+
+def _open(name: str, layer: int, local_files_only: bool) -> tuple[Any, Any, bool]:
+    import transformers
+
+    options = {"local_files_only": local_files_only, "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or not (masked or causal):
+            raise ValueError(f"it is a {config.model_type} model")
+        masked = masked and not getattr(config, "is_decoder", False)
+        layers = config.get_text_config().num_hidden_layers
+        require_whole(f"layer, for {name},", layer, -layers, layers - 1)
+        loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+        network = loader.from_pretrained(name, attn_implementation="sdpa", **options)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{name} must be a causal or masked language model that transformers runs with SDPA "
+            f"attention ({one_line(error)}). Save its tensors yourself, and use fp8.load."
+        ) from None
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except (ValueError, TypeError) as error:
+        raise OSError(f"its tokenizer is missing ({one_line(error)})") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what is made up when files are missing
+        raise OSError("its tokenizer is missing")
+    return network.float().eval().requires_grad_(False), tokenizer, masked
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """No progress bars or advice on stderr, and the user's settings back afterwards."""
+    import logging
+
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            from transformers.utils import logging as hub_logging
+
+            bars = hub_logging.is_progress_bar_enabled()
+            hub_logging.disable_progress_bar()
+            try:
+                yield
+            finally:
+                if bars:
+                    hub_logging.enable_progress_bar()
+    finally:
+        logging.disable(before)

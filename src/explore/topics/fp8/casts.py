@@ -1,0 +1,135 @@
+"""Casts to FP8 as CUDA does them: nearest even, saturating, with subnormals, -0 and NaN."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from explore.errors import InputError
+from explore.topics.fp8 import loops
+from explore.topics.fp8.formats import FORMATS, Format, format_of
+
+_FP8_DTYPES = tuple(fmt.dtype for fmt in FORMATS.values())
+
+
+def fake_quantize(
+    x: Any, fmt: str, scale: Any = 1.0, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """cast(x * scale) / scale in one pass, with x's shape, device and floating dtype.
+
+    `fmt` is "e4m3" or "e5m2", and `scale` a positive number or a tensor that broadcasts to x.
+    The arithmetic is fp32, or fp64 for fp64 input, which so rounds only once. `out` may be x.
+    """
+    form, x = format_of(fmt), as_floats("x", x)
+    wide = _widened(x)
+    factor = _factor(scale, wide)
+    limit = torch.finfo(x.dtype).max  # rounding up must not take a finite value to inf
+    if out is None:
+        return round_trip(wide, form, factor, limit).to(x.device, x.dtype)
+    if not isinstance(out, torch.Tensor) or (out.shape, out.dtype) != (x.shape, x.dtype):
+        raise InputError(f"out must be a tensor like x, {described(x)}; found {described(out)}.")
+    direct = out.is_cpu and out.is_contiguous() and out.dtype == wide.dtype
+    if direct and not _partly_overlap(wide, out):
+        round_trip(wide, form, factor, limit, out=out.detach())
+        torch.autograd.graph.increment_version(out)
+    else:
+        out.detach().copy_(round_trip(wide, form, factor, limit))
+    return out
+
+
+def quantize(x: Any, fmt: str, scale: Any = 1.0) -> torch.Tensor:
+    """cast(x * scale), as `torch.float8_e4m3fn` or `torch.float8_e5m2`."""
+    form, x = format_of(fmt), as_floats("x", x)
+    wide = _widened(x)
+    scaled = wide * _factor(scale, wide)
+    # Torch's own cast overflows to NaN or inf, so it only gets values that the format holds.
+    return round_trip(scaled, form, 1.0, out=scaled).to(form.dtype).to(x.device)
+
+
+def dequantize(x: torch.Tensor, scale: Any = 1.0) -> torch.Tensor:
+    """x / scale in fp32, where `scale` is what `quantize` was given."""
+    require_fp8("x", x)
+    wide = x.detach().cpu().float()
+    limit = torch.finfo(torch.float32).max
+    values = (wide / _factor(scale, wide)).clamp(-limit, limit)
+    return torch.where(wide.isinf(), wide, values).to(x.device)
+
+
+def round_trip(
+    x: torch.Tensor,
+    fmt: Format,
+    scale: float | torch.Tensor,
+    limit: float | None = None,
+    *,
+    out: torch.Tensor | None = None,
+    via_fp16: bool = False,
+) -> torch.Tensor:
+    """`fake_quantize` without checks, for contiguous CPU tensors of one shape and dtype."""
+    out = torch.empty(x.shape, dtype=x.dtype) if out is None else out
+    limit = limit or torch.finfo(x.dtype).max
+    loops.fake_quantize(flat(x), flat_scale(scale, x), fmt, limit, flat(out), via_fp16)
+    return out
+
+
+def flat(x: torch.Tensor) -> loops.Array:
+    return x.numpy().reshape(-1)
+
+
+def flat_scale(scale: float | torch.Tensor, x: torch.Tensor) -> Any:
+    if isinstance(scale, torch.Tensor):
+        return flat(scale.expand(x.shape).contiguous())
+    return np.float64(scale) if x.dtype == torch.float64 else np.float32(scale)
+
+
+def as_tensor(name: str, x: Any) -> torch.Tensor:
+    """A tensor, an array or plain numbers, as a tensor of real numbers outside autograd."""
+    if not isinstance(x, torch.Tensor):
+        try:
+            array = np.asarray(x)
+            if array.dtype.name.startswith(("bfloat", "float8")):  # JAX's, from ml_dtypes
+                array = array.astype(np.float32)
+            x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"{name} must hold numbers; found {described(x)}.") from None
+    if x.is_complex() or x.is_meta or x.is_quantized or x.layout != torch.strided:
+        raise InputError(f"{name} must be a dense tensor of real numbers; found {described(x)}.")
+    return torch.Tensor.detach(x).resolve_neg()
+
+
+def as_floats(name: str, x: Any) -> torch.Tensor:
+    tensor = as_tensor(name, x)
+    return tensor if tensor.is_floating_point() and tensor.element_size() > 1 else tensor.float()
+
+
+def require_fp8(name: str, x: Any) -> None:
+    if not isinstance(x, torch.Tensor) or x.dtype not in _FP8_DTYPES:
+        raise InputError(f"{name} must be an FP8 tensor, from quantize; found {described(x)}.")
+
+
+def described(x: Any) -> str:
+    if hasattr(x, "shape") and hasattr(x, "dtype"):
+        return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"
+    return type(x).__name__
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to("cpu", torch.promote_types(x.dtype, torch.float32)).contiguous()
+
+
+def _factor(scale: Any, x: torch.Tensor) -> float | torch.Tensor:
+    factor = as_tensor("scale", scale).to("cpu", x.dtype)
+    if (bad := factor[~(factor.isfinite() & (factor > 0))]).numel():
+        precision = f"fp{8 * x.element_size()}"
+        raise InputError(f"scale must be positive and finite in {precision}; found {bad[0]:g}.")
+    if factor.numel() == 1:
+        return float(factor)
+    try:
+        return factor.expand(x.shape)
+    except RuntimeError:
+        raise InputError(
+            f"scale must broadcast to x, {list(x.shape)}; found {list(factor.shape)}."
+        ) from None
+
+
+def _partly_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return 0 < abs(a.data_ptr() - b.data_ptr()) < a.nbytes

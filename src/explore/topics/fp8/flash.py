@@ -1,0 +1,125 @@
+"""Tiled attention, forward and backward, with a hook wherever the real kernel casts.
+
+The largest intermediate is one tile of keys against all queries, so memory is linear in length.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from explore.topics.fp8.tensors import Tensors
+
+FORWARD_TILE = 64  # the real kernel's: it decides which running max each expP is cast under
+BACKWARD_TILE = 128  # a multiple of every stock block, and otherwise without effect
+_TILE_VALUES = 1 << 18  # heads are taken together while their tile stays in the cache
+
+
+class Hooks:
+    """The kernel with no casts. A subclass rounds, measures or records."""
+
+    def cast(self, name: str, x: Tensor, along: int = -1) -> Tensor:
+        """x as the next step reads it. `along` is the axis that the next product sums over."""
+        self.watch(name, x)
+        return x
+
+    def cast_both_ways(self, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x for a product over its last axis, and for one over the axis before."""
+        rounded = self.cast(name, x)
+        return rounded, rounded
+
+    def watch(self, name: str, x: Tensor) -> None:
+        """A tensor that stays in the accumulator. Masked entries are zero."""
+
+    def softmax_sums(self, row_sum: Tensor) -> None:
+        """Each row's denominator. Its reciprocal is the row's largest probability."""
+
+    def product(self, names: tuple[str, str], a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+
+def run(inputs: Tensors, hooks: Hooks, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """O, and with a grad_out also dQ, dK and dV. Padding comes back as zeros."""
+    _, heads, _, _ = inputs.q.shape
+    kv_heads = inputs.k.shape[1]
+    shapes = {"O": inputs.q.shape}
+    if inputs.grad_out is not None:
+        shapes |= {"dQ": inputs.q.shape, "dK": inputs.k.shape, "dV": inputs.v.shape}
+    outputs = {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
+
+    def part(x: Tensor, sequence: int, first: int, count: int, length: int) -> Tensor:
+        # [kv heads, query heads of each, length, d], so that grouped keys broadcast.
+        return x[sequence].unflatten(0, (kv_heads, -1))[first : first + count, :, :length]
+
+    with torch.autocast("cpu", enabled=False):
+        for sequence, length in enumerate(inputs.lengths):
+            if not length:
+                continue
+            count = max(1, _TILE_VALUES // (heads // kv_heads * length * BACKWARD_TILE))
+            for first in range(0, kv_heads, count):
+                where = (sequence, first, count, length)
+                parts = [part(x, *where).to(dtype) for x in inputs.named().values()]
+                results = _heads(hooks, inputs.logit_scale, inputs.causal, *parts)
+                for output, result in zip(outputs.values(), results, strict=True):
+                    part(output, *where).copy_(result)
+    return outputs
+
+
+def _heads(
+    hooks: Hooks, a: float, causal: bool, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None = None
+) -> list[Tensor]:
+    if do is None:
+        q, k, v = hooks.cast("QKV", q), hooks.cast("QKV", k), hooks.cast("QKV", v, along=-2)
+        return [_forward(hooks, a, causal, q, k, v)[0]]
+    # A block scale has to be constant along the sum, so each operand is needed in two versions.
+    (q, q_t), (k, k_t), (v, v_t) = (hooks.cast_both_ways("QKV", x) for x in (q, k, v))
+    out, row_max, row_sum = _forward(hooks, a, causal, q, k, v_t)
+    do, do_t = hooks.cast_both_ways("dO", do)
+    row_term = (do * out).sum(-1, keepdim=True)
+    dq, dk, dv = (torch.zeros(x.shape, dtype=x.dtype) for x in (q, k, v))
+    for rows, keys in _tiles(q, BACKWARD_TILE, causal):
+        p = hooks.product(("QKV", "QKV"), q[rows], k[keys].mT).mul_(a)
+        s = _mask(p, causal, -math.inf).sub_(row_max[rows]).exp_().div_(row_sum[rows])
+        s8 = hooks.cast("S", s, along=-2)
+        dv[keys] = hooks.product(("S", "dO"), s8.mT, do_t[rows]).sum(1, keepdim=True)
+        ds = _mask(hooks.product(("dO", "QKV"), do[rows], v[keys].mT), causal, 0.0)
+        hooks.watch("dS", ds)
+        dp, dp_t = hooks.cast_both_ways("dP", ds.sub_(row_term[rows]).mul_(s).mul_(a))
+        dq[rows].add_(hooks.product(("dP", "QKV"), dp, k_t[keys]))
+        dk[keys] = hooks.product(("dP", "QKV"), dp_t.mT, q_t[rows]).sum(1, keepdim=True)
+    return [out, *(hooks.cast("dQKV", x) for x in (dq, dk, dv))]
+
+
+def _forward(
+    hooks: Hooks, a: float, causal: bool, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    out = torch.zeros(q.shape, dtype=q.dtype)
+    row_sum = torch.zeros(*q.shape[:-1], 1, dtype=q.dtype)
+    row_max = torch.full_like(row_sum, -math.inf)
+    for rows, keys in _tiles(q, FORWARD_TILE, causal):
+        p = hooks.product(("QKV", "QKV"), q[rows], k[keys].mT).mul_(a)
+        hooks.watch("P", _mask(p, causal, 0.0))
+        new_max = torch.maximum(row_max[rows], _mask(p, causal, -math.inf).amax(-1, keepdim=True))
+        shrink = (row_max[rows] - new_max).exp_()
+        exp_p = p.sub_(new_max).exp_()
+        row_max[rows] = new_max
+        row_sum[rows].mul_(shrink).add_(exp_p.sum(-1, keepdim=True))  # before the cast
+        weighted = hooks.product(("expP", "QKV"), hooks.cast("expP", exp_p), v[keys])
+        out[rows].mul_(shrink).add_(weighted)
+    hooks.softmax_sums(row_sum)
+    return hooks.cast("O", out.div_(row_sum)), row_max, row_sum
+
+
+def _tiles(q: Tensor, size: int, causal: bool) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """The index of each tile's queries, and of its keys. No causal query precedes its tile."""
+    heads = (slice(None), slice(None))
+    for start in range(0, q.shape[-2], size):
+        yield (*heads, slice(start if causal else 0, None)), (*heads, slice(start, start + size))
+
+
+def _mask(tile: Tensor, causal: bool, fill: float) -> Tensor:
+    if causal:
+        size = tile.shape[-1]
+        tile[..., :size, :].masked_fill_(torch.ones(size, size, dtype=torch.bool).triu_(1), fill)
+    return tile

@@ -1,0 +1,108 @@
+"""FlashAttention-3's Table 3 (arXiv 2407.08608), simulated: errors on data with outliers."""
+
+from collections.abc import Callable
+
+import torch
+
+from explore.results import Metric, Result, Results
+from explore.topics.fp8 import flash
+from explore.topics.fp8.casts import fake_quantize
+from explore.topics.fp8.exact import Exact, solve
+from explore.topics.fp8.formats import recipe_of
+from explore.topics.fp8.outcome import BACKEND
+from explore.topics.fp8.scaling import Scaling, require_whole, scale_for
+from explore.topics.fp8.simulation import Caster
+from explore.topics.fp8.tensors import Tensors
+
+PAPER = {
+    "fp16 baseline": 3.2e-4,
+    "fp16 flash": 1.9e-4,
+    "FP8 baseline": 2.4e-2,
+    "FA3 FP8": 9.1e-3,
+    "no block scales": 9.3e-3,
+    "no incoherent": 2.4e-2,
+}
+# The paper gives no shape for this table. This one comes closest to its figures.
+SEQ, HEAD_DIM = 8192, 128
+TOLERANCE = 0.25
+_BLOCK = (128, 128)
+_FP8_SCALINGS = {
+    "FA3 FP8": Scaling("exact", _BLOCK, hadamard=True),
+    "no block scales": Scaling("exact", hadamard=True),
+    "no incoherent": Scaling("exact", _BLOCK),
+}
+_ROWS = 256
+
+
+def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
+    """The RMSE of O against fp64 for each of the table's six methods, with the paper's beside it.
+
+    Values are N(0, 1), and one in a thousand has N(0, 100) added. A few outliers carry most of
+    the error, so `heads` are averaged. At 8192 tokens a method passes within 25% of the paper;
+    at any other length it is only `measured`.
+    """
+    require_whole("seq", seq, 1)
+    require_whole("heads", heads, 1)
+    rng = torch.Generator().manual_seed(seed)
+    squares = dict.fromkeys(PAPER, 0.0)
+    for _ in range(heads):
+        shape = (3, 1, 1, seq, HEAD_DIM)
+        outliers = (
+            10 * torch.randn(shape, generator=rng) * (torch.rand(shape, generator=rng) < 1e-3)
+        )
+        q, k, v = torch.randn(shape, generator=rng) + outliers
+        inputs = Tensors(q, k, v)
+        exact = solve(inputs)
+        for method, out in _methods(inputs, exact).items():
+            squares[method] += float((out - exact.outputs["O"]).square().mean()) / heads
+    case = {"seq": seq, "heads": heads}
+    return Results(_judged(case, method, square**0.5) for method, square in squares.items())
+
+
+def _judged(case: dict[str, int], method: str, rmse: float) -> Result:
+    ratio = rmse / PAPER[method]
+    close = abs(ratio - 1) <= TOLERANCE
+    return Result(
+        "fp8/flash3_table",
+        {**case, "method": method},
+        BACKEND,
+        "simulated",
+        "measured" if case["seq"] != SEQ else "pass" if close else "wrong",
+        {"rmse": Metric(rmse, better="lower"), "paper": Metric(PAPER[method])},
+        f"{ratio:.2f} times the paper's figure",
+    )
+
+
+def _methods(inputs: Tensors, exact: Exact) -> dict[str, torch.Tensor]:
+    recipe = recipe_of("default") | {"O": None}  # FlashAttention-3 writes O in 16 bits
+    return {
+        "fp16 baseline": _unfused(inputs, _half),
+        "fp16 flash": flash.run(inputs, _Half())["O"],
+        "FP8 baseline": _unfused(inputs, _per_tensor),
+        **{
+            method: _half(Caster(inputs, exact, recipe, scaling).run()["O"])
+            for method, scaling in _FP8_SCALINGS.items()
+        },
+    }
+
+
+def _half(x: torch.Tensor) -> torch.Tensor:
+    return x.half().float()
+
+
+def _per_tensor(x: torch.Tensor) -> torch.Tensor:
+    return fake_quantize(x, "e4m3", scale_for(x, "e4m3", "exact"))
+
+
+class _Half(flash.Hooks):
+    def cast(self, name: str, x: torch.Tensor, along: int = -1) -> torch.Tensor:
+        return _half(x)
+
+
+def _unfused(inputs: Tensors, cast: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Separate kernels, which pass the logits and the softmax through memory in fp16."""
+    q, k, v = map(cast, (inputs.q, inputs.k, inputs.v))
+    softmaxes = (
+        _half(_half(rows @ k.mT * inputs.logit_scale).softmax(-1)) for rows in q.split(_ROWS, -2)
+    )
+    return _half(torch.cat([s @ v for s in softmaxes], -2))

@@ -1,0 +1,89 @@
+"""The two FP8 formats, and the recipes that give one to each tensor of attention."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from explore.errors import InputError, nearest
+
+T = TypeVar("T")
+Recipe = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Format:
+    mantissa_bits: int
+    min_normal: float
+    max: float
+    dtype: torch.dtype
+
+    @property
+    def smallest(self) -> float:
+        """The smallest subnormal. Half of it, or less, is flushed to zero."""
+        return self.min_normal / 2.0**self.mantissa_bits
+
+    @property
+    def max_exponent(self) -> int:
+        return math.floor(math.log2(self.max))
+
+
+FORMATS = {
+    "e4m3": Format(3, 2.0**-6, 448.0, torch.float8_e4m3fn),
+    "e5m2": Format(2, 2.0**-14, 57344.0, torch.float8_e5m2),
+}
+FP16 = Format(10, 2.0**-14, 65504.0, torch.float16)
+
+# The harness's names: P is the logits and S the probabilities, the reverse of FlashAttention's.
+FORWARD = ("QKV", "P", "expP", "S", "D", "O")
+BACKWARD = ("dO", "dD", "dS", "dP", "dQKV")
+TENSORS = FORWARD + BACKWARD
+# Of the other four, P and dS stay in fp32 accumulators, and D and dD belong to dropout.
+REAL_CASTS = ("QKV", "expP", "O", "S", "dO", "dP", "dQKV")
+
+RECIPES: dict[str, dict[str, str | None]] = {
+    "default": {name: "e5m2" if name == "dP" else "e4m3" for name in TENSORS},
+    "all_e5m2": {name: "e5m2" if name in BACKWARD else "e4m3" for name in TENSORS},
+    "all_e4m3": dict.fromkeys(TENSORS, "e4m3"),  # not the harness's: block recipes use it
+}
+
+
+def look_up(kind: str, name: object, table: Mapping[str, T]) -> T:
+    """The entry called `name`, in any letter case."""
+    for known, entry in table.items():
+        if isinstance(name, str) and known.casefold() == name.casefold():
+            return entry
+    hint = nearest(str(name), table)
+    raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(table)}.")
+
+
+def format_of(fmt: str) -> Format:
+    return look_up("format", fmt, FORMATS)
+
+
+def recipe_of(recipe: str | Recipe | None) -> dict[str, str | None]:
+    """A checked copy, with a format or None (not cast) for each of the 11 tensors."""
+    if recipe is None:
+        return dict.fromkeys(TENSORS)
+    given = recipe if isinstance(recipe, Mapping) else look_up("recipe", recipe, RECIPES)
+    require_tensor_names("recipe", given)
+    if absent := [name for name in TENSORS if name not in given]:
+        raise InputError(
+            f"The recipe lacks {', '.join(absent)}. Give each tensor a format or None, or start "
+            "from a copy: RECIPES['default'] | {'dP': 'e4m3'}."
+        )
+    for name, fmt in given.items():
+        if fmt is not None:
+            look_up(f"format for {name}:", fmt, FORMATS)
+    return {name: fmt.lower() if (fmt := given[name]) else None for name in TENSORS}
+
+
+def require_tensor_names(where: str, given: Mapping[str, object]) -> None:
+    for name in given:
+        if name not in TENSORS:
+            hint = nearest(str(name), TENSORS)
+            raise InputError(
+                f"Unknown tensor {name!r} in {where}.{hint} Known: {', '.join(TENSORS)}."
+            )

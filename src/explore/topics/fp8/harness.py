@@ -1,0 +1,141 @@
+"""The fused-attention test harness: its masks, data, packing, products and pass mark."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from explore.errors import InputError
+from explore.topics.fp8.casts import as_floats, as_tensor, described, require_fp8
+from explore.topics.fp8.formats import look_up
+from explore.topics.fp8.scaling import require_whole
+from explore.topics.fp8.tensors import Tensors, lengths_of, whole_numbers
+
+_LISTED = 10
+_RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
+
+MASKS: dict[str, Callable[[int, int, torch.Generator], torch.Tensor]] = {
+    "FULL": lambda b, s, rng: torch.full((b,), s),
+    "RANDOM": lambda b, s, rng: torch.randint(1, max(s, 2), (b,), generator=rng),
+    "LINEAR": lambda b, s, rng: 1 + torch.arange(b) * (s - 1) // max(b - 1, 1),
+}
+DATA: dict[str, Callable[[Sequence[int], torch.Generator], torch.Tensor]] = {
+    "NORMAL": lambda shape, rng: torch.randn(shape, generator=rng),
+    "SMALLINT": lambda shape, rng: torch.randint(-2, 3, shape, generator=rng),
+    "ONES": lambda shape, rng: torch.ones(shape),
+}
+
+
+def generate(
+    data: str = "NORMAL",
+    mask: str = "FULL",
+    *,
+    batch: int = 2,
+    heads: int = 2,
+    seq: int = 512,
+    head_dim: int = 64,
+    causal: bool = False,
+    seed: int = 0,
+) -> Tensors:
+    """Q, K, V and dO from one of `DATA`, with lengths from one of `MASKS`."""
+    draw, lengths = look_up("data", data, DATA), look_up("mask", mask, MASKS)
+    sizes = {"batch": batch, "heads": heads, "seq": seq, "head_dim": head_dim}
+    for name, size in sizes.items():
+        require_whole(name, size, 1)
+    rng = torch.Generator().manual_seed(seed)
+    q, k, v, grad_out = draw((4, *sizes.values()), rng)
+    seqlens = lengths(batch, seq, rng)
+    return Tensors(q, k, v, grad_out, causal=causal, seqlens=seqlens, name=f"{data.upper()} data")
+
+
+def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
+    """Bool `[b, 1, s, s]`, true where both query and key are real. s defaults to the longest."""
+    seq = max(whole_numbers("seqlens", seqlens), default=0) if seq is None else seq
+    real = torch.arange(seq) < torch.tensor(lengths_of(seqlens, seq))[:, None]
+    mask = real[:, None, :, None] & real[:, None, None, :]
+    return mask.to(seqlens.device) if isinstance(seqlens, torch.Tensor) else mask
+
+
+def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
+    """`[total, ...]` to zero-filled `[b, s, ...]`. s defaults to the longest sequence."""
+    x, lengths = x if isinstance(x, torch.Tensor) else as_tensor("x", x), _steps(cu_seqlens)
+    longest = max(lengths)
+    require_whole("seq", longest if seq is None else seq, longest)
+    if x.shape[:1] != (sum(lengths),):
+        raise InputError(f"x must be [{sum(lengths)}, ...] by cu_seqlens; found {list(x.shape)}.")
+    padded: torch.Tensor = x.new_zeros(len(lengths), seq or longest, *x.shape[1:])
+    for i, piece in enumerate(x.split(lengths)):
+        padded[i, : len(piece)] = piece
+    return padded
+
+
+def unpad(x: Any, cu_seqlens: Any) -> torch.Tensor:
+    """`[b, s, ...]` to `[total, ...]`."""
+    x, lengths = x if isinstance(x, torch.Tensor) else as_tensor("x", x), _steps(cu_seqlens)
+    if x.ndim < 2 or len(x) != len(lengths) or x.shape[1] < max(lengths):
+        expected = f"[{len(lengths)}, {max(lengths)} or more, ...]"
+        raise InputError(f"x must be {expected} by cu_seqlens; found {list(x.shape)}.")
+    return torch.cat([x[i, :length] for i, length in enumerate(lengths)])
+
+
+def _steps(cu_seqlens: Any) -> list[int]:
+    ends = whole_numbers("cu_seqlens", cu_seqlens)
+    lengths = [end - start for start, end in itertools.pairwise(ends)]
+    if not lengths or ends[0] != 0 or min(lengths) < 0:
+        raise InputError(
+            f"cu_seqlens must start at 0 and never fall, as [0, 3, 5] does for lengths 3 and 2; "
+            f"found {ends[:_LISTED]}."
+        )
+    return lengths
+
+
+def matmul_nt(a: torch.Tensor, b: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
+    """alpha A Bᵀ in fp32, for FP8 `[m, k]` and `[n, k]`, each of its own format."""
+    return _product(a, b, alpha, ndim=2, expected="[m, k] and [n, k]")
+
+
+def bmm_nt(a: torch.Tensor, b: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
+    """`matmul_nt` for `[..., m, k]` and `[..., n, k]`, with the same batch axes."""
+    ndim = max(3, getattr(a, "ndim", 0))
+    return _product(a, b, alpha, ndim=ndim, expected="[batch, m, k] and [batch, n, k]")
+
+
+def _product(
+    a: torch.Tensor, b: torch.Tensor, alpha: float, ndim: int, expected: str
+) -> torch.Tensor:
+    require_fp8("a", a)
+    require_fp8("b", b)
+    if not a.ndim == b.ndim == ndim or (a.shape[:-2], a.shape[-1]) != (b.shape[:-2], b.shape[-1]):
+        raise InputError(f"a and b must be {expected}; found {list(a.shape)} and {list(b.shape)}.")
+    with torch.autocast(a.device.type, enabled=False):
+        return alpha * (a.float() @ b.float().mT)
+
+
+def check_results(
+    out: Any, ref: Any, epsilon: float = 0.075, verbose: bool = False, with_colors: bool = False
+) -> bool:
+    """The harness's pass mark, blind spots included. Prefer `explore.compare`.
+
+    The error is |a - b| where |a| + |b| <= epsilon, and |a - b| / (|a| + |b|) elsewhere. A NaN in
+    either tensor fails, and so does an error over epsilon. `verbose` prints the first failures.
+    """
+    a, b = (as_floats(name, x).to("cpu", torch.float32) for name, x in (("out", out), ("ref", ref)))
+    if a.shape != b.shape:
+        raise InputError(f"out must have the shape of ref, {list(b.shape)}; found {described(a)}.")
+    if not epsilon >= 0:
+        raise InputError(f"epsilon must be zero or more; found {epsilon!r}.")
+    size, gap = a.abs() + b.abs(), (a - b).abs()
+    error = torch.where(size <= epsilon, gap, gap / size)
+    # An infinity makes the error inf / inf, which is not over epsilon: that is a blind spot.
+    failing = a.isnan() | b.isnan() | (error > epsilon)
+    count = int(failing.sum())
+    if verbose:
+        for place in failing.nonzero()[:_LISTED].tolist():
+            at = tuple(place)
+            print(f"{place}: out {a[at]:.6g}, ref {b[at]:.6g}, error {error[at]:.3g}")
+        verdict = "FAILED" if count else "PASSED"
+        if with_colors:
+            verdict = f"{_RED if count else _GREEN}{verdict}{_PLAIN}"
+        print(f"{verdict}: {count:,} of {a.numel():,} values fail at epsilon {epsilon:g}")
+    return not count

@@ -1,0 +1,156 @@
+"""The compiled loops behind every cast. They take flat fp32 or fp64 arrays."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic, overload
+from numpy.typing import NDArray
+
+from explore.topics.fp8.formats import FP16, Format
+
+F = TypeVar("F", bound=Callable[..., Any])
+Array = NDArray[Any]
+BINADES = 256  # fp32's exponent field: bin i counts magnitudes from 2^(i - 127) up to twice that
+_WORTH_THREADS = 1 << 21
+
+
+def _compiled(**options: Any) -> Callable[[F], F]:
+    def decorate(fn: F) -> F:
+        jit = functools.partial(numba.njit, nogil=True, error_model="numpy", **options)
+        try:
+            return cast(F, jit(cache=True)(fn))
+        except RuntimeError:  # neither the package's folder nor the user's cache is writable
+            return cast(F, jit()(fn))
+
+    return decorate
+
+
+def _exponent_mask(_: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(x.bitwidth)
+        mask = ir.Constant(word, 0xFF << 23 if x.bitwidth == 32 else 0x7FF << 52)
+        bits = builder.and_(builder.bitcast(arguments[0], word), mask)
+        return builder.bitcast(bits, arguments[0].type)
+
+    return x(x), emit
+
+
+_binade = intrinsic(_exponent_mask)  # the power of two at or below |x|
+
+
+def _at(scale: Any, i: int) -> Any:
+    """One scale for all values, or one for each. Compiled code picks by type, at no cost."""
+    return scale[i] if np.ndim(scale) else scale
+
+
+def _at_by_type(scale: Any, i: Any) -> Any:
+    def each(scale: Any, i: Any) -> Any:
+        return scale[i]
+
+    def one(scale: Any, i: Any) -> Any:
+        return scale
+
+    return each if isinstance(scale, numba.types.Array) else one
+
+
+overload(_at)(_at_by_type)
+
+
+@_compiled()
+def _round(x: Any, grid: Any) -> Any:
+    largest, min_normal, shift = grid
+    size = abs(x)
+    size = largest if size > largest else size  # false for NaN, which so stays NaN
+    binade = _binade(size)
+    # The last bit of `lift` is worth one step of the format, so the sum rounds to nearest even.
+    lift = (binade if binade > min_normal else min_normal) * shift
+    return np.copysign((size + lift) - lift, x)
+
+
+@_compiled()
+def _descale(x: Any, scale: Any, limit: Any) -> Any:
+    y = x / scale
+    return np.copysign(limit, y) if abs(y) > limit else y
+
+
+@_compiled()
+def _cast(x: Array, scale: Any, grid: Any, limit: Any, out: Array) -> None:
+    for i in range(x.size):
+        q = _at(scale, i)
+        out[i] = _descale(_round(x[i] * q, grid), q, limit)
+
+
+@_compiled(parallel=True)
+def _cast_in_threads(x: Array, scale: Any, grid: Any, limit: Any, out: Array) -> None:
+    for i in numba.prange(x.size):
+        q = _at(scale, i)
+        out[i] = _descale(_round(x[i] * q, grid), q, limit)
+
+
+@_compiled()
+def _cast_twice(x: Array, scale: Any, first: Any, grid: Any, limit: Any, out: Array) -> None:
+    for i in range(x.size):
+        q = _at(scale, i)
+        out[i] = _descale(_round(_round(x[i] * q, first), grid), q, limit)
+
+
+@functools.cache
+def _grid(fmt: Format, dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    shift = 2.0 ** (np.finfo(dtype).nmant - fmt.mantissa_bits)
+    return tuple(map(dtype.type, (fmt.max, fmt.min_normal, shift)))
+
+
+@functools.cache
+def _start_threads() -> None:
+    # On TBB, numba's threads fight torch's. On OpenMP they are the same threads.
+    if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
+        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    torch.set_num_threads(threads)  # starting the pool has overwritten OpenMP's count
+
+
+def fake_quantize(
+    x: Array, scale: Any, fmt: Format, limit: float, out: Array, via_fp16: bool = False
+) -> None:
+    """out = cast(x * scale) / scale, kept within ±limit. `scale` has x's dtype."""
+    rest = (_grid(fmt, x.dtype), x.dtype.type(limit), out)
+    if via_fp16:
+        _cast_twice(x, scale, _grid(FP16, x.dtype), *rest)
+    elif x.size < _WORTH_THREADS or torch.get_num_threads() == 1:
+        _cast(x, scale, *rest)
+    else:
+        _start_threads()
+        before = numba.get_num_threads()
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        try:
+            _cast_in_threads(x, scale, *rest)
+        finally:
+            numba.set_num_threads(before)
+
+
+@_compiled(fastmath={"reassoc"})
+def damage(x: Array, y: Array, scale: Any, largest: float, binades: Array) -> tuple[float, ...]:
+    """What casting fp32 `x` to `y` did: (non-zero, saturated, flushed, Σ error², Σ x²).
+
+    The scaled magnitudes of the non-zero values are also counted into `binades`.
+    """
+    nonzero = saturated = flushed = 0
+    error = energy = 0.0
+    over = np.float32(largest * (1 + 2.0**-22))  # amax × (max / amax) can land a bit above max
+    for i in range(x.size):
+        nonzero += x[i] != 0
+        saturated += abs(x[i] * _at(scale, i)) > over
+        flushed += (x[i] != 0) & (y[i] == 0)
+        error += (np.float64(y[i]) - np.float64(x[i])) ** 2
+        energy += np.float64(x[i]) ** 2
+    for i in range(x.size):
+        binades[(np.float32(x[i] * _at(scale, i)).view(np.uint32) >> 23) & 0xFF] += 1
+    binades[0] -= x.size - nonzero
+    return float(nonzero), float(saturated), float(flushed), error, energy

@@ -1,0 +1,178 @@
+"""Which recipe loses least on these tensors, and which of its casts costs most."""
+
+import copy
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from explore.errors import InputError
+from explore.measure.progress import progress
+from explore.results import Result, Results
+from explore.topics.fp8.exact import solve
+from explore.topics.fp8.formats import REAL_CASTS, RECIPES, Recipe, recipe_of
+from explore.topics.fp8.loading import from_entries, load
+from explore.topics.fp8.outcome import html_table, measured, text_table
+from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
+from explore.topics.fp8.simulation import Caster
+from explore.topics.fp8.tensors import Tensors, gather
+
+_FORWARD_CASTS = ("QKV", "expP", "O")
+_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Ranking:
+    """`ranked` has every recipe under every scaling, best first by its `error` metric.
+
+    `left_out` has the best one again with each cast turned off in turn, costliest first.
+    """
+
+    ranked: Results
+    left_out: Results
+
+    @property
+    def best(self) -> Result:
+        return self.ranked[0]
+
+    @property
+    def costs(self) -> dict[str, float]:
+        """How much the error falls without each cast. Errors that cancel can make it negative."""
+        return {str(r.case["without"]): _error(self.best) - _error(r) for r in self.left_out}
+
+    @property
+    def costliest(self) -> str | None:
+        """None where no cast costs anything."""
+        return next((name for name, cost in self.costs.items() if cost > 0), None)
+
+    @property
+    def summary(self) -> str:
+        case, outputs = self.best.case, ", ".join(list(self.best.metrics)[1:])
+        what = "error of O (no dO was given)" if outputs == "O" else f"mean error of {outputs}"
+        text = (
+            f"On {case['tensors']}, in simulation, {case['recipe']} with {case['scaling']} "
+            f"scaling loses least of {len(self.ranked)}: the {what} is {_error(self.best):.3g}."
+        )
+        if not self.costliest:
+            return f"{text} No single cast adds to it."
+        without = _error(self.left_out[0])
+        return f"{text} Its costliest cast is {self.costliest}: without it, {without:.3g}."
+
+    def _tables(self, limit: int | None = None) -> tuple[list[list[str]], list[list[str]]]:
+        def table(results: Iterable[Result], keys: list[str]) -> list[list[str]]:
+            return [[*keys, *self.best.metrics]] + [
+                [
+                    *(str(r.case[key]) for key in keys),
+                    *(f"{m.value:.4f}" for m in r.metrics.values()),
+                ]
+                for r in results
+            ]
+
+        return table(self.ranked[:limit], ["recipe", "scaling"]), table(self.left_out, ["without"])
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.summary, *map(text_table, self._tables())])
+
+    def _repr_html_(self) -> str:
+        top, left_out = map(html_table, self._tables(_SHOWN))
+        whole = html_table(self._tables()[0])
+        return (
+            f"<p>{escape(self.summary)}</p>{top}"
+            f"<details><summary>All {len(self.ranked)}, best first</summary>{whole}</details>"
+            f"<details><summary>The best, without each cast</summary>{left_out}</details>"
+        )
+
+
+def rank(
+    q: Any,
+    k: Any = None,
+    v: Any = None,
+    grad_out: Any = None,
+    *,
+    causal: bool | None = None,
+    seqlens: Any = None,
+    softmax_scale: float | None = None,
+    recipes: Any = None,
+    scalings: Any = None,
+    name: str | None = None,
+) -> Ranking:
+    """Rank recipes and scalings by the mean relative L2 error of O, dQ, dK and dV.
+
+    Pass q, k, v and grad_out `[b, h, s, d]`; or alone a `Tensors`, a dict of tensors, or a file.
+    `recipes` and `scalings` are each a name, a list of names, or a dict of labels to your own.
+    """
+    if isinstance(q, str | os.PathLike):
+        q = load(q)
+    elif isinstance(q, Mapping):
+        q = from_entries(q, "tensors")
+    options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale, "name": name}
+    inputs = gather(q, k, v, grad_out, **options)
+    formats = {label: recipe_of(r) for label, r in _labelled("recipes", recipes, RECIPES).items()}
+    rules = {label: _settled(s) for label, s in _labelled("scalings", scalings, SCALINGS).items()}
+    _require_finite(inputs)
+    casts = _FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS
+    exact = solve(inputs)
+    known: dict[tuple[Any, ...], dict[str, float]] = {}
+
+    def errors(recipe: Recipe, scaling: str) -> dict[str, float]:
+        key = (scaling, *(recipe[cast] for cast in casts))
+        if key not in known:  # a copy, since a Delayed must not take these runs for steps
+            caster = Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]))
+            known[key] = exact.errors(caster.run())
+        return known[key]
+
+    with progress("fp8/rank", len(formats) * len(rules) + len(casts)) as step:
+        ranked = []
+        for recipe, scaling in itertools.product(formats, rules):
+            case = {"tensors": inputs.name, "recipe": recipe, "scaling": scaling}
+            ranked.append(measured("fp8/rank", case, errors(formats[recipe], scaling)))
+            step()
+        ranked.sort(key=_order)
+        best = ranked[0].case
+        winner, left_out = formats[str(best["recipe"])], []
+        for cast in casts:
+            if winner[cast]:
+                without = errors(winner | {cast: None}, str(best["scaling"]))
+                left_out.append(measured("fp8/leave_one_out", best | {"without": cast}, without))
+            step()
+    return Ranking(Results(ranked), Results(sorted(left_out, key=_order)))
+
+
+def _error(result: Result) -> float:
+    return result.metrics["error"].value
+
+
+def _order(result: Result) -> tuple[bool, float]:
+    return math.isnan(_error(result)), _error(result)
+
+
+def _labelled(kind: str, given: Any, stock: Mapping[str, Any]) -> Mapping[str, Any]:
+    if given is None:
+        return stock
+    if isinstance(given, Mapping) and "QKV" in given:  # one recipe, not a dict of them
+        return {"yours": given}
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    if not isinstance(given, Mapping):
+        given = {f"yours {i}" if isinstance(x, Mapping) else x: x for i, x in enumerate(given, 1)}
+    if not given:
+        raise InputError(f"{kind} is empty. Name some of {', '.join(stock)}, or leave it out.")
+    return {str(label): entry for label, entry in given.items()}
+
+
+def _settled(scaling: str | Scaling | Delayed) -> Scaling | Delayed:
+    if isinstance(scaling, Delayed):
+        return scaling if scaling.amaxes else scaling.steady
+    return scaling_of(scaling)
+
+
+def _require_finite(inputs: Tensors) -> None:
+    for name, x in inputs.named().items():
+        if count := sum(int((~part.isfinite()).sum()) for part in inputs.unpadded(x)):
+            raise InputError(
+                f"{name} has {count:,} values that are NaN or infinite in fp32, so no recipe has "
+                "an error to rank. If they are padding, give seqlens."
+            )

@@ -1,0 +1,213 @@
+"""From an amax to a scale: the rules, the blocks that they apply to, and delayed scaling."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from explore.errors import InputError
+from explore.topics.fp8.casts import as_floats
+from explore.topics.fp8.formats import Format, format_of, look_up
+
+Floats = NDArray[np.float32]
+Block = tuple[int | None, int | None]
+_FP32 = np.finfo(np.float32)
+_E8M0_LIMIT = 127  # an MX scale is a bare exponent, from -127 to 127
+_MAX_MARGIN = 32
+
+
+def _log2(x: Floats) -> Floats:
+    # Rounded to fp32, as the harness's is. Through fp64, so that every machine agrees.
+    return np.log2(x.astype(np.float64)).astype(np.float32)
+
+
+def _quotient(amax: Floats, fmt: Format) -> Floats:
+    return np.divide(np.float32(fmt.max), amax)
+
+
+def _two_to(exponent: NDArray[Any]) -> Floats:
+    return np.exp2(exponent.astype(np.float64)).astype(np.float32)
+
+
+def _exact(amax: Floats, fmt: Format) -> Floats:
+    return np.where(amax > 0, np.minimum(_quotient(amax, fmt), _FP32.max), np.float32("nan"))
+
+
+def _torchao(amax: Floats, fmt: Format) -> Floats:
+    return (fmt.max / np.maximum(amax.astype(np.float64), 1e-12)).astype(np.float32)
+
+
+def _e8m0(exponent: NDArray[Any], x: Floats) -> Floats:
+    return _two_to(-np.where(x > 0, exponent, -_E8M0_LIMIT).clip(-_E8M0_LIMIT, _E8M0_LIMIT))
+
+
+def _mx_floor(amax: Floats, fmt: Format) -> Floats:
+    return _e8m0(np.frexp(amax)[1] - 1 - fmt.max_exponent, amax)
+
+
+def _mx_ceil(amax: Floats, fmt: Format) -> Floats:
+    divisor = amax / np.float32(fmt.max)
+    fraction, exponent = np.frexp(divisor)
+    return _e8m0(exponent - (fraction == 0.5), divisor)
+
+
+RULES: dict[str, Callable[[Floats, Format], Floats]] = {
+    "trunc": lambda amax, fmt: _two_to(np.trunc(_log2(_quotient(amax, fmt)))),
+    "floor": lambda amax, fmt: _two_to(np.floor(_log2(_quotient(amax, fmt)))),
+    "exact": _exact,
+    "torchao": _torchao,
+    "torchao_floor": lambda amax, fmt: _two_to(np.floor(_log2(_torchao(amax, fmt)))),
+    "mx_floor": _mx_floor,
+    "mx_ceil": _mx_ceil,
+}
+
+
+def require_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= value <= most:
+        span = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be a whole number {span}; found {value!r}.")
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How scales are chosen from the data in hand.
+
+    `block` is (rows, columns) of the last two axes, where None is the whole axis; without a block
+    the tensor has one scale. The scale is divided by 2^`margin`. With `hadamard`, attention
+    rotates Q and K before it casts them.
+    """
+
+    rule: str = "trunc"
+    block: Block | None = None
+    margin: int = 0
+    hadamard: bool = False
+
+    def __post_init__(self) -> None:
+        look_up("rule", self.rule, RULES)
+        object.__setattr__(self, "rule", self.rule.lower())
+        require_whole("margin", self.margin, 0, _MAX_MARGIN)
+        if self.block is not None:
+            if not isinstance(self.block, tuple | list) or len(self.block) != 2:
+                raise InputError(f"block is (rows, columns), as in (1, 128); found {self.block!r}.")
+            for side in self.block:
+                require_whole("Each side of block", 1 if side is None else side, 1)
+            object.__setattr__(self, "block", tuple(self.block))
+
+
+SCALINGS = {
+    "trunc": Scaling("trunc"),
+    "floor": Scaling("floor"),
+    "exact": Scaling("exact"),
+    "torchao": Scaling("torchao"),
+    "row": Scaling("torchao_floor", (1, None)),
+    "1x128": Scaling("exact", (1, 128)),
+    "128x128": Scaling("exact", (128, 128)),
+    "mx_floor": Scaling("mx_floor", (1, 32)),
+    "mx_ceil": Scaling("mx_ceil", (1, 32)),
+    "hadamard": Scaling("exact", hadamard=True),
+    "hadamard_128x128": Scaling("exact", (128, 128), hadamard=True),
+}
+
+
+class Delayed:
+    """Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amaxes.
+
+    Pass one as `scaling` to successive calls of `attention`, each of which is a step.
+    """
+
+    def __init__(self, history: int = 1024, margin: int = 0) -> None:
+        require_whole("history", history, 1)
+        self.history, self.margin = int(history), margin
+        self.steady = Scaling("exact", margin=margin)  # what it settles to, on unchanging data
+        self.amaxes: dict[str, deque[float]] = {}
+        self._scales: dict[str, float] = {}
+
+    def __repr__(self) -> str:
+        return f"Delayed(history={self.history}, margin={self.margin})"
+
+    def step(self, amax: float, fmt: str, name: str = "x") -> float:
+        """The scale for this step of the tensor `name`, 1 at first. Then `amax` is recorded."""
+        form, scale = format_of(fmt), self._scales.get(name, 1.0)
+        window = self.amaxes.setdefault(name, deque(maxlen=self.history))
+        window.append(abs(float(amax)))
+        upcoming, usable = scales_from(np.max(window), form, self.steady)
+        if usable:
+            self._scales[name] = float(upcoming)
+        return scale
+
+
+def scaling_of(scaling: str | Scaling) -> Scaling:
+    if isinstance(scaling, Delayed) or str(scaling).casefold() == "delayed":
+        raise InputError(
+            "Delayed scaling keeps state from step to step. Make one fp8.Delayed(), and pass it "
+            "to each call of attention, or call its step(amax, fmt)."
+        )
+    return scaling if isinstance(scaling, Scaling) else look_up("scaling", scaling, SCALINGS)
+
+
+@np.errstate(all="ignore")
+def scales_from(amax: Any, fmt: Format, scaling: Scaling) -> tuple[Floats, NDArray[np.bool_]]:
+    """A positive, finite scale for each amax, and whether the rule gave it. If not, it is 1."""
+    amax = np.asarray(amax, dtype=np.float32)
+    scale = RULES[scaling.rule](amax, fmt) / np.float32(2**scaling.margin)
+    usable = np.isfinite(amax) & np.isfinite(scale) & (scale > 0)
+    return np.where(usable, scale, np.float32(1)), usable
+
+
+def block_scales(x: torch.Tensor, fmt: Format, scaling: Scaling, block: Block) -> torch.Tensor:
+    """Each value's scale, for x `[..., rows, columns]`. Blocks at the edges may be smaller."""
+    rows, columns = x.shape[-2:]
+    height, width = min(block[0] or rows, rows), min(block[1] or columns, columns)
+    sizes = x.abs()
+    if rows % height or columns % width:
+        sizes = torch.nn.functional.pad(sizes, (0, -columns % width, 0, -rows % height))
+    blocks = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    amax = blocks.amax(-3, keepdim=True) if height > 1 else blocks
+    amax = amax.amax(-1, keepdim=True) if width > 1 else amax
+    scales = torch.from_numpy(scales_from(amax.numpy(), fmt, scaling)[0])
+    return scales.expand(blocks.shape).reshape(sizes.shape)[..., :rows, :columns].contiguous()
+
+
+def scale_for(x: Any, fmt: str, scaling: str | Scaling = "trunc") -> torch.Tensor:
+    """The fp32 scale to cast x with: a single one, or for blocks one for each value of x.
+
+    x may be just its amax. Where the rule gives no usable scale, the scale is 1.
+    """
+    form, chosen, x = format_of(fmt), scaling_of(scaling), as_floats("x", x)
+    values = x.to("cpu", torch.float32)
+    if not values.numel():
+        return torch.ones((), device=x.device)
+    if chosen.block is None:
+        return torch.from_numpy(scales_from(amax_of(values), form, chosen)[0]).to(x.device)
+    scales = block_scales(torch.atleast_2d(values), form, chosen, chosen.block)
+    return scales.reshape(x.shape).to(x.device)
+
+
+def amax_of(x: torch.Tensor) -> float:
+    """The largest magnitude, which is NaN if any value is."""
+    return float(torch.maximum(x.amax(), -x.amin()).abs()) if x.numel() else 0.0
+
+
+def hadamard(size: int, seed: int = 0) -> torch.Tensor:
+    """An orthogonal fp32 `[size, size]` Hadamard matrix with random signs, for `x @ H`.
+
+    Another size than a power of two gets one block for each of its binary digits: 96 is 64 + 32.
+    """
+    require_whole("size", size, 1, 1 << 14)
+    blocks, block = [], torch.ones(1, 1, dtype=torch.float32)
+    while len(block) <= size:
+        if size & len(block):
+            blocks.append(block / math.sqrt(len(block)))
+        if 2 * len(block) > size:
+            break
+        block = torch.cat([torch.cat([block, block], 1), torch.cat([block, -block], 1)])
+    signs = 2 * torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(seed)) - 1
+    rotation: torch.Tensor = signs * torch.block_diag(*reversed(blocks))
+    return rotation
