@@ -19,6 +19,7 @@ from explore.topics.fp8.loading import load
 from explore.topics.fp8.products import check_products
 from explore.topics.fp8.ranking import rank
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, hadamard, scale_for
+from explore.topics.fp8.showing import show_curves, show_errors, show_formats, show_ranges
 from explore.topics.fp8.simulation import attention
 from explore.topics.fp8.tensors import Tensors
 
@@ -49,5 +50,9 @@ __all__ = [
     "rank",
     "scale_for",
     "seqlens2mask",
+    "show_curves",
+    "show_errors",
+    "show_formats",
+    "show_ranges",
     "unpad",
 ]

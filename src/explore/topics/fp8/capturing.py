@@ -18,24 +18,7 @@ from explore.topics.fp8.tensors import Tensors
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _MASK_EVERY = 7  # about the 15% that masked language models train with
 _HUB_SECONDS = 10
-_PASSAGE = """\
-The harbour town kept its records in a room above the fish market. Every morning the clerk climbed \
-the stairs, opened the shutters and wrote down the height of the tide, the direction of the wind and \
-the names of the boats that had gone out before dawn. For forty years nobody asked to read them.
-
-Then one winter the sea came over the wall. The council wanted to know whether it would happen \
-again, and how high the new wall should be, so they sent an engineer to copy out the old ledgers. \
-She found that the clerk had measured with a pole marked only in whole feet. On calm days this \
-hardly mattered, because the small errors fell on both sides and cancelled out. But the pole was \
-twelve feet long, and whenever the water had risen above it he had simply written twelve.
-
-There were nineteen such days in the books. She went from house to house asking what people \
-remembered: which step the water had reached, whether the bakery had flooded, where a boat had been \
-found afterwards. From these stories she worked out that the worst storm had been nearly three feet \
-higher than the ledger said. The wall was built to her figure, at a cost that several members of \
-the council called absurd. She also ordered a longer pole, with finer marks, and had it bolted to \
-the end of the pier, where it still stands today beside the lamp.
-"""
+_PASSAGE = Path(__file__).with_name("passage.txt")
 
 
 class ModelUnavailable(InputError):
@@ -43,13 +26,13 @@ class ModelUnavailable(InputError):
 
 
 def capture(
-    model: str | os.PathLike[str], text: str | None = None, *, layer: int = -1, tokens: int = 256
+    model: str | os.PathLike[str], text: str | None = None, *, layer: int = -1, tokens: int = 512
 ) -> Tensors:
     """What one layer's attention receives, after any rotary embedding, and its gradient.
 
     `model` is a causal or masked language model's name on the hub, or its folder. It runs in fp32
-    on the first `tokens` tokens of `text`, by default a short passage of English. dO is that of
-    the mean cross-entropy. Code that comes with a model is never run.
+    on the first `tokens` tokens of `text`, by default a page of prose, figures and code. dO is that
+    of the mean cross-entropy. Code that comes with a model is never run.
     """
     require_whole("tokens", tokens, 2)
     if text is not None and not isinstance(text, str):
@@ -62,7 +45,7 @@ def capture(
         layers = network.config.get_text_config().num_hidden_layers
         room = getattr(network.config, "max_position_embeddings", None) or tokens
         limit = min(tokens, room, tokenizer.model_max_length)
-        passage = _PASSAGE if text is None else text
+        passage = _PASSAGE.read_text(encoding="utf-8") if text is None else text
         ids = tokenizer(passage, return_tensors="pt", truncation=True, max_length=limit).input_ids
         if ids.shape[1] < 2 + masked:
             raise InputError(f"text must give a loss at least 2 tokens; found {ids.shape[1]}.")

@@ -41,8 +41,7 @@ class Hooks:
 
 def run(inputs: Tensors, hooks: Hooks, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """O, and with a grad_out also dQ, dK and dV. Padding comes back as zeros."""
-    _, heads, _, _ = inputs.q.shape
-    kv_heads = inputs.k.shape[1]
+    heads, kv_heads = inputs.q.shape[1], inputs.k.shape[1]
     shapes = {"O": inputs.q.shape}
     if inputs.grad_out is not None:
         shapes |= {"dQ": inputs.q.shape, "dK": inputs.k.shape, "dV": inputs.v.shape}
@@ -50,7 +49,7 @@ def run(inputs: Tensors, hooks: Hooks, dtype: torch.dtype = torch.float32) -> di
 
     def part(x: Tensor, sequence: int, first: int, count: int, length: int) -> Tensor:
         # [kv heads, query heads of each, length, d], so that grouped keys broadcast.
-        return x[sequence].unflatten(0, (kv_heads, -1))[first : first + count, :, :length]
+        return torch.unflatten(x[sequence], 0, (kv_heads, -1))[first : first + count, :, :length]
 
     with torch.autocast("cpu", enabled=False):
         for sequence, length in enumerate(inputs.lengths):

@@ -130,8 +130,8 @@ def from_entries(
         if (value := parts.pop(role)).numel() != 1:
             raise InputError(f"{role} must be a single value; found {described(value)}.")
         options[role] = value.item()
-    arranged = {role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in parts.items()}
-    return Tensors(**arranged, **options, name=name)
+    options |= {role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in parts.items()}
+    return Tensors(**options, name=name)
 
 
 def _flattened(stored: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

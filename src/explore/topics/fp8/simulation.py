@@ -62,11 +62,12 @@ def attention(
     caster = MeasuringCaster(inputs, exact, formats, chosen, fixed)
     outputs = caster.run()
     device = q.device if isinstance(q, torch.Tensor) else "cpu"
+    moved = {name: x.to(device) for name, x in outputs.items()}
     return Attention(
-        *(
-            outputs[name].to(device) if name in outputs else None
-            for name in ("O", "dQ", "dK", "dV")
-        ),  # type: ignore[arg-type]
+        out=moved["O"],
+        dq=moved.get("dQ"),
+        dk=moved.get("dK"),
+        dv=moved.get("dV"),
         errors=exact.errors(outputs),
         tensors=caster.reports(),
         exact=exact.outputs,
