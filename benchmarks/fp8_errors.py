@@ -29,16 +29,15 @@ TEXTS = {
 def report(label: str, errors: list[float], expected: tuple[float, ...]) -> None:
     gaps = [ours / theirs - 1 for ours, theirs in zip(errors, expected, strict=True)]
     cells = "".join(f"{e:7.3f} ({gap:+4.0%})" for e, gap in zip(errors, gaps, strict=True))
-    print(f"{label:<30}{cells}  {'met' if max(map(abs, gaps)) <= TOLERANCE else 'MISSED'}")
+    print(f"{label:<30}{cells}  {'within' if max(map(abs, gaps)) <= TOLERANCE else 'outside'}")
 
 
 print("RMSE of O at N = 8192; the target is within 25% of the paper")
 for result in fp8.flash3_table():
     ours, paper = result.metrics["rmse"].value, result.metrics["paper"].value
     verdict = "met" if result.verdict == "pass" else "MISSED"
-    print(
-        f"{result.case['method']:<18}{ours:.2e}, paper {paper:.1e} ({ours / paper - 1:+.0%})  {verdict}"
-    )
+    figures = f"{ours:.2e}, paper {paper:.1e} ({ours / paper - 1:+4.0%})"
+    print(f"{result.case['method']:<18}{figures}  {verdict}")
 
 print(f"\nErrors of O, dQ, dK and dV; the target is within {TOLERANCE:.0%} of the prototype")
 for recipe in ("default", "all_e5m2"):

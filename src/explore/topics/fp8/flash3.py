@@ -100,9 +100,7 @@ class _Half(flash.Hooks):
 
 
 def _unfused(inputs: Tensors, cast: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """Separate kernels, which pass the logits and the softmax through memory in fp16."""
+    """Separate kernels, each of which writes fp16: Q Kᵀ, its scaling, the softmax, and O."""
     q, k, v = map(cast, (inputs.q, inputs.k, inputs.v))
-    softmaxes = (
-        _half(_half(rows @ k.mT * inputs.logit_scale).softmax(-1)) for rows in q.split(_ROWS, -2)
-    )
-    return _half(torch.cat([s @ v for s in softmaxes], -2))
+    logits = (_half(_half(rows @ k.mT) * inputs.logit_scale) for rows in q.split(_ROWS, -2))
+    return _half(torch.cat([_half(p.softmax(-1)) @ v for p in logits], -2))

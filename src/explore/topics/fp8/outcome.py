@@ -85,7 +85,9 @@ class Attention:
         rows = [["tensor", "format", "cast", "amax", "scale", "saturated", "flushed", "error"]]
         for name, r in self.tensors.items():
             cast = "yes" if r.cast else "no"
-            shares = [f"{100 * share:.3g}%" for share in (r.saturated, r.flushed)]
+            shares = [
+                f"{100 * share:.{3 if share > 1e-3 else 1}g}%" for share in (r.saturated, r.flushed)
+            ]
             figures = [f"{r.amax:.3g}", f"{r.scale:.6g}", *shares, f"{r.error:.3g}"]
             rows.append([name, r.format or "fp32", cast, *figures])
         return rows

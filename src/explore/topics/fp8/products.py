@@ -67,7 +67,7 @@ def check_products(
     for where, (label, sample) in itertools.product(_TOLERANCE, sampler.samples.items()):
         case = {"recipe": recipe if isinstance(recipe, str) else "yours", "on": where}
         backend = f"torch._scaled_mm:{where}"
-        blank = Result("fp8/products", {**case, "product": label}, backend, "none", "skipped")
+        blank = Result("fp8/products", {"product": label, **case}, backend, "none", "skipped")
         formats = [sampler.formats[name] for name in sample[0]]
         if where == "cuda" and obstacle:
             results.append(replace(blank, detail=obstacle))

@@ -9,34 +9,44 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from explore.errors import InputError
 from explore.measure.progress import progress
 from explore.results import Result, Results
 from explore.topics.fp8.exact import solve
 from explore.topics.fp8.formats import REAL_CASTS, RECIPES, Recipe, recipe_of
 from explore.topics.fp8.loading import from_entries, load
-from explore.topics.fp8.outcome import html_table, measured, text_table
+from explore.topics.fp8.outcome import html_table, mean_error, measured, text_table
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
 from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors, gather
 
 _FORWARD_CASTS = ("QKV", "expP", "O")
 _SHOWN = 5
+_NUDGES = tuple(2 ** (-n / 6) for n in range(1, 6))  # across one doubling, and never saturating
 
 
 @dataclass(frozen=True, repr=False)
 class Ranking:
     """`ranked` has every recipe under every scaling, best first by its `error` metric.
 
-    `left_out` has the best one again with each cast turned off in turn, costliest first.
+    `left_out` has the best one again with each cast turned off in turn, costliest first. `luck`
+    is the standard deviation of its error when only the points that values round to are moved.
     """
 
     ranked: Results
     left_out: Results
+    luck: float
 
     @property
     def best(self) -> Result:
         return self.ranked[0]
+
+    @property
+    def ties(self) -> Results:
+        """The others that are within twice `luck` of the best."""
+        return Results(r for r in self.ranked[1:] if _error(r) <= _error(self.best) + 2 * self.luck)
 
     @property
     def costs(self) -> dict[str, float]:
@@ -50,16 +60,18 @@ class Ranking:
 
     @property
     def summary(self) -> str:
-        case, outputs = self.best.case, ", ".join(list(self.best.metrics)[1:])
-        what = "error of O (no dO was given)" if outputs == "O" else f"mean error of {outputs}"
-        text = (
-            f"On {case['tensors']}, in simulation, {case['recipe']} with {case['scaling']} "
-            f"scaling loses least of {len(self.ranked)}: the {what} is {_error(self.best):.3g}."
+        case, error = self.best.case, _error(self.best)
+        what = "mean error" if "dQ" in self.best.metrics else "error of O (no dO was given)"
+        ties = f", with {len(self.ties)} more within rounding luck" if self.ties else ""
+        blame = (
+            f"Casting {self.costliest} costs most: {self.costs[self.costliest] / error:.0%} of it."
+            if self.costliest
+            else "No single cast adds to it."
         )
-        if not self.costliest:
-            return f"{text} No single cast adds to it."
-        without = _error(self.left_out[0])
-        return f"{text} Its costliest cast is {self.costliest}: without it, {without:.3g}."
+        return (
+            f"On {case['tensors']}, {case['recipe']} with {case['scaling']} scaling loses least of "
+            f"{len(self.ranked)}{ties}. Its simulated {what} is {error:.3g}. {blame}"
+        )
 
     def _tables(self, limit: int | None = None) -> tuple[list[list[str]], list[list[str]]]:
         def table(results: Iterable[Result], keys: list[str]) -> list[list[str]]:
@@ -107,7 +119,7 @@ def rank(
     if isinstance(q, str | os.PathLike):
         q = load(q)
     elif isinstance(q, Mapping):
-        q = from_entries(q, "tensors")
+        q = from_entries(q, Tensors.name)
     options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale, "name": name}
     inputs = gather(q, k, v, grad_out, **options)
     formats = {label: recipe_of(r) for label, r in _labelled("recipes", recipes, RECIPES).items()}
@@ -117,10 +129,10 @@ def rank(
     exact = solve(inputs)
     known: dict[tuple[Any, ...], dict[str, float]] = {}
 
-    def errors(recipe: Recipe, scaling: str) -> dict[str, float]:
-        key = (scaling, *(recipe[cast] for cast in casts))
+    def errors(recipe: Recipe, scaling: str, nudge: float = 1.0) -> dict[str, float]:
+        key = (scaling, nudge, *(recipe[cast] for cast in casts))
         if key not in known:  # a copy, since a Delayed must not take these runs for steps
-            caster = Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]))
+            caster = Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]), nudge=nudge)
             known[key] = exact.errors(caster.run())
         return known[key]
 
@@ -131,6 +143,8 @@ def rank(
             ranked.append(measured("fp8/rank", case, errors(formats[recipe], scaling)))
             step()
         ranked.sort(key=_order)
+        if math.isnan(_error(ranked[0])):
+            raise InputError("Attention on these tensors overflows fp32 under every recipe.")
         best = ranked[0].case
         winner, left_out = formats[str(best["recipe"])], []
         for cast in casts:
@@ -138,7 +152,10 @@ def rank(
                 without = errors(winner | {cast: None}, str(best["scaling"]))
                 left_out.append(measured("fp8/leave_one_out", best | {"without": cast}, without))
             step()
-    return Ranking(Results(ranked), Results(sorted(left_out, key=_order)))
+        nudged = [mean_error(errors(winner, str(best["scaling"]), nudge)) for nudge in _NUDGES]
+    return Ranking(
+        Results(ranked), Results(sorted(left_out, key=_order)), float(np.std(nudged, ddof=1))
+    )
 
 
 def _error(result: Result) -> float:

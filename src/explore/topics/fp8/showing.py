@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from explore.errors import InputError
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Result
 from explore.topics.fp8.casts import fake_quantize
@@ -82,7 +83,7 @@ def show_ranges(run: Attention) -> Picture:
         labels = [f"{name} in {str(report.format).upper()}" for name, report in reports.items()]
         axes.set_yticks([0.3 - row for row in range(len(reports))], labels)
         axes.set_xticks(range(_LOWEST_BINADE, 1, 5))
-        axes.set_xlim(edges[0], edges[-1] + 8)
+        axes.set(xlim=(edges[0], edges[-1] + 8), ylim=(0.8 - len(reports), 2.3))
         axes.set_xlabel("scaled magnitude (doublings from the top of the format)")
     flushed = ", ".join(f"{name} {report.flushed:.2%}" for name, report in reports.items())
     return Picture(figure, f"Histograms of scaled magnitudes. Flushed to zero: {flushed}.")
@@ -100,37 +101,39 @@ def show_errors(results: Iterable[Result], *, rows: Iterable[str], columns: str)
     }
     down, across = (list(dict.fromkeys(place[axis] for place in cells)) for axis in (0, 1))
     grid = np.array([[cells.get((row, column), np.nan) for column in across] for row in down])
-    top = max((x for x in cells.values() if math.isfinite(x)), default=0.0) or 1.0
+    finite = [error for error in cells.values() if math.isfinite(error)]
+    if not finite:
+        raise InputError("No result has a finite metric called error, so there is nothing to draw.")
+    low, top = min(finite), max(finite)
     with canvas(1.0 + 0.3 * len(down)) as figure:
         axes = figure.subplots()
-        if cells:
-            image = axes.imshow(grid, cmap="Blues", aspect="auto", vmin=0, vmax=top)
-            figure.colorbar(image, label="mean relative L2 error")
-        for (i, j), error in np.ndenumerate(grid if cells else np.empty((0, 0))):
-            ink = "white" if error > 0.6 * top else SERIES[-1]
+        image = axes.imshow(grid, cmap="Blues", aspect="auto", vmin=low, vmax=top)
+        figure.colorbar(image, label="mean relative L2 error")
+        for (i, j), error in np.ndenumerate(grid):
+            ink = "white" if error > low + 0.6 * (top - low) else SERIES[-1]
             axes.text(j, i, f"{error:.3f}", ha="center", va="center", color=ink)
         axes.set_xticks(range(len(across)), across, parse_math=False)
         axes.set_yticks(range(len(down)), down, parse_math=False)
         axes.set(xlabel=columns, ylabel=", ".join(keys))
-    span = f"from {min(cells.values(), default=0):.3f} to {max(cells.values(), default=0):.3f}"
+    span = f"from {low:.3f} to {top:.3f}"
     return Picture(figure, f"Heat map of the error by {', '.join(keys)} and {columns}, {span}.")
 
 
-def show_curves(
-    panels: Mapping[str, "pandas.DataFrame"], alt: str, *, log: str = "", level: float | None = None
-) -> Picture:
+def show_curves(panels: Mapping[str, "pandas.DataFrame"], alt: str, *, log: str = "") -> Picture:
     """A panel for each frame, labelled by its key, with a line for each column against the index.
 
-    `log` has the axes that are logarithmic, as in "xy". `level` draws a horizontal rule.
+    `log` has the axes that are logarithmic, as in "xy".
     """
     with canvas(1.0 + 1.9 * len(panels)) as figure:
         stack = figure.subplots(len(panels), 1, sharex=True, squeeze=False)[:, 0]
         for axes, (label, frame) in zip(stack, panels.items(), strict=True):
             for column, dashes in zip(frame, itertools.cycle(_DASHES)):
                 axes.plot(frame.index, frame[column], dashes, label=str(column), linewidth=2)
-            if level is not None:
-                axes.axhline(level, color="#8c959f", linewidth=1, zorder=0)
             axes.set(ylabel=label, **{f"{axis}scale": "log" for axis in log})
+            if "y" not in log and not (frame.to_numpy() < 0).any():
+                axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+            if "x" not in log and frame.index.dtype.kind == "i":
+                axes.locator_params("x", integer=True)
         stack[-1].set_xlabel(str(frame.index.name))
         handles, labels = stack[0].get_legend_handles_labels()
         figure.legend(handles, labels, loc="outside upper center", ncols=4)

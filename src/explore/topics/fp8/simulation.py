@@ -89,7 +89,8 @@ class Caster(flash.Hooks):
     """One run of the kernel under a recipe.
 
     A kernel takes its per-tensor scales as arguments, so they come from the exact run's amaxes,
-    as in the harness. A block's scale is taken from the block as it is cast.
+    as in the harness. A block's scale is taken from the block as it is cast. `nudge` multiplies
+    every scale, which moves the points that values are rounded to and little else.
     """
 
     def __init__(
@@ -99,8 +100,9 @@ class Caster(flash.Hooks):
         formats: Recipe,
         scaling: Scaling | Delayed,
         fixed: Mapping[str, float] | None = None,
+        nudge: float = 1.0,
     ) -> None:
-        self.formats, self.amax = formats, dict(exact.amax)
+        self.formats, self.amax, self.nudge = formats, dict(exact.amax), nudge
         self.scaling = scaling.steady if isinstance(scaling, Delayed) else scaling
         self.block = self.scaling.block
         self.fixed = {"expP": EXP_SCALE, **(fixed or {})}
@@ -145,6 +147,8 @@ class Caster(flash.Hooks):
         if self.block and name not in self.fixed:
             block = self.block if along == -1 else (self.block[1], self.block[0])
             scale = block_scales(x, FORMATS[fmt], self.scaling, block)
+        if self.nudge != 1:
+            scale = scale * self.nudge
         rounded = round_trip(x, FORMATS[fmt], scale, via_fp16=name in _VIA_FP16)
         self.note(name, x, rounded, scale)
         return rounded

@@ -28,7 +28,7 @@ class Tensors:
     causal: bool = field(default=False, kw_only=True)
     seqlens: Any = field(default=None, kw_only=True)
     softmax_scale: float | None = field(default=None, kw_only=True)
-    name: str = field(default="tensors", kw_only=True)
+    name: str = field(default="your tensors", kw_only=True)
 
     def __post_init__(self) -> None:
         for name, x in self.named().items():

@@ -1,0 +1,143 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from explore.errors import InputError
+from explore.topics import fp8
+
+T = fp8.generate("SMALLINT", seq=6, heads=3, head_dim=4)  # exact in every dtype
+NAMED = T.named()
+SUFFIXES = [".safetensors", ".npz", ".pt"]
+
+
+def save(path, entries):
+    if path.suffix == ".safetensors":
+        safetensors.torch.save_file({k: x.contiguous().clone() for k, x in entries.items()}, path)
+    elif path.suffix == ".npz":
+        np.savez_compressed(path, **{k: np.asarray(x) for k, x in entries.items()})
+    else:
+        torch.save(entries, path)
+    return path
+
+
+def same(loaded):
+    torch.testing.assert_close(loaded.named(), NAMED, rtol=0, atol=0)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(SUFFIXES),
+    st.sampled_from(["q k v grad_out", "Q K V dO", "query key value grad_output", "q k v dout"]),
+    st.sampled_from(["", "layers.3.attn.", "attn/"]),
+    st.sampled_from([torch.float16, torch.float32, torch.float64]),
+    st.sampled_from(["bhsd", "bshd"]),
+)
+def test_usual_names_dtypes_and_layouts(suffix, names, prefix, dtype, layout):
+    tensors = [x.to(dtype).transpose(1, layout.index("h")) for x in NAMED.values()]
+    entries = {prefix + name: x for name, x in zip(names.split(), tensors, strict=True)}
+    with tempfile.TemporaryDirectory() as folder:
+        same(fp8.load(save(Path(folder, f"é x{suffix}"), entries), layout=layout))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        tuple(NAMED.values()),
+        {"step": 7, "note": "x", "attn": NAMED, "mask": None},
+        {name: torch.nn.Parameter(x.bfloat16()) for name, x in NAMED.items()},
+        {name: x.to(torch.float8_e4m3fn) for name, x in NAMED.items()},
+        {
+            "qkv": torch.stack([T.q, T.k, T.v], 1).permute(0, 3, 1, 2, 4),
+            "dO": T.grad_out.transpose(1, 2),
+        },
+    ],
+    ids=["tuple", "nested", "parameters", "fp8", "packed"],
+)
+def test_what_people_give_to_torch_save(tmp_path, stored):
+    same(fp8.load(save(tmp_path / "dump.PTH", stored)))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_options_in_the_file_reach_the_ranking(tmp_path, suffix):
+    options = {"causal": True, "seqlens": [6, 2], "softmax_scale": 0.25}
+    path = save(tmp_path / f"t{suffix}", NAMED | {k: torch.tensor(x) for k, x in options.items()})
+    expected = fp8.rank(T, scalings="floor", name=path.name, **options)
+    assert fp8.rank(str(path), scalings="floor") == expected
+    assert fp8.rank(path, scalings="floor", causal=False) != expected
+
+
+def test_other_names_are_asked_for(tmp_path):
+    path = save(tmp_path / "t.npz", {"xq": T.q, "k": T.k, "v": T.v, "g": T.grad_out, "out": T.q})
+    with pytest.raises(
+        InputError, match=r"called q\. Expected q, k, v.*'xq' \(float32 \[2, 3, 6, 4"
+    ):
+        fp8.load(path)
+    with pytest.raises(InputError, match=r"no 'xqq'\. Did you mean 'xq'"):
+        fp8.load(path, keys={"q": "xqq"})
+    with pytest.raises(InputError, match="'g' has the shape of q"):
+        fp8.load(path, keys={"q": "xq"})
+    same(fp8.load(path, keys={"q": "xq", "grad_out": "g"}))
+    assert fp8.load(path, keys={"q": "xq", "grad_out": None}).grad_out is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "said"),
+    [
+        ({"0": NAMED, "1": NAMED}, r"Several entries could be q: '0.q'.*'1.q'"),
+        (NAMED | {"v": T.v[:, :, :5]}, r"t.pt: v must have .*\[2, 3, 6, 4\]; found \[2, 3, 5, 4\]"),
+        ({"qkv": T.q}, r"\[batch, seq, 3, heads, head_dim\]; found \[2, 3, 6, 4\]"),
+        (NAMED | {"causal": T.q}, "causal must be a single value"),
+        (T.q, r"Expected a dict.*found float32 \[2, 3, 6, 4\]"),
+        ({}, "Found: nothing"),
+    ],
+)
+def test_wrong_contents_say_what_was_found_and_expected(tmp_path, stored, said):
+    with pytest.raises(InputError, match=said):
+        fp8.load(save(tmp_path / "t.pt", stored))
+
+
+class Touch:
+    """Unpickling it creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_code_is_never_unpickled(tmp_path):
+    marker = tmp_path / "ran"
+    pickled = np.array([Touch(marker)], dtype=object)
+    with pytest.raises(InputError, match="never unpickled"):
+        fp8.load(save(tmp_path / "t.pt", NAMED | {"extra": Touch(marker)}))
+    with pytest.raises(InputError, match="'q' must hold numbers; found object"):
+        fp8.load(save(tmp_path / "t.npz", NAMED | {"q": pickled}))
+    same(fp8.load(save(tmp_path / "t.npz", NAMED | {"extra": pickled})))
+    assert not marker.exists()
+    torch.load(tmp_path / "t.pt", weights_only=False)
+    assert marker.exists()
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(SUFFIXES), st.floats(0, 0.99), st.binary(max_size=8))
+def test_a_file_that_was_cut_short_is_named(suffix, share, tail):
+    with tempfile.TemporaryDirectory() as folder:
+        path = save(Path(folder, f"cut{suffix}"), NAMED)
+        whole = path.read_bytes()
+        path.write_bytes(whole[: int(share * (len(whole) - 30))] + tail)
+        with pytest.raises(InputError, match=f"cut{suffix}"):
+            fp8.load(path)
+
+
+def test_paths_that_are_no_such_file(tmp_path):
+    (tmp_path / "t.csv").write_text("1,2")
+    for name, said in [("absent.pt", "does not exist"), ("", "is a folder"), ("t.csv", ".npz")]:
+        with pytest.raises(InputError, match=said):
+            fp8.load(tmp_path / name)

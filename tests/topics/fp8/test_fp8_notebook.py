@@ -1,0 +1,40 @@
+"""The notebook's other two sources of tensors. tests/test_notebooks.py runs it on the model."""
+
+import pytest
+import torch
+from driving import explore, stored
+
+from explore.topics import fp8
+
+NAME = "fp8_scale_recipes"
+SMALL = [f"--parameter={setting}" for setting in ("seq=20", "head_dim=8", "paper_seq=32")]
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+
+
+def run(folder, *options):
+    done = explore(folder, "run", NAME, *SMALL, *options)
+    assert done.returncode == 0, done.stderr
+    entry = stored(folder)[NAME]
+    assert not {"wrong", "error"} & {r["verdict"] for r in entry["results"]}
+    return entry["headlines"][0], [r for r in entry["results"] if r["check"] == "fp8/rank"]
+
+
+def test_offline_the_real_tensors_are_a_labelled_skip(tmp_path):
+    headline, (skip, *ranked) = run(tmp_path)
+    assert headline.startswith("On causal NORMAL data") and "skipped" in headline
+    assert (skip["verdict"], skip["evidence"]) == ("skipped", "none")
+    assert "go online" in skip["detail"] or "[models]" in skip["detail"]
+    assert {r["verdict"] for r in ranked} == {"measured"}
+
+
+def test_a_file_takes_the_models_place(tmp_path):
+    t = fp8.generate(seq=12, head_dim=8)
+    torch.save({"q": t.q, "k": t.k, "v": t.v}, tmp_path / "mine.pt")
+    headline, ranked = run(tmp_path, "--parameter=file=mine.pt")
+    assert headline.startswith(fp8.rank(tmp_path / "mine.pt").summary)
+    assert {r["verdict"] for r in ranked} == {"measured"}

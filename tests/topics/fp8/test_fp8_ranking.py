@@ -1,0 +1,99 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from explore.topics import fp8
+
+T = fp8.generate(batch=1, seq=48, head_dim=32)
+OFF = dict.fromkeys(fp8.RECIPES["default"])
+
+
+def error(result):
+    return result.metrics["error"].value
+
+
+def mean(run):
+    return sum(run.errors.values()) / len(run.errors)
+
+
+def test_every_recipe_and_scaling_is_ranked_by_what_attention_measures():
+    ranking = fp8.rank(T.q, T.k, T.v, T.grad_out, causal=True)
+    assert len(ranking.ranked) == len(fp8.RECIPES) * len(fp8.SCALINGS)
+    assert list(ranking.ranked) == sorted(ranking.ranked, key=error)
+    assert {r.evidence for r in ranking.ranked + ranking.left_out} == {"simulated"}
+    for result in ranking.ranked[::5]:
+        choice = {key: result.case[key] for key in ("recipe", "scaling")}
+        assert error(result) == mean(fp8.attention(T, causal=True, **choice))
+    assert set(ranking.costs) == {"QKV", "expP", "O", "S", "dO", "dP", "dQKV"}
+    best = ranking.best.case
+    recipe = fp8.RECIPES[best["recipe"]] | {"dP": None}
+    without = fp8.attention(T, causal=True, recipe=recipe, scaling=best["scaling"])
+    assert ranking.costs["dP"] == pytest.approx(error(ranking.best) - mean(without))
+
+
+def test_it_finds_the_cast_that_was_made_to_hurt():
+    loud = T.grad_out.sign() * 895
+    assert fp8.rank(T, grad_out=loud, recipes="default", scalings="trunc").costliest == "dO"
+    assert fp8.rank(T.q, T.k + 10, T.v, T.grad_out, scalings="floor").costliest == "QKV"
+    ranking = fp8.rank(T, grad_out=loud, recipes="default", scalings=["trunc", "floor"])
+    assert (ranking.best.case["scaling"], len(ranking.ties)) == ("floor", 0)
+
+
+def test_a_gap_that_rounding_luck_explains_is_a_tie():
+    scalings = ["exact", "torchao", fp8.Scaling("exact", margin=16)]
+    ranking = fp8.rank(T, recipes="default", scalings=scalings)
+    assert 0 < ranking.luck < 0.1 * error(ranking.best)
+    assert len(ranking.ties) == 1
+    assert "1 more within rounding luck" in ranking.summary
+
+
+def test_without_a_gradient_it_says_so():
+    ranking = fp8.rank({"q": T.q, "k": T.k, "v": T.v}, scalings="floor")
+    assert set(ranking.costs) == {"QKV", "expP", "O"}
+    assert "no dO was given" in ranking.summary
+
+
+def test_nothing_is_blamed_where_nothing_is_lost():
+    assert fp8.rank(fp8.generate("ONES", seq=8), scalings="trunc").costliest is None
+    assert fp8.rank(T, recipes=OFF, scalings="trunc").costs == {}
+
+
+def test_a_delayed_scaling_is_ranked_as_it_stands_and_takes_no_step():
+    stale = fp8.Delayed()
+    fp8.attention(T, grad_out=T.grad_out / 100, scaling=stale)
+    scalings = {"stale": stale, "new": fp8.Delayed(), "exact": "exact"}
+    ranked = fp8.rank(T, recipes="default", scalings=scalings).ranked
+    errors = {r.case["scaling"]: error(r) for r in ranked}
+    assert errors["new"] == errors["exact"] < errors["stale"] / 3
+    assert len(stale.amaxes["dO"]) == 1
+
+
+def test_labels_stay_text():
+    html = fp8.rank(T, recipes={"<i>": "default"}, scalings="floor", name="<b>")._repr_html_()
+    assert "&lt;i&gt;" in html and "<i>" not in html and "<b>" not in html
+
+
+def test_what_cannot_be_ranked_is_refused():
+    v = T.v.clone()
+    v[0, 0, -1, :3] = math.inf
+    with pytest.raises(ValueError, match="v has 3 values that are NaN or infinite"):
+        fp8.rank(replace(T, v=v))
+    assert fp8.rank(replace(T, v=v), seqlens=[47], scalings="floor").best
+    with pytest.raises(ValueError, match="overflows fp32"):
+        fp8.rank(T.q * 1e25, T.k * 1e25, T.v, scalings="floor")
+    with pytest.raises(ValueError, match="scalings is empty"):
+        fp8.rank(T, scalings=[])
+    with pytest.raises(ValueError, match=r"fp8\.capture"):
+        fp8.rank("some/model")
+
+
+def test_the_figures_draw_what_they_are_given():
+    ranking = fp8.rank(T, scalings=["floor", "mx_floor"])
+    heat = fp8.show_errors(ranking.ranked, rows="scaling", columns="recipe").figure.axes[0]
+    assert heat.images[0].get_array().shape == (2, 3)
+    assert heat.images[0].get_array()[0, 0] == error(ranking.best)
+    zeros = fp8.show_ranges(fp8.attention(T, grad_out=torch.zeros_like(T.q)))
+    assert zeros._repr_png_()[0].startswith(b"\x89PNG")
+    assert "dP 0.00%" in zeros.alt
