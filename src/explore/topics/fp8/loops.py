@@ -76,14 +76,22 @@ def _round(x: Any, grid: Any) -> Any:
 @_compiled()
 def _descale(x: Any, scale: Any, limit: Any) -> Any:
     y = x / scale
+    if limit is None:  # settled when the loop is compiled
+        return y
     return np.copysign(limit, y) if abs(y) > limit else y
 
 
 @_compiled()
 def _cast(x: Array, scale: Any, grid: Any, limit: Any, out: Array) -> None:
-    for i in range(x.size):
-        q = _at(scale, i)
-        out[i] = _descale(_round(x[i] * q, grid), q, limit)
+    # In place, the loop must name one array: LLVM does not vectorize over two that overlap.
+    if x.ctypes.data == out.ctypes.data:
+        for i in range(x.size):
+            q = _at(scale, i)
+            out[i] = _descale(_round(out[i] * q, grid), q, limit)
+    else:
+        for i in range(x.size):
+            q = _at(scale, i)
+            out[i] = _descale(_round(x[i] * q, grid), q, limit)
 
 
 @_compiled(parallel=True)
@@ -120,7 +128,8 @@ def fake_quantize(
     x: Array, scale: Any, fmt: Format, limit: float, out: Array, via_fp16: bool = False
 ) -> None:
     """out = cast(x * scale) / scale, kept within ±limit. `scale` has x's dtype."""
-    rest = (_grid(fmt, x.dtype), x.dtype.type(limit), out)
+    within = not np.ndim(scale) and fmt.max < limit * float(scale)
+    rest = (_grid(fmt, x.dtype), None if within else x.dtype.type(limit), out)
     if via_fp16:
         _cast_twice(x, scale, _grid(FP16, x.dtype), *rest)
     elif x.size < _WORTH_THREADS or torch.get_num_threads() == 1:

@@ -20,7 +20,7 @@ from explore.topics.fp8.scaling import SCALINGS
 from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors
 
-# By their operands' tensors, in the order in which the kernel first runs them.
+# By their operands' tensors, in the order in which the kernel runs them.
 _PRODUCTS = {
     ("QKV", "QKV"): ["Q Kᵀ"],
     ("expP", "QKV"): ["expP V"],
@@ -37,15 +37,17 @@ Sample = tuple[tuple[str, str], torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class _Sampler(Caster):
-    """Keeps the operands and the result of each product's first tile."""
+    """Keeps the operands and the result of each product's largest tile."""
 
     def run(self) -> dict[str, torch.Tensor]:
         self.samples: dict[str, Sample] = {}
+        self._labels = {names: itertools.cycle(labels) for names, labels in _PRODUCTS.items()}
         return super().run()
 
     def product(self, names: tuple[str, str], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         result = super().product(names, a, b)
-        if label := next((x for x in _PRODUCTS[names] if x not in self.samples), None):
+        label = next(self._labels[names])
+        if label not in self.samples or a[0, 0].numel() > self.samples[label][1].numel():
             self.samples[label] = (names, a[0, 0].clone(), b[0, 0].clone(), result[0, 0].clone())
         return result
 
@@ -55,7 +57,7 @@ def check_products(
 ) -> Results:
     """One Result for each of the six products, on the CPU and on an FP8-capable GPU.
 
-    Each takes one tile of the first head, under the harness's scales. With no such GPU, or with
+    Each takes one tile of the longest sequence, under the harness's scales. With no such GPU, or with
     `device="cpu"`, the GPU's are `skipped`.
     """
     if not isinstance(tensors, Tensors):
