@@ -9,6 +9,7 @@ from explore.errors import InputError
 from explore.topics.fp8 import loops
 from explore.topics.fp8.formats import FORMATS, Format, format_of
 
+_FP32 = torch.finfo(torch.float32)
 _FP8_DTYPES = tuple(fmt.dtype for fmt in FORMATS.values())
 
 
@@ -113,10 +114,17 @@ def described(x: Any) -> str:
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and x.dtype == torch.float32:
+        return x.contiguous()
     return x.to("cpu", torch.promote_types(x.dtype, torch.float32)).contiguous()
 
 
 def _factor(scale: Any, x: torch.Tensor) -> float | torch.Tensor:
+    # After a large tensor has emptied the caches, the checks below cost a tenth of a whole cast.
+    single = isinstance(scale, torch.Tensor) and scale.ndim == 0 and scale.is_floating_point()
+    number = scale.item() if single else scale
+    if isinstance(number, int | float) and _FP32.tiny <= number <= _FP32.max:
+        return float(number)
     factor = as_tensor("scale", scale).to("cpu", x.dtype)
     if (bad := factor[~(factor.isfinite() & (factor > 0))]).numel():
         precision = f"fp{8 * x.element_size()}"

@@ -128,7 +128,7 @@ def fake_quantize(
     x: Array, scale: Any, fmt: Format, limit: float, out: Array, via_fp16: bool = False
 ) -> None:
     """out = cast(x * scale) / scale, kept within ±limit. `scale` has x's dtype."""
-    within = not np.ndim(scale) and fmt.max < limit * float(scale)
+    within = not isinstance(scale, np.ndarray) and fmt.max < limit * float(scale)
     rest = (_grid(fmt, x.dtype), None if within else x.dtype.type(limit), out)
     if via_fp16:
         _cast_twice(x, scale, _grid(FP16, x.dtype), *rest)
