@@ -57,8 +57,8 @@ def check_products(
 ) -> Results:
     """One Result for each of the six products, on the CPU and on an FP8-capable GPU.
 
-    Each takes one tile of the longest sequence, under the harness's scales. With no such GPU, or with
-    `device="cpu"`, the GPU's are `skipped`.
+    Each takes one tile of the longest sequence, under the harness's scales. With no such GPU, or
+    with `device="cpu"`, the GPU's are `skipped`.
     """
     if not isinstance(tensors, Tensors):
         raise InputError(f"Expected fp8.Tensors(q, k, v, grad_out); found {described(tensors)}.")

@@ -131,7 +131,8 @@ def show_curves(panels: Mapping[str, "pandas.DataFrame"], alt: str, *, log: str 
                 axes.plot(frame.index, frame[column], dashes, label=str(column), linewidth=2)
             axes.set(ylabel=label, **{f"{axis}scale": "log" for axis in log})
             if "y" not in log and not (frame.to_numpy() < 0).any():
-                axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+                top = axes.get_ylim()[1]
+                axes.set_ylim(-0.04 * top, 1.04 * top)  # a line at zero stays clear of the axis
             if "x" not in log and frame.index.dtype.kind == "i":
                 axes.locator_params("x", integer=True)
         stack[-1].set_xlabel(str(frame.index.name))
