@@ -87,7 +87,11 @@ def html(results: Sequence[Result]) -> str:
             parts.append(_matrix(results, across))
         if findings:
             label = f"Findings, with their evidence ({len(findings):,})"
-            parts.append(_folded(label, _table(findings), is_open=not across))
+            parts.append(
+                _folded(
+                    label, _table(findings), is_open=not across and len(findings) <= _MOST_UNFOLDED
+                )
+            )
         if others:
             label = f"{'Other cases' if findings else 'Each case'} ({len(others):,})"
             parts.append(_folded(label, _table(others)))
