@@ -12,6 +12,7 @@ MAX_ROWS = 200
 MAX_ARTIFACT_CHARACTERS = 20_000
 _MAX_TEXT_ROWS = 20
 _MAX_COLUMNS = 14
+_MAX_MATRIX_ROWS = 60
 _FEWEST_FOR_A_MATRIX = 6
 _MOST_UNFOLDED = 12
 _LEFT = 'style="text-align:left;vertical-align:top"'
@@ -104,7 +105,10 @@ def _matrix_columns(results: Sequence[Result]) -> list[str]:
         return []
     shared = [name for name in results[0].case if all(name in r.case for r in results)]
     for names in (shared[-2:], shared[-1:]):
-        if 1 < len({_values(r, names) for r in results}) <= _MAX_COLUMNS:
+        rows = len({(r.check, _rest(r, names)) for r in results})
+        # Many rows of one verdict say no more than the count does.
+        most = _MAX_MATRIX_ROWS if len(counts(results)) > 1 else _MOST_UNFOLDED
+        if 1 < len({_values(r, names) for r in results}) <= _MAX_COLUMNS and rows <= most:
             return names
     return []
 
@@ -113,14 +117,20 @@ def _values(result: Result, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(str(result.case[name]) for name in names)
 
 
+def _rest(result: Result, across: Sequence[str]) -> str:
+    return case_text({name: value for name, value in result.case.items() if name not in across})
+
+
 def _matrix(results: Sequence[Result], across: Sequence[str]) -> str:
     columns = list(dict.fromkeys(_values(result, across) for result in results))
     groups = list(dict.fromkeys(column[0] for column in columns))
     columns.sort(key=lambda column: groups.index(column[0]))
     rows: dict[str, dict[tuple[str, ...], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    one_check = len({result.check for result in results}) == 1
     for result in results:
-        rest = {name: value for name, value in result.case.items() if name not in across}
-        rows[f"{result.check} {case_text(rest)}".strip()][_values(result, across)].append(result)
+        rest = _rest(result, across)
+        label = rest if one_check and rest else f"{result.check} {rest}".strip()
+        rows[label][_values(result, across)].append(result)
 
     head = ""
     for level, name in enumerate(across):
@@ -130,7 +140,7 @@ def _matrix(results: Sequence[Result], across: Sequence[str]) -> str:
         )
         head += f'<tr><th style="text-align:right"><i>{escape(name)}</i></th>{cells}</tr>'
     body = ""
-    for label, row in itertools.islice(rows.items(), MAX_ROWS):
+    for label, row in rows.items():
         marks = (" ".join(map(_mark, row[column])) for column in columns)
         cells = "".join(f"<td {_CENTER}>{mark}</td>" for mark in marks)
         body += f"<tr><th {_LEFT}>{escape(label)}</th>{cells}</tr>"
@@ -144,15 +154,15 @@ def _mark(result: Result) -> str:
 
 def _table(results: Sequence[Result]) -> str:
     head = "".join(f"<th {_LEFT}>{name}</th>" for name in ("verdict", "case", "what happened"))
-    body = "".join(_row(result) for result in worst_first(results)[:MAX_ROWS])
+    mixed = len({(result.evidence, result.backend) for result in results}) > 1
+    body = "".join(_row(result, mixed) for result in worst_first(results)[:MAX_ROWS])
     return _framed(f"<tr>{head}</tr>", body, len(results), "cases")
 
 
-def _row(result: Result) -> str:
-    case = (
-        f"<b>{escape(result.check)}</b><br>{escape(case_text(result.case))}"
-        f"<br><small>{result.evidence} on {escape(result.backend)}</small>"
-    )
+def _row(result: Result, with_evidence: bool) -> str:
+    case = f"<b>{escape(result.check)}</b><br>{escape(case_text(result.case))}"
+    if with_evidence:
+        case += f"<br><small>{result.evidence} on {escape(result.backend)}</small>"
     figures = " · ".join(f"{name} {metric}" for name, metric in result.metrics.items())
     said = [
         f"<div>{escape(result.detail)}</div>",
