@@ -17,6 +17,7 @@ from explore.topics.coloring.assignment import (
 )
 
 _NO_OP = "No op accounts for it, so its layout in the source asks for this space."
+_ARENA = "XLA made all of allocation {} collective, though no value in it has that color."
 
 
 @dataclass(frozen=True)
@@ -67,27 +68,28 @@ def explain(assignment: Assignment) -> Reasons:
             cause = direct.get(value.id) or shared.get(graph.buffers.get(value.id, value.id))
             if cause and value.id not in reasons:
                 reasons[value.id] = _reason(value, *cause)
-    return Reasons(reasons.get(value.id) or Reason(value, None, _NO_OP) for value in colored)
+    arenas = [
+        Reason(max(each.values, key=lambda value: value.size), None, _ARENA.format(each.index))
+        for each in assignment.allocations
+        if each.is_collective and each.values and {v.color for v in each.values} <= {0}
+    ]
+    return Reasons([*(reasons.get(v.id) or Reason(v, None, _NO_OP) for v in colored), *arenas])
 
 
 def _suspects(assignment: Assignment) -> Iterator[list[Instruction]]:
     """Ops that ask for collective memory, and then those that a flag can put there.
 
-    The flags color all of a collective's arrays. So one with an array elsewhere is a bystander,
-    unless it also has operands that are only offsets.
+    The flags color all of a collective's arrays, so one with an array elsewhere is the last resort.
     """
     ops = assignment.instructions.values()
     yield [op for op in ops if op.demand]
-    yield [
-        op
-        for op in ops
-        if op.collective
-        and (
-            op.opcode == "fusion"
-            or op.collective == "ragged-all-to-all"
-            or all(v.color in COLLECTIVE_COLORS for v, _ in assignment.touched_by(op).values())
-        )
-    ]
+    collectives = [(op, assignment.touched_by(op).values()) for op in ops if op.collective]
+    for roles in (("an operand", "the result"), ("the result",)):
+        yield [
+            op
+            for op, touched in collectives
+            if all(value.color in COLLECTIVE_COLORS for value, role in touched if role in roles)
+        ]
 
 
 def _reason(value: Value, touched: Value, op: Instruction, role: str) -> Reason:

@@ -1,5 +1,6 @@
 """XLA's `*after_optimizations.hlo.pb`: the allocations, and the graph that uses them."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -241,17 +242,20 @@ def _alias_groups(assigned: Any, definitions: Mapping[int, Any]) -> dict[int, in
 
 
 def _vanished(source: Any, optimized: Any) -> Iterator[str]:
-    """Operands are counted, since the combiner makes one op of several."""
+    """XLA also combines collectives and rewrites one kind as another; that loses no elements."""
 
-    def tally(module: Any) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for op in _instructions(module):
+    def tally(module: Any) -> tuple[Counter[str], int]:
+        ops = {op.id: op for op in _instructions(module)}
+        counts, elements = Counter[str](), 0
+        for op in ops.values():
             if kind := _collective(op):
-                counts[kind] += 1 if "all-to-all" in kind else len(op.operand_ids)
-        return counts
+                counts[kind] += 1
+                operands = (ops.get(key, op).shape.dimensions for key in op.operand_ids)
+                elements += sum(map(math.prod, operands))
+        return counts, elements
 
-    before, after = tally(source), tally(optimized)
-    if after.total() >= before.total():  # at most one kind was rewritten as another
+    (before, sent_before), (after, sent_after) = tally(source), tally(optimized)
+    if after.total() >= before.total() or sent_after >= sent_before:
         return
     for kind, lost in (before - after).items():
         yield (

@@ -16,6 +16,8 @@ _VALUE = re.compile(
     rf"value: <({_NUMBER}) ([^\s{{]+)(?:{_INDEX})?(?: \(phi\))? @({_NUMBER})> "
     rf"\(size=({_NUMBER}),offset=({_NUMBER})\): (.+)"
 )
+# From 0.11, the values of another color are listed a second time under their allocation.
+_GUESTS = re.compile(r"reused by buffers of a different color:|value: <.*> \(color=\d+\)")
 _LIVE_RANGE = re.compile(rf"(?m)^ +([^\s{{]+){_INDEX}:({_NUMBER})-({_NUMBER})\s*?$")
 _DECORATION = re.compile(r"\{[^{}]*\}|/\*index=\d+\*/|<=")
 
@@ -41,7 +43,7 @@ def read_allocations(text: str, lifetimes: Lifetimes) -> tuple[Allocation, ...]:
             found.append((_allocation(match), []))
         elif line.startswith("Total bytes used"):  # older releases list the uses after this
             break
-        elif line and line != HEADER:
+        elif line and line != HEADER and not _GUESTS.fullmatch(line):
             fault = "is truncated" if number == len(lines) else "is damaged"
             raise DamagedError(f"{fault}: line {number:,} is {line[:80]!r}")
     allocations = tuple(replace(empty, values=tuple(values)) for empty, values in found)
