@@ -193,7 +193,7 @@ def counted(number: int, noun: str) -> str:
 def size_text(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
-            return f"{size / scale:.4g} {unit}"
+            return f"{float(f'{size / scale:.3g}'):g} {unit}"
     return f"{size:.0f} B"
 
 

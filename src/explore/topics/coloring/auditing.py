@@ -13,6 +13,7 @@ from explore.topics.coloring.toolchain import Flags, XlaError
 
 CHECKS = ("coloring/operands", "coloring/parameters", "coloring/heap")
 _FINDINGS_KEPT = 1000
+_LONGEST_HLO_KEPT = 200_000
 
 
 def audit(modules: Assignment | Mapping[str, Assignment], **case: Any) -> Results:
@@ -45,7 +46,8 @@ def check(
     """Compile and audit. A refusal, an abort or a hang is the verdict, and is not raised."""
     wanted = compiling.request(text, flags, target, replicas, partitions)
     (outcome,) = compiling.compile_all([wanted], timeout)
-    case = {"module": name, "flags": " ".join(f"{k}={v}" for k, v in sorted(wanted.flags.items()))}
+    spelled = " ".join(f"{flag}={setting}" for flag, setting in sorted(wanted.flags.items()))
+    case = {"module": name, "flags": spelled or "none"}
     if isinstance(outcome, XlaError):
         backend = compiling.backend_name(wanted.target)
         return Results(outcome.as_result(each, case, backend) for each in CHECKS)
@@ -60,7 +62,7 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
         yield replace(operands, verdict="skipped", detail=f"Text has no graph: {NEEDS_PROTO}.")
     else:
         ops = sum(op.uses_nvshmem for op in assignment.instructions.values())
-        clean = f"{counted(ops, 'NVSHMEM op')}, and no array of one is outside collective memory."
+        clean = f"{counted(ops, 'NVSHMEM op')}, with nothing outside collective memory."
         found = list(misplaced_arrays(assignment))
         yield _judged(operands, assignment, found, "outside collective memory", clean)
     found = list(colored_inputs(assignment))
@@ -80,7 +82,10 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
 def _judged(blank: Result, module: Assignment, found: list[str], cause: str, clean: str) -> Result:
     if found:
         more = f" And {len(found) - 1:,} more." if found[1:] else ""
-        kept = {"each one": "\n".join(found[:_FINDINGS_KEPT]) if more else "", "HLO": module.hlo}
+        kept = {
+            "each one": "\n".join(found[:_FINDINGS_KEPT]) if more else "",
+            "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
+        }
         return replace(
             blank,
             verdict="hazard",
@@ -114,7 +119,8 @@ def colored_inputs(assignment: Assignment) -> Iterator[str]:
     reasons = {r.value.id: r for r in explain(assignment)} if inputs and assignment.graph else {}
     for allocation in inputs:
         owner = "the caller's buffer" if allocation.is_parameter else "the module's own data"
-        why = next((reasons[v.id].why for v in allocation.values if v.id in reasons), "")
+        cause = next((reasons[v.id].op for v in allocation.values if v.id in reasons), None)
+        why = f"It is so because of {describe(assignment.instructions[cause])}." if cause else ""
         yield (
             f"{allocation.role.capitalize()} ({allocation.size:,} bytes) is colored "
             f"{allocation.color} with no copy, so {owner} is expected in collective memory. {why}"

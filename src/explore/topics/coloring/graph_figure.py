@@ -6,6 +6,7 @@ from typing import Any
 
 from explore.errors import InputError, nearest
 from explore.figures import Picture, canvas
+from explore.results.legend import VERDICT_LOOKS
 from explore.topics.coloring.assignment import (
     COLLECTIVE_COLORS,
     Assignment,
@@ -34,7 +35,7 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
     rows = {op.name: row for row, op in enumerate(ops)}
     inserted = {copy.name for copy in assignment.copies}
     total, left, right = len(assignment.instructions), *_BOX
-    several = len({op.computation for op in ops}) > 1
+    entry = assignment.root.computation
     with canvas(0.85 + _ROW_INCHES * len(ops)) as figure:
         axes = figure.subplots()
         for row, op in enumerate(ops):
@@ -43,9 +44,7 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
             for part, space in enumerate(spaces):
                 corner = (left + part * width, row - 0.31)
                 axes.add_patch(Rectangle(corner, width, 0.62, facecolor=fill(space), linewidth=0))
-            outline = (
-                {"linewidth": 1.8, "edgecolor": INK} if op.demand else {"edgecolor": "#9aa3ad"}
-            )
+            outline = {"linewidth": 2.2 if op.demand else 0.8, "edgecolor": _edge(assignment, op)}
             axes.add_patch(Rectangle((left, row - 0.31), right - left, 0.62, fill=False, **outline))
             size = size_text(sum(value.size for value in op.values))
             write(axes, left + 0.08, row, shortened(op.name, 30), size=11)
@@ -53,7 +52,7 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
             notes = [
                 op.demand,
                 "inserted copy" if op.name in inserted else _kind(op),
-                f"in {op.computation}" if several else None,
+                f"in {op.computation}" if op.computation != entry else None,
             ]
             write(axes, right + 0.12, row, shortened(", ".join(filter(None, notes)), 38), size=10)
         _draw_edges(axes, ops, rows)
@@ -87,8 +86,17 @@ def space_legend(figure: Any, spaces: Iterable[int]) -> None:
     figure.legend(handles=keys, loc="outside lower center", ncols=4)
 
 
-def _kind(op: Instruction) -> str:
-    return op.collective or op.target or op.opcode
+def _edge(assignment: Assignment, op: Instruction) -> str:
+    touched = assignment.touched_by(op).values() if op.uses_nvshmem else ()
+    if any(not assignment.allocation_of(value).is_collective for value, _ in touched):
+        return VERDICT_LOOKS["hazard"].fill
+    return INK if op.demand else "#9aa3ad"
+
+
+def _kind(op: Instruction) -> str | None:
+    """What it is, unless its name says so."""
+    kind = op.collective or op.target or op.opcode
+    return None if kind in op.name else kind
 
 
 def _is_collective(op: Instruction) -> bool:

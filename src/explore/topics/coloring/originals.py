@@ -129,7 +129,7 @@ def judge_run(blank: Result, seen: Sequence[executing.Rank]) -> Result:
         right, metrics = got == [total] * ranks, {"value": Metric(got[0])}
         said = f"The ranks got {got}; the sum of their ids is {total}."
     if not on_gpu:
-        said += " Run on the CPU over loopback, with no NVSHMEM and no collective memory."
+        said += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
     result = replace(
         blank, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
     )

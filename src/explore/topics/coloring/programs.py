@@ -15,8 +15,10 @@ PROGRAMS = {
     "mosaic_kernel": """HloModule mosaic_kernel
 ENTRY main {
   input = s32[1,4] parameter(0)
-  ROOT kernel = s32[4] custom-call(input), custom_call_target="mosaic_gpu",
-    api_version=API_VERSION_TYPED_FFI, backend_config={module = "nvshmem"}
+  ROOT kernel = s32[4] custom-call(input),
+    custom_call_target="mosaic_gpu",
+    api_version=API_VERSION_TYPED_FFI,
+    backend_config={module = "nvshmem"}
 }""",
     "nvshmem_all_reduce": f"""HloModule nvshmem_all_reduce
 {_adder("u32")}

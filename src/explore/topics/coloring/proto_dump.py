@@ -203,7 +203,10 @@ def _origin(metadata: Any, frames: Any) -> str:
         frame = frames.stack_frames[metadata.stack_frame_id - 1]
         location = frames.file_locations[frame.file_location_id - 1]
         file, line = frames.file_names[location.file_name_id - 1], location.line
-    where = f"{PurePath(file).name}:{line}" if file else ""
+    name = PurePath(file).name
+    where = f"{name}:{line}" if name else ""
+    if re.fullmatch(r"\d+\.py", name):  # how IPython names a cell
+        where = f"line {line} of its cell"
     return " at ".join(filter(None, [metadata.op_name, where]))
 
 

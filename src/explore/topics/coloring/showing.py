@@ -1,5 +1,6 @@
 """Pictures of memory: the symmetric heap, a module's allocations, and the survey."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -105,11 +106,12 @@ def _draw_allocation(axes: Any, allocation: Allocation, steps: int) -> None:
     color = fill(allocation.color)
     axes.add_collection(PolyCollection(boxes, facecolor=color, edgecolor=_EDGE, linewidth=0.7))
     for name, start, end, low, high in labels[:_MOST_LABELS]:
-        letters = int(105 * (end - start) / (steps + 1))
+        letters = int(112 * (end - start) / (steps + 1))
         lines = min(3, int(7 * (high - low) / allocation.size))
         if letters >= 5 and lines:
             text = shortened(name, max(8, letters * lines))
-            wrapped = "\n".join(text[at : at + letters] for at in range(0, len(text), letters))
+            broken = textwrap.wrap(text.replace("_", "_ "), letters + 1)  # at _ or -, if it can
+            wrapped = "\n".join(broken).replace(" ", "")
             write(axes, (start + end) / 2, (low + high) / 2, wrapped, ha="center", size=8.5)
     axes.set(xlim=(0, steps + 0.3), ylim=(0, allocation.size * 1.03))
     axes.set_yticks([0, allocation.size], ["0", size_text(allocation.size)])

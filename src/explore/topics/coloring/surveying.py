@@ -8,7 +8,7 @@ from explore.errors import InputError
 from explore.results import Metric, Result, Results
 from explore.topics.coloring import compiling
 from explore.topics.coloring.assignment import Assignment, size_text, space_name
-from explore.topics.coloring.auditing import misplaced_arrays
+from explore.topics.coloring.auditing import colored_inputs, misplaced_arrays
 from explore.topics.coloring.programs import COLLECTIVES, one_collective
 from explore.topics.coloring.targets import Target, find_target
 from explore.topics.coloring.toolchain import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS, XlaError
@@ -25,7 +25,10 @@ _LARGEST_POWER = 28  # of the number of elements that the search tries
 
 
 def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
-    """Each collective, on 1,024 floats, under each setting of the flags."""
+    """Each collective, on 1,024 floats, under each setting of the flags.
+
+    The metrics say where it went. The verdict is its audit's.
+    """
     names = [collectives] if isinstance(collectives, str) else collectives or COLLECTIVES
     cases = [
         {"collective": name, "flags": key} for name in dict.fromkeys(names) for key in SETTINGS
@@ -49,7 +52,7 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
     ops = [op for op in compiled.instructions.values() if op.collective]
     space = max((v.color for op in ops for v, _ in compiled.touched_by(op).values()), default=0)
     on_nvshmem = any(op.uses_nvshmem for op in ops)
-    hazards = list(misplaced_arrays(compiled))
+    hazards = [*misplaced_arrays(compiled), *colored_inputs(compiled)]
     said = f"{'NVSHMEM' if on_nvshmem else 'NCCL'}, in {space_name(space)}."
     metrics = {
         "space": Metric(space),
@@ -61,7 +64,7 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
         dict(case),
         compiled.backend,
         "compiled",
-        "hazard" if hazards else "measured",
+        "hazard" if hazards else "pass" if ops else "skipped",
         metrics,
         " ".join([said, *hazards[:1], *compiled.warnings]),
     )
