@@ -145,7 +145,7 @@ def test_the_graph_paints_each_box_by_its_space(monkeypatch):
     painted = [to_hex(box.get_facecolor()) for box in picture.figure.axes[0].patches if box.fill]
     spaces = [space for op in sample.instructions.values() for space in dict.fromkeys(op.spaces)]
     assert painted == [fill(space) for space in spaces] and fill(0) != fill(7)
-    assert "wrapped_sine" in picture.alt
+    assert "reduce-scatter-start" in picture.alt
 
 
 def test_a_large_graph_is_cut_down_around_what_matters():
