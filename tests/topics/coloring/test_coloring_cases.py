@@ -32,7 +32,7 @@ def test_the_original_cases_under_each_setting():
     assert spaces(results, nvshmem=True) == [1] * 6
     assert spaces(results, nvshmem=False, user_buffers=False) == [0, 0, 0]
     assert spaces(results, nvshmem=False, user_buffers=True) == [0, 1, 1]
-    assert coloring.show_spaces(results).data.count("space\xa01") == 8
+    assert coloring.show_spaces(results).data.count("S(1)") == 8
 
 
 @pytest.mark.parametrize("name", originals.ORIGINALS[:2])

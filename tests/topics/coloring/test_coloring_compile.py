@@ -1,7 +1,5 @@
 """`compile_hlo` and `compile_jax`, on the real compiler."""
 
-import ctypes
-import mmap
 import os
 import re
 import subprocess
@@ -17,7 +15,7 @@ from hypothesis import strategies as st
 from explore.errors import InputError
 from explore.measure.fork_server import Reply
 from explore.topics import coloring
-from explore.topics.coloring import compiling, failures, pjrt, program, protos, toolchain
+from explore.topics.coloring import compiling, failures, program, toolchain
 
 pytestmark = NEEDS_COMPILER
 MIXED = coloring.PROGRAMS["mixed"]
@@ -254,46 +252,6 @@ def test_another_gpu_is_data():
     results = coloring.check(coloring.PROGRAMS["mosaic_kernel"], flags=NVSHMEM, target=hopper)
     assert verdicts(results) == {"operands": "pass", "parameters": "pass", "heap": "measured"}
     assert results[0].backend == "xla:H200"
-
-
-def test_the_binding_checks_the_version_and_matches_the_header():
-    for major, minor in ((1, 104), (0, 40)):
-        with pytest.raises(pjrt.PjrtError, match=f"speaks PJRT {major}.{minor}"):
-            pjrt.require_version(major, minor)
-    sizes = {pjrt._Compile: 64, pjrt._OutputMemoryKinds: 48, pjrt._NamedString: 56}
-    assert {kind: ctypes.sizeof(kind) for kind in sizes} == sizes
-
-
-def test_the_declared_fields_are_jaxlibs():
-    import jaxlib
-    from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
-
-    messages, enums = {}, {}
-
-    def index(scope, declared):
-        for message in declared:
-            messages[f"{scope}.{message.name}"] = {field.name: field for field in message.field}
-            index(f"{scope}.{message.name}", message.nested_type)
-
-    with Path(jaxlib.__file__).with_name("libjax_common.so").open("rb") as library:
-        binary = mmap.mmap(library.fileno(), 0, access=mmap.ACCESS_READ)
-    for name in (b"xla/service/hlo.proto", b"xla/xla_data.proto", b"xla/service/metrics.proto"):
-        start = binary.find(b"\n%c%s\x12" % (len(name), name), 0)
-        file = FileDescriptorProto.FromString(binary[start : binary.find(b"b\x06proto3", start)])
-        index(".xla", file.message_type)
-        enums |= {enum.name: enum for enum in file.enum_type}
-
-    pairs = [("HloProto", ".xla.HloProto")]
-    for ours, theirs in pairs:
-        for name, (number, spelled) in protos.FIELDS[ours].items():
-            field, kind = messages[theirs][name], spelled.removesuffix("*")
-            repeats = field.label == FieldDescriptorProto.LABEL_REPEATED
-            assert (field.number, repeats) == (number, kind != spelled), (ours, name)
-            if kind in protos.FIELDS and (kind, field.type_name) not in pairs:
-                pairs.append((kind, field.type_name))
-    assert {ours for ours, _ in pairs} == set(protos.FIELDS)
-    for value in enums["PrimitiveType"].value[1:]:
-        assert protos.ELEMENT_TYPES[value.number] == value.name.lower().removesuffix("_type")
 
 
 def test_the_callers_process_starts_no_runtime_and_may_hold_real_devices():

@@ -36,14 +36,12 @@ class Reasons(tuple[Reason, ...]):
     def _repr_html_(self) -> str:
         rows = [
             (
-                [each.value.name, f"{each.value.shape}, {size_text(each.value.size)}", each.why],
-                [each.value.color, None, None],
+                [f"{each.value.name}, {size_text(each.value.size)}", each.why],
+                [each.value.color, None],
             )
             for each in self
         ]
-        return (
-            tables.table(["Collective buffer", "Size", "Why"], rows) if rows else f"<p>{self}</p>"
-        )
+        return tables.table(["Collective buffer", "Why"], rows) if rows else f"<p>{self}</p>"
 
 
 def explain(assignment: Assignment) -> Reasons:

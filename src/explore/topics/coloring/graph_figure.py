@@ -31,7 +31,7 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
     """
     from matplotlib.patches import Rectangle
 
-    ops = _nearest_ops(assignment.instructions, around)
+    ops = _nearest_ops(assignment, around)
     rows = {op.name: row for row, op in enumerate(ops)}
     inserted = {copy.name for copy in assignment.copies}
     total, left, right = len(assignment.instructions), *_BOX
@@ -44,8 +44,9 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
             for part, space in enumerate(spaces):
                 corner = (left + part * width, row - 0.31)
                 axes.add_patch(Rectangle(corner, width, 0.62, facecolor=fill(space), linewidth=0))
-            outline = {"linewidth": 2.2 if op.demand else 0.8, "edgecolor": _edge(assignment, op)}
-            axes.add_patch(Rectangle((left, row - 0.31), right - left, 0.62, fill=False, **outline))
+            outline = Rectangle((left, row - 0.31), right - left, 0.62, fill=False)
+            outline.set(linewidth=2.2 if op.demand else 0.8, edgecolor=_edge(assignment, op))
+            axes.add_patch(outline)
             size = size_text(sum(value.size for value in op.values))
             write(axes, left + 0.08, row, shortened(op.name, 30), size=11)
             write(axes, right - 0.08, row, size, ha="right", size=11)
@@ -86,9 +87,13 @@ def space_legend(figure: Any, spaces: Iterable[int]) -> None:
     figure.legend(handles=keys, loc="outside lower center", ncols=4)
 
 
-def _edge(assignment: Assignment, op: Instruction) -> str:
+def _is_hazard(assignment: Assignment, op: Instruction) -> bool:
     touched = assignment.touched_by(op).values() if op.uses_nvshmem else ()
-    if any(not assignment.allocation_of(value).is_collective for value, _ in touched):
+    return any(not assignment.allocation_of(value).is_collective for value, _ in touched)
+
+
+def _edge(assignment: Assignment, op: Instruction) -> str:
+    if _is_hazard(assignment, op):
         return VERDICT_LOOKS["hazard"].fill
     return INK if op.demand else "#9aa3ad"
 
@@ -103,7 +108,8 @@ def _is_collective(op: Instruction) -> bool:
     return any(space in COLLECTIVE_COLORS for space in op.spaces)
 
 
-def _nearest_ops(ops: Mapping[str, Instruction], around: str | None) -> list[Instruction]:
+def _nearest_ops(assignment: Assignment, around: str | None) -> list[Instruction]:
+    ops = assignment.instructions
     if around is not None and around not in ops:
         raise InputError(f"There is no instruction {around!r}.{nearest(around, ops)}")
     if len(ops) <= MAX_NODES:
@@ -117,6 +123,7 @@ def _nearest_ops(ops: Mapping[str, Instruction], around: str | None) -> list[Ins
         name for name, op in ops.items() if op.demand or (op.collective and _is_collective(op))
     ]
     seeds = seeds or [name for name, op in ops.items() if op.collective] or list(ops)
+    seeds.sort(key=lambda name: not _is_hazard(assignment, ops[name]))
     queue = [around] if around else seeds[: MAX_NODES // 4]
     chosen = set(queue)
     for name in queue:

@@ -124,10 +124,10 @@ def show_spaces(results: Iterable[Result]) -> "HTML":
 
     cells: dict[str, dict[str, tuple[str, int | None]]] = {}
     for result in results:
-        (corner, row), *rest = result.case.items()
+        (_, row), *rest = result.case.items()
         on = [name.replace("_", " ") for name, setting in rest if setting is True]
         column = str(result.case.get("flags") or " + ".join(on) or "none")
-        cells.setdefault(str(row), {})[column] = _cell(result)
+        cells.setdefault(str(row).replace("_", " "), {})[column] = _cell(result)
     if not cells:
         return HTML("<p>No results.</p>")
     columns = list(dict.fromkeys(column for row in cells.values() for column in row))
@@ -135,7 +135,7 @@ def show_spaces(results: Iterable[Result]) -> "HTML":
     for name, found in cells.items():
         texts, colors = zip((name, None), *(found.get(c, ("", None)) for c in columns), strict=True)
         rows.append((texts, colors))
-    return HTML(tables.table([f"{corner} \\ flags", *columns], rows))
+    return HTML(tables.table(["flags:", *columns], rows))
 
 
 def _cell(result: Result) -> tuple[str, int | None]:
@@ -143,7 +143,7 @@ def _cell(result: Result) -> tuple[str, int | None]:
         return result.verdict, None
     space = int(result.metrics["space"].value)
     notes = [
-        f"space\N{NO-BREAK SPACE}{space}",
+        f"S({space})",
         "NVSHMEM" if "nvshmem" in result.metrics and result.metrics["nvshmem"].value else "",
         result.verdict if result.verdict in ("wrong", "hazard") else "",
     ]

@@ -46,12 +46,10 @@ def allocations_html(assignment: Assignment) -> str:
     rows = [
         (
             [
-                space_name(each.color),
-                size_text(each.size).replace(" ", "\N{NO-BREAK SPACE}"),
-                f"{each.index}: {each.role}",
-                some(value.name for value in each.values),
+                f"{size_text(each.size)} in {space_name(each.color)}",
+                f"{each.role.capitalize()}: {some(value.name for value in each.values)}",
             ],
-            [each.color, None, None, None],
+            [each.color, None],
         )
         for each in sorted(shown, key=lambda each: (not each.is_collective, -each.size))
     ]
@@ -60,4 +58,4 @@ def allocations_html(assignment: Assignment) -> str:
         f"with {assignment.collective_bytes:,} collective bytes.</p>"
     )
     notes = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in assignment.warnings)
-    return lead + notes + table(["Memory", "Size", "Allocation", "Holds"], rows)
+    return lead + notes + table(["Allocation", "Holds"], rows)
