@@ -2,6 +2,7 @@
 
 from explore.topics.split.catalog import PROBES, survey
 from explore.topics.split.checking import MODES, check, observe
+from explore.topics.split.locating import locate
 from explore.topics.split.showing import in_words, show_hlo, show_origins
 from explore.topics.split.workaround import use_slices
 
@@ -10,6 +11,7 @@ __all__ = [
     "PROBES",
     "check",
     "in_words",
+    "locate",
     "observe",
     "show_hlo",
     "show_origins",

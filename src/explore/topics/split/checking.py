@@ -1,6 +1,7 @@
 """The caller's side: turn a function into cases, and send each to a process of its own."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,8 @@ from explore.topics.split.settings import Observation, Settings
 MODES = ("lazy", "eager", "compile", "trace", "export")
 TIMEOUT = 600.0
 _DEVICES = ("tpu", "neuron", "cpu")
-_PRELOAD = ("explore.topics.split.trial",)
+# Seconds to import, which every case would otherwise pay.
+_SLOW_IMPORTS = {"transformers": "transformers.modeling_layers"}
 
 
 def check(
@@ -60,15 +62,23 @@ def observe(
     """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict."""
     settings = Settings(device_type(device))
     (blank,) = _blanks("observe", mode, functionalization, settings)
-    if why := _missing():
-        raise RuntimeError(why)
-    call = functools.partial(_in_case, "observe", capture(fn, inputs, {}), blank, settings)
-    ((_, reply, seen),) = run_isolated(
-        [call], timeout=TIMEOUT, preload=_PRELOAD, variables=_variables(settings)
-    )
-    if not isinstance(seen, Observation):
-        raise RuntimeError(f"{reply.ending} on XLA: {reply.detail}\n{reply.log}")
+    program = capture(fn, inputs, {})
+    seen: Observation = ask(program, settings, TIMEOUT, "observe", program, blank, settings)
     return seen
+
+
+def ask(program: Program, settings: Settings, timeout: float | None, step: str, *args: Any) -> Any:
+    """Call a function of `trial` in a process of its own. Anything but a return is an error."""
+    require_torch_xla()
+    ((_, reply, answer),) = run_isolated(
+        [functools.partial(_in_case, step, *args)],
+        timeout=timeout,
+        preload=_preload([program]),
+        variables=_variables(settings),
+    )
+    if reply.ending != "returned":
+        raise RuntimeError(f"{reply.ending} on XLA: {reply.detail}\n{reply.log}")
+    return answer
 
 
 def check_programs(
@@ -92,7 +102,7 @@ def check_programs(
         work,
         timeout=timeout,
         jobs=None if settings.device_type == "CPU" else 1,  # one process owns an accelerator
-        preload=_PRELOAD,
+        preload=_preload(programs.values()),
         variables=_variables(settings),
     )
     return _with_causes(results)
@@ -102,10 +112,21 @@ def device_type(device: str) -> str:
     return host.pick_device(device, among=_DEVICES).upper()
 
 
-def _in_case(step: str, program: Program, blank: Result, settings: Settings) -> Any:
+def _in_case(step: str, *args: Any) -> Any:
     from explore.topics.split import trial
 
-    return getattr(trial, step)(program, blank, settings)
+    return getattr(trial, step)(*args)
+
+
+def _preload(programs: Iterable[Program]) -> list[str]:
+    used = {package for program in programs for package in program.packages}
+    slow = [module for package, module in _SLOW_IMPORTS.items() if package in used]
+    return ["explore.topics.split.trial", *(module for module in slow if module in sys.modules)]
+
+
+def require_torch_xla() -> None:
+    if why := _missing():
+        raise RuntimeError(why)
 
 
 def _missing() -> str | None:

@@ -1,15 +1,16 @@
 """The ways to run a program: on the CPU as the reference, and in each mode of torch-xla."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from explore.measure.nesting import leaves
-from explore.topics.split import xla
-from explore.topics.split.program import Program
+from explore.topics.split import reach, xla
+from explore.topics.split.program import Call, Program
 
 Values = dict[str, Any]
 
@@ -27,6 +28,17 @@ class Outcome:
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     stablehlo: str = ""
+    kept: Values = field(default_factory=dict)  # new tensors left on the module or an argument
+    on_xla: bool = True  # whether any result came from there
+
+    def by_name(self, program: Program) -> Values:
+        names = [slot.name for slot in program.slots]
+        return {
+            **self.outputs,
+            **{f"{names[slot]} after the call": value for slot, value in self.after.items()},
+            **{f"{name} after the call": value for name, value in self.kept.items()},
+            **{f"gradient of {names[slot]}": value for slot, value in self.gradients.items()},
+        }
 
 
 def reference(program: Program, wide: bool = False) -> Outcome:
@@ -54,7 +66,7 @@ def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
 
 
 def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    flat = _Flattened(program, expected)
+    flat = _Flattened(program, expected, on_xla=True)
     if xla.device_type() == "NEURON":
         import torch_neuronx
 
@@ -72,7 +84,7 @@ def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
 
 
 def export(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    flat = _Flattened(program, expected)
+    flat = _Flattened(program, expected, on_xla=False)
 
     class Exportable(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -96,40 +108,67 @@ def _call(
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
     wide: bool = False,
 ) -> Outcome:
-    roots = [slot.leaf(device, wide) for slot in program.slots]
-    # An argument that was not a leaf may be written in place, which autograd forbids of a leaf.
-    tensors = [t if s.is_leaf else t.clone() for t, s in zip(roots, program.slots, strict=True)]
-    fn, args, kwargs = program.bind(tensors)
-    outputs, notes = _named(wrap(fn)(*args, **kwargs))
-    gradients = _backward(outputs, roots)
+    roots, tensors = program.tensors(device, wide)
+    outputs, kept, notes = invoke(program.bind(tensors), wrap)
+    gradients = backward(outputs, roots)
     if device == "xla":
         xla.sync()
-    return Outcome(_on_cpu(outputs), _on_cpu(dict(enumerate(tensors))), _on_cpu(gradients), notes)
+    return Outcome(
+        _on_cpu(outputs),
+        _on_cpu(dict(enumerate(tensors))),
+        _on_cpu(gradients),
+        notes,
+        kept=_on_cpu(kept),
+        on_xla=any(torch.is_tensor(value) and value.is_xla for value in outputs.values()),
+    )
+
+
+def invoke(
+    call: Call, wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
+) -> tuple[Values, Values, tuple[str, ...]]:
+    """The call's outputs, the new tensors that it left on its objects, and notes."""
+    fn, args, kwargs = call
+    before = reach.tensors_in(reach.roots(*call))
+    outputs, notes = _named(wrap(fn)(*args, **kwargs))
+    known = set(map(id, [*before.values(), *outputs.values()]))
+    after = reach.tensors_in(reach.roots(*call))
+    return outputs, {name: t for name, t in after.items() if id(t) not in known}, notes
 
 
 def _named(returned: Any) -> tuple[Values, tuple[str, ...]]:
     outputs, opaque = {}, []
-    for path, leaf in leaves(returned, "output"):
+    for path, leaf in _leaves(returned, "output"):
         if leaf is None or isinstance(leaf, torch.Tensor | numbers.Number | str):
             outputs[path] = leaf
         elif hasattr(leaf, "__array__"):
             outputs[path] = torch.as_tensor(leaf)
+        elif inside := reach.tensors_in([(path, leaf)]):  # such as a key-value cache
+            outputs |= inside
         else:
             opaque.append(f"{path} is a {type(leaf).__name__} and was not compared")
     return outputs, tuple(opaque)
 
 
-def _backward(outputs: Values, roots: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    for place, leaf in leaves(value, path):
+        if isinstance(leaf, Iterator):
+            yield from _leaves(list(leaf), place)
+        else:
+            yield place, leaf
+
+
+def backward(outputs: Values, roots: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Gradients of a random weighting of the outputs: equal weights would hide misplaced values."""
     tracked = [t for t in outputs.values() if isinstance(t, torch.Tensor) and t.requires_grad]
     wanted = {slot: root for slot, root in enumerate(roots) if root.requires_grad}
     if tracked and wanted and all(root.grad is None for root in wanted.values()):
         generator = torch.Generator().manual_seed(0)
         # Multiples of 1/16, so that every dtype holds the same weights exactly.
-        weights = [
-            (torch.randint(8, 32, t.shape, generator=generator) / 16).to(t.dtype).to(t.device)
-            for t in tracked
-        ]
+        with _disable_current_modes():  # these ops are not the program's
+            weights = [
+                (torch.randint(8, 32, t.shape, generator=generator) / 16).to(t.dtype).to(t.device)
+                for t in tracked
+            ]
         torch.autograd.backward(tracked, weights)
     return {
         slot: torch.zeros(root.shape, dtype=root.dtype) if root.grad is None else root.grad
@@ -147,7 +186,8 @@ class _Flattened:
     A tensor that the reference changed is copied first, and its last value is one more output.
     """
 
-    def __init__(self, program: Program, expected: Outcome) -> None:
+    def __init__(self, program: Program, expected: Outcome, on_xla: bool) -> None:
+        self._on_xla = on_xla  # where the tracer runs it; a tensor elsewhere is a constant
         self._program = program
         self._written = [
             position
@@ -155,6 +195,7 @@ class _Flattened:
             if not identical(slot.value, expected.after[position])
         ]
         self._names: list[str] = []
+        self._kept: list[str] = []
         self._constants: Values = {}
         self._notes: tuple[str, ...] = ()
 
@@ -163,22 +204,33 @@ class _Flattened:
 
     def run(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = [t.clone() if i in self._written else t for i, t in enumerate(given)]
-        fn, args, kwargs = self._program.bind(tensors)
-        outputs, self._notes = _named(fn(*args, **kwargs))
-        self._names = [name for name, value in outputs.items() if isinstance(value, torch.Tensor)]
-        flat = (*map(outputs.pop, self._names), *(tensors[slot] for slot in self._written))
+        on_xla = given[0].is_xla if given else self._on_xla
+        outputs, kept, self._notes = invoke(self._program.bind(tensors))
+        self._names, self._kept = (
+            [name for name, v in values.items() if torch.is_tensor(v) and v.is_xla == on_xla]
+            for values in (outputs, kept)
+        )
+        flat = (
+            *map(outputs.pop, self._names),
+            *map(kept.pop, self._kept),
+            *(tensors[slot] for slot in self._written),
+        )
         self._constants = outputs
         if not flat:
-            raise Unsupported("the function returns no tensor, so there is no graph to keep")
+            raise Unsupported(
+                "the function returns no tensor from the device, so there is no graph to keep"
+            )
         return flat
 
     def outcome(self, flat: Any, stablehlo: str, *notes: str) -> Outcome:
-        values = [flat] if isinstance(flat, torch.Tensor) else list(flat)
-        outputs = dict(zip(self._names, values, strict=False)) | self._constants
-        after = dict(zip(self._written, values[len(self._names) :], strict=True))
+        values = iter([flat] if isinstance(flat, torch.Tensor) else flat)
+        outputs = {name: next(values) for name in self._names} | self._constants
+        kept = {name: next(values) for name in self._kept}
+        after = dict(zip(self._written, values, strict=True))
         if any(slot.requires_grad for slot in self._program.slots):
             notes += ("inference only, so gradients were not checked",)
-        return Outcome(_on_cpu(outputs), _on_cpu(after), {}, notes + self._notes, stablehlo)
+        notes += self._notes
+        return Outcome(_on_cpu(outputs), _on_cpu(after), {}, notes, stablehlo, _on_cpu(kept))
 
 
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:

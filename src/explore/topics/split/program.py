@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from explore.measure.nesting import leaves
+from explore.errors import InputError
 from explore.measure.shipping import pack
+from explore.topics.split import reach
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -30,8 +31,7 @@ class Slot:
 
     def leaf(self, device: str, wide: bool = False) -> torch.Tensor:
         """A copy on `device`; with `wide`, floating point becomes fp64."""
-        dtype = torch.float64 if wide and self.value.is_floating_point() else self.value.dtype
-        copy = self.value.to(dtype, copy=True).to(device)
+        copy = (widened(self.value) if wide else self.value).clone().to(device)
         if self.is_parameter:
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy.requires_grad_(self.requires_grad)
@@ -41,6 +41,17 @@ class Slot:
 class Program:
     pickled: bytes
     slots: tuple[Slot, ...]
+    packages: frozenset[str]  # those that its objects' classes come from
+
+    def tensors(
+        self, device: str, wide: bool = False
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Fresh copies: the leaves that collect gradients, and the tensors to `bind`."""
+        roots = [slot.leaf(device, wide) for slot in self.slots]
+        # An argument that was not a leaf may be written in place, which autograd forbids of a leaf.
+        return roots, [
+            t if s.is_leaf else t.clone() for t, s in zip(roots, self.slots, strict=True)
+        ]
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Call:
         """The function and its arguments, with `tensors` in the slots."""
@@ -57,14 +68,18 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     if not callable(fn):
         raise TypeError(f"The first argument is a function or a module, not {type(fn).__name__}")
     found: dict[int, tuple[int, torch.Tensor]] = {}
+    classes = set()
 
     def position(value: Any) -> int | None:
+        classes.add(type(value))
         if not isinstance(value, torch.Tensor):
             return None
         return found.setdefault(id(value), (len(found), value))[0]
 
     pickled = pack((fn, tuple(args), dict(kwargs)), persistent_id=position)
-    names = _names(fn, args, kwargs)
+    names = {id(value): path for path, value in reach.reachable(reach.roots(fn, args, kwargs))}
+    for key, (_, tensor) in found.items():
+        _require_values(names.get(key, "A captured tensor"), tensor)
     slots = tuple(
         Slot(
             name=names.get(key, f"captured tensor {position}"),
@@ -75,22 +90,21 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
         )
         for key, (position, tensor) in found.items()
     )
-    return Program(pickled, slots)
+    packages = frozenset(str(kind.__module__).partition(".")[0] for kind in classes)
+    return Program(pickled, slots, packages)
 
 
-def _names(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, str]:
-    """What a person would call each tensor, by its id."""
-    named = [("", getattr(fn, "__self__", fn)), *leaves(list(args), "input")]
-    named += [pair for key, value in kwargs.items() for pair in leaves(value, key)]
-    if code := getattr(fn, "__code__", None):
-        cells = zip(code.co_freevars, fn.__closure__ or (), strict=True)
-        named += [(name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell)]
-        named += [(name, fn.__globals__.get(name)) for name in code.co_names]
-    names: dict[int, str] = {}
-    for name, value in named:
-        if isinstance(value, torch.nn.Module):
-            for path, tensor in (*value.named_parameters(name), *value.named_buffers(name)):
-                names.setdefault(id(tensor), path)
-        elif isinstance(value, torch.Tensor):
-            names.setdefault(id(value), name)
-    return names
+def _require_values(name: str, tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InputError(f"{name} has no shape yet. Call the lazy module once first.")
+    if tensor.is_meta:
+        raise InputError(f"{name} is on the meta device and has no values. Load it on the CPU.")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise InputError(f"{name} is sparse, nested or quantized, and XLA takes dense tensors.")
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In double precision, unless it holds integers or booleans."""
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor

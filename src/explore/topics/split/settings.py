@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+NO_REFERENCE = "it raises in CPU eager too, so there is no reference"
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -14,10 +14,12 @@ from explore.measure.comparison import error_metrics
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
 from explore.topics.split import modes, xla
+from explore.topics.split.fault import Walk
 from explore.topics.split.modes import Outcome
 from explore.topics.split.program import Program
 from explore.topics.split.ruling import rule
-from explore.topics.split.settings import Observation, Settings
+from explore.topics.split.settings import NO_REFERENCE, Observation, Settings
+from explore.topics.split.walking import walk
 
 
 def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
@@ -25,7 +27,7 @@ def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
         try:
             expected = modes.reference(program)
         except Exception as error:
-            why = f"it raises in CPU eager too, so there is no reference: {one_line(error)}"
+            why = f"{NO_REFERENCE}: {one_line(error)}"
             return [replace(failed(blank, error), detail=why)]
         blank = replace(blank, evidence=xla.evidence())
         try:
@@ -38,6 +40,9 @@ def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
 
     ruling = rule(program, actual, expected, settings)
     fallbacks = xla.fallbacks()
+    if ruling.verdict == "pass" and not (actual.on_xla or xla.compiles()):
+        why = "nothing ran on XLA. Pass the data as tensors, and keep it on their device"
+        ruling = replace(ruling, verdict="measured", summary=why)
     notes = [ruling.summary, *actual.notes]
     if fallbacks:
         notes.append(f"fell back to the CPU, so XLA was not tested on: {', '.join(fallbacks)}")
@@ -63,8 +68,27 @@ def observe(program: Program, blank: Result, settings: Settings) -> Observation:
         return Observation(tensors, actual.stablehlo or saved_hlo())
 
 
+def step(program: Program, blank: Result, settings: Settings) -> Walk:
+    with _runtime(blank, settings, save_hlo=False):
+        if settings.prepare:
+            settings.prepare()
+        return walk(program, bool(blank.case["functionalization"]))
+
+
+def fails(script: str) -> bool:
+    """Whether a reproducer gets through its run on the CPU, and then fails."""
+    variables: dict[str, object] = {}
+    try:
+        exec(script, variables)
+    except Exception:
+        return "expected" in variables
+    return False
+
+
 @contextlib.contextmanager
-def _runtime(blank: Result, settings: Settings) -> Iterator[Callable[[], str]]:
+def _runtime(
+    blank: Result, settings: Settings, save_hlo: bool = True
+) -> Iterator[Callable[[], str]]:
     """Start XLA as the case asks. Yields the call that reads the HLO executed so far.
 
     This comes before the reference, because autograd counts the devices at its first backward
@@ -72,7 +96,7 @@ def _runtime(blank: Result, settings: Settings) -> Iterator[Callable[[], str]]:
     """
     with tempfile.TemporaryDirectory(prefix="explore-") as folder:
         graph_file = Path(folder, "graphs")
-        xla.configure(bool(blank.case["functionalization"]), graph_file)
+        xla.configure(bool(blank.case["functionalization"]), graph_file if save_hlo else None)
         if (found := xla.device_type()) != settings.device_type:
             raise RuntimeError(f"torch-xla started on {found}, not on {settings.device_type}")
         yield functools.partial(xla.saved_hlo, graph_file)

@@ -1,7 +1,7 @@
 """The only module that imports torch-xla. It is loaded in isolated cases, never by the caller.
 
-Private calls, seen on torch-xla 2.9.0: `_XLAC._run_stablehlo`, `_xla_get_tensor_id` and
-`_get_tensors_xla_device_data_node`, and `torch._is_functional_tensor`.
+Private calls, seen on torch-xla 2.9.0: `_XLAC._run_stablehlo`, `_xla_get_tensor_id`,
+`_xla_get_cpu_tensors` and `_get_tensors_xla_device_data_node`, and torch's for functional tensors.
 """
 
 import contextlib
@@ -31,11 +31,12 @@ Flat = Callable[..., tuple[torch.Tensor, ...]]
 _HLO_MODULE = re.compile(r"^HloModule .*?^ENTRY .*?^}$", re.MULTILINE | re.DOTALL)
 
 
-def configure(functionalization: bool, graph_file: Path) -> None:
+def configure(functionalization: bool, graph_file: Path | None) -> None:
     """Call before the first XLA tensor exists: live tensors keep the wrapping they were given."""
     os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "0" if functionalization else "1"
-    os.environ["XLA_SAVE_TENSORS_FILE"] = str(graph_file)
-    os.environ["XLA_SAVE_TENSORS_FMT"] = "hlo"
+    if graph_file:
+        os.environ["XLA_SAVE_TENSORS_FILE"] = str(graph_file)
+        os.environ["XLA_SAVE_TENSORS_FMT"] = "hlo"
     if torch._is_functional_tensor(torch.zeros(1).to("xla")) != functionalization:
         raise RuntimeError("this torch-xla does not obey XLA_DISABLE_FUNCTIONALIZATION")
     metrics.clear_all()
@@ -63,6 +64,21 @@ def use_eager_mode() -> None:
 
 def sync() -> None:
     torch_xla.sync()
+
+
+def syncs() -> int:
+    return int(metrics.counter_value("MarkStep") or 0)
+
+
+def peek(tensor: torch.Tensor) -> torch.Tensor:
+    """The values. Unlike `.cpu()`, this leaves a view tied to its base."""
+    value: torch.Tensor = torch_xla._XLAC._xla_get_cpu_tensors([tensor])[0]
+    return value.detach()
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that ops see, underneath functionalization."""
+    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
 
 
 def compiles() -> int:

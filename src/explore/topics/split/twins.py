@@ -1,0 +1,94 @@
+"""A lasting CPU copy of each XLA tensor, which shares memory as PyTorch says that it should."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from explore.topics.split import xla
+from explore.topics.split.fault import Layout
+from explore.topics.split.history import Ref, Step
+
+_MOST_INDICES = 16
+
+
+@dataclass(eq=False)
+class Family:
+    """Tensors that share memory, and the writes to it."""
+
+    living: "weakref.WeakSet[Twin]" = field(default_factory=weakref.WeakSet)
+    writes: list[Step] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Twin:
+    value: torch.Tensor
+    ref: Ref
+    family: Family
+    origin: Step | None
+    agreed_at: int  # the last op at which XLA was seen to hold the same values
+    doubt: Any = None  # what is wrong with it, if anything comes of that
+
+
+class Twins:
+    def __init__(self) -> None:
+        self._twins = WeakIdKeyDictionary()
+
+    def get(self, tensor: torch.Tensor) -> Twin | None:
+        twin: Twin | None = self._twins.get(tensor)
+        return twin
+
+    def add(
+        self,
+        tensor: torch.Tensor,
+        value: torch.Tensor,
+        now: int,
+        origin: Step | None = None,
+        view_of: Twin | None = None,
+    ) -> Twin:
+        ref = describe(value, base=view_of.ref.owner if view_of else None)
+        twin = Twin(value, ref, view_of.family if view_of else Family(), origin, now)
+        twin.family.living.add(twin)
+        self._twins[tensor] = twin
+        return twin
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values on XLA.
+
+        Keeping them there cuts the graph short, so that no op is computed twice. It also parts a
+        view from its base, which is the kind of bug looked for, so an alias is only peeked at.
+        """
+        twin = self.get(tensor)
+        return xla.peek(tensor) if twin and len(twin.family.living) > 1 else tensor.cpu()
+
+
+def describe(value: torch.Tensor, base: Ref | None = None, on_xla: bool = True) -> Ref:
+    layout = Layout.of(value)
+    if value.numel() <= (1 if value.is_floating_point() else _MOST_INDICES) and not base:
+        return Ref(layout, on_xla, values=value.tolist())
+    if value.is_floating_point() or value.is_complex() or base:
+        return Ref(layout, on_xla, base)
+    low, high = value.long().aminmax()
+    return Ref(layout, on_xla, bounds=(int(low), int(high)))
+
+
+def lost_write(twin: Twin, actual: torch.Tensor) -> Step | None:
+    """The first write since `twin` was right that covers a value which XLA now has wrong."""
+    writes = [step for step in twin.family.writes if step.position > twin.agreed_at]
+    if len(writes) > 1 and actual.shape == twin.value.shape:
+        differs = (actual != twin.value) & ~(actual.isnan() & twin.value.isnan())
+        stale = _addresses(Layout.of(twin.value))[differs]
+        for step in writes:
+            targets = [ref.layout for ref in step.written if ref.owner is twin.ref.owner]
+            if any(torch.isin(_addresses(target), stale).any() for target in targets):
+                return step
+    return writes[0] if writes else None
+
+
+def _addresses(layout: Layout) -> torch.Tensor:
+    addresses = torch.tensor(layout.offset)
+    for size, stride in zip(layout.shape, layout.strides, strict=True):
+        addresses = addresses[..., None] + stride * torch.arange(size)
+    return addresses

@@ -1,0 +1,70 @@
+"""One `locate`, inside its own process: step through the program, and word what was found."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from explore.topics.split import modes, reproducer, xla
+from explore.topics.split.fault import Fault, Walk
+from explore.topics.split.history import Step, leading_to
+from explore.topics.split.places import Places
+from explore.topics.split.program import Program
+from explore.topics.split.stepping import Finding, Found, Stepper
+
+
+def walk(program: Program, functionalization: bool) -> Walk:
+    roots, tensors = program.tensors("xla")
+    call = program.bind(tensors)
+    stepper = Stepper(Places(call))
+    try:
+        with stepper:
+            outputs, kept, _ = modes.invoke(call)
+            gradients = modes.backward(outputs, roots)
+        if not stepper.finding:
+            results = [*outputs.values(), *tensors, *kept.values(), *gradients.values()]
+            with contextlib.suppress(Found):
+                stepper.finish(filter(torch.is_tensor, results))
+    except Exception:  # `Found`, or whatever the program has made of it on the way out
+        if not stepper.finding:
+            raise
+    if not (finding := stepper.finding or stepper.least_precise):
+        return Walk(stepper.ops, tuple(stepper.uncompared))
+    step = finding.step
+    fault = Fault(
+        **vars(step.place),
+        op=step.op.name(),
+        position=step.position,
+        detail=finding.departure.detail,
+        inputs=tuple(ref.layout for ref in step.inputs),
+        outputs=tuple(ref.layout for ref in [*step.written, *step.made] if ref),
+    )
+    scripts = tuple(dict.fromkeys(_scripts(finding, stepper.history, functionalization)))
+    return Walk(stepper.ops, tuple(stepper.uncompared), fault, not stepper.finding, scripts)
+
+
+def _scripts(finding: Finding, history: list[Step], functionalization: bool) -> Iterator[str]:
+    """The op alone, then with the views and writes before it; on random data, then on its own."""
+    step, error = finding.step, finding.departure.max_abs
+    shown = finding.shown or [*step.written, *filter(None, step.made)]
+    # Half of the error that was seen, so that the script cannot fail by rounding alone.
+    own = error / 2 if 0 < error < math.inf else 1.0
+    dtypes = [t for ref in shown for t in [ref.layout.dtype] if t.is_floating_point or t.is_complex]
+    loose = max((4 * torch.finfo(dtype).eps ** 0.5 for dtype in dtypes), default=0.0)
+    exact = step.kind == "view" or not dtypes
+    attempts = [leading_to(history, step, shown, all_writes) for all_writes in (False, True)]
+    if finding.values or not step.inputs:
+        attempts.insert(0, [step])
+    trials = [(steps, {}) for steps in attempts] if finding.departure.plain else []
+    if 0 < sum(t.nbytes for t in finding.values.values()) <= reproducer.MAX_EMBEDDED_BYTES:
+        trials.append(([step], finding.values))
+    for steps, values in trials:
+        yield reproducer.script(
+            steps,
+            shown,
+            functionalization=functionalization,
+            device_type=xla.device_type(),
+            tolerances=(0, 0) if exact else (0, own) if values else (loose, loose),
+            values=values,
+        )
