@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from explore.errors import InputError
+from explore.measure.sweeps import function_name
 from explore.topics.split import checking
 from explore.topics.split.fault import Fault, Walk
 from explore.topics.split.program import capture
@@ -30,7 +31,8 @@ def locate(
     settings = Settings(checking.device_type(device), prepare=prepare)
     program = capture(fn, inputs, kwargs or {})
     checking.require_torch_xla()
-    (whole,) = checking.check_programs({"": program}, "lazy", functionalization, settings, timeout)
+    named = {function_name(fn): program}
+    (whole,) = checking.check_programs(named, "lazy", functionalization, settings, timeout)
     if whole.verdict == "skipped":  # a sweep keeps an interrupt to itself
         raise KeyboardInterrupt
     if whole.detail.startswith(NO_REFERENCE):
@@ -55,12 +57,14 @@ def _why_none(walk: Walk, verdict: str, detail: str) -> str:
             f"The result is right on these inputs. {fault.op} ({fault._where()}) departs from "
             "the CPU, but that does not show in any output or gradient."
         )
-    said = f"No single op is wrong: each of {walk.ops:,} on XLA matches the CPU to rounding"
+    said = f"No single op is wrong: of {walk.ops:,} run on XLA, each matches the CPU to rounding"
     if walk.uncompared:
         said += f", except that {', '.join(walk.uncompared)} could not be compared"
     if verdict in ("pass", "measured"):
         return f"{said}."
+    if verdict != "wrong":
+        return f"{said}. Yet the run as a whole ends in {verdict}: {detail}"
     return (
-        f"{said}. Yet in one piece the verdict is {verdict} ({detail}). Look at how the ops are "
+        f"{said}. Yet the result as a whole is wrong ({detail}). Look at how the ops are "
         "fused, and for code that depends on the device."
     )

@@ -119,7 +119,7 @@ def _call(
         _on_cpu(gradients),
         notes,
         kept=_on_cpu(kept),
-        on_xla=any(torch.is_tensor(value) and value.is_xla for value in outputs.values()),
+        on_xla=any(map(xla.is_xla, outputs.values())),
     )
 
 
@@ -204,10 +204,10 @@ class _Flattened:
 
     def run(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = [t.clone() if i in self._written else t for i, t in enumerate(given)]
-        on_xla = given[0].is_xla if given else self._on_xla
+        on_xla = xla.is_xla(given[0]) if given else self._on_xla
         outputs, kept, self._notes = invoke(self._program.bind(tensors))
         self._names, self._kept = (
-            [name for name, v in values.items() if torch.is_tensor(v) and v.is_xla == on_xla]
+            [name for name, v in values.items() if torch.is_tensor(v) and xla.is_xla(v) == on_xla]
             for values in (outputs, kept)
         )
         flat = (

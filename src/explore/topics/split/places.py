@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from explore.topics.split.fault import Place
 from explore.topics.split.program import Call
 
 _TORCH = Path(torch.__file__).parent
+_TORCH_NN = str(_TORCH / "nn")
 _FRAMEWORK = (_TORCH, _TORCH.with_name("torch_xla"), Path(__file__).parents[2])
 
 
@@ -26,19 +28,20 @@ class Places:
     def __init__(self, call: Call) -> None:
         self._modules = {id(v): (path, v) for path, v in reach.reachable(reach.roots(*call))}
         self._of_node: dict[int, Place] = {}
-        self._next_node = torch.autograd._get_sequence_nr()
+        self._next_node = torch._C._autograd._get_sequence_nr()
         self._last = Place()
 
     def here(self) -> Place:
         place = self._from_stack()
-        if node := torch._C._current_autograd_node():
+        node: Any = torch._C._current_autograd_node()
+        if node:
             origin = self._of_node.get(node._sequence_nr(), Place())
             if place.filename:  # a backward that the user wrote, or a recomputed forward
                 owner = place if place.module_class else origin
                 origin = replace(place, module=owner.module, module_class=owner.module_class)
             return replace(origin, phase="backward")
         # Autograd makes an op's node just before the op, and those of a written view just after.
-        made = range(self._next_node, torch.autograd._get_sequence_nr())
+        made = range(self._next_node, torch._C._autograd._get_sequence_nr())
         self._of_node |= {number: place if number == made[-1] else self._last for number in made}
         self._next_node, self._last = made.stop, place
         return place
@@ -47,10 +50,12 @@ class Places:
         source = in_torch = module = None
         for frame in _frames():
             code = frame.f_code
+            if module is None and code.co_filename.startswith(_TORCH_NN):
+                in_torch = frame
             if code.co_varnames[:1] == ("self",) and module is None:
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, torch.nn.Module):
-                    module, in_torch = owner, frame
+                    module = owner
             if source is None and _is_users(code.co_filename):
                 source = frame
             if source and module is not None:

@@ -12,6 +12,7 @@ from explore.topics.split.departure import Departure, departure
 from explore.topics.split.program import widened
 from explore.topics.split.rounding import nudged
 from explore.topics.split.unspecified import EMPTIES, RANKINGS, named_arguments
+from explore.topics.split.xla import is_xla
 
 
 class Replay:
@@ -29,7 +30,7 @@ class Replay:
         targets = [(n, t) for n in names for t in tree_leaves(self._named[n]) if torch.is_tensor(t)]
         self._labels, self.written = [name for name, _ in targets], [t for _, t in targets]
         self.before = {**twins, **{id(t): twins[id(t)].clone() for t in self.written}}
-        unshared = {id(t): t.clone() for t in self.written if not t.is_xla}
+        unshared = {id(t): t.clone() for t in self.written if not is_xla(t)}
 
         self.expected: list[Any] | None  # None if the op is random, or the CPU cannot run it
         state = torch.get_rng_state()
@@ -103,12 +104,6 @@ class Replay:
             # Every XLA tensor claims to be contiguous, so `reshape` has asked for a `view`.
             returned = self._op(*tree_map_only(Tensor, Tensor.contiguous, args), **kwargs)
         return _results([twins[id(t)] for t in self.written], returned)
-
-
-def is_xla(value: Any) -> bool:
-    """Whether this is an XLA tensor, or the XLA device."""
-    device = value.device if isinstance(value, Tensor) else value
-    return isinstance(device, torch.device) and device.type == "xla"
 
 
 def _results(written: list[Tensor], returned: Any) -> list[Any]:

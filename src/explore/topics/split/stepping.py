@@ -17,9 +17,11 @@ from explore.errors import one_line
 from explore.topics.split import xla
 from explore.topics.split.departure import Departure, departure
 from explore.topics.split.history import Ref, Step
+from explore.topics.split.modes import identical
 from explore.topics.split.places import Places
-from explore.topics.split.replay import Replay, is_xla
+from explore.topics.split.replay import Replay
 from explore.topics.split.twins import Twin, Twins, describe, lost_write
+from explore.topics.split.xla import is_xla
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,13 @@ class Found(Exception):
 
 class Stepper(TorchDispatchMode):
     def __init__(self, places: Places) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.history: list[Step] = []
         self.ops = 0
         self.uncompared: dict[str, None] = {}
         self.finding: Finding | None = None
         self.least_precise: Finding | None = None
+        self.raised: tuple[Exception, Finding] | None = None
         self._places, self._twins = places, Twins()
         self._syncs = xla.syncs()
         self._last_write: Step | None = None
@@ -66,17 +69,19 @@ class Stepper(TorchDispatchMode):
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
-        twins = {key: self._twin(t) for key, t in tensors.items() if t.is_xla}
+        inputs = {key: self._twin(t) for key, t in tensors.items() if is_xla(t)}
         refs = {
-            k: twins[k].ref if t.is_xla else describe(t, on_xla=False) for k, t in tensors.items()
+            k: inputs[k].ref if is_xla(t) else describe(t, on_xla=False) for k, t in tensors.items()
         }
-        replay = Replay(op, args, kwargs, tensors | {k: twin.value for k, twin in twins.items()})
+        replay = Replay(op, args, kwargs, tensors | {k: twin.value for k, twin in inputs.items()})
         values = {refs[key]: value for key, value in replay.before.items()}
+        described = tree_map_only(Tensor, lambda t: refs[id(t)], (args, kwargs))
         self.ops += 1
         step = Step(
             "write" if replay.written else "view" if op.is_view else "make",
             op,
-            *tree_map_only(Tensor, lambda t: refs[id(t)], (args, kwargs)),
+            args=described[0],
+            kwargs=described[1],
             place=self._places.here(),
             position=self.ops,
             written=[refs[id(t)] for t in replay.written],
@@ -86,21 +91,21 @@ class Stepper(TorchDispatchMode):
             returned = op(*args, **kwargs)
             results = replay.results(returned)
             if op.is_view:
-                self._add_views(step, results, replay.expected, twins.get(id(args[0])))
+                self._add_views(step, results, replay.expected, inputs.get(id(args[0])))
             actual = [self._twins.read(t) if is_xla(t) else t for t in results]
         except Exception as error:
-            if replay.expected is None:
-                raise
-            fresh = replay.expected[len(step.written) :]
+            fresh = (replay.expected or [])[len(step.written) :]
             step.made = [describe(t) if torch.is_tensor(t) else None for t in fresh]
-            self._stop(Finding(step, Departure(f"it raises {one_line(error)}", 0.0), [], values))
+            raising = Departure(f"it raises {one_line(error)}", 0.0)
+            self.raised = error, Finding(step, raising, [], values)
+            raise  # the program may catch it
 
         departures = replay.departures(actual)
         made = self._adopt(step, results, actual)
         if replay.expected is None:
             self.uncompared[op.name()] = None
             return returned
-        doubt = next((twin.doubt for twin in twins.values() if twin.doubt), None)
+        doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
         for index, found in departures.items():
             twin = made[index]
             finding = Finding(step, found, [twin.ref] if twin else [], values)
@@ -141,12 +146,13 @@ class Stepper(TorchDispatchMode):
         self, step: Step, views: list[Any], values: list[Any] | None, of: Twin | None
     ) -> None:
         for view, value in zip(views, values or map(xla.peek, views), strict=True):
-            if view.is_xla and not self._twins.get(view):
+            if is_xla(view) and not self._twins.get(view):
                 self._twins.add(view, value, self.ops, step, of)
 
     def _adopt(self, step: Step, results: list[Any], actual: list[Any]) -> list[Twin | None]:
         """Give each result a twin that holds XLA's values."""
         made: list[Twin | None] = []
+        is_view = step.kind == "view"
         for index, (result, value) in enumerate(zip(results, actual, strict=True)):
             twin = self._twins.get(result) if torch.is_tensor(result) else None
             if twin and index < len(step.written):
@@ -156,7 +162,10 @@ class Stepper(TorchDispatchMode):
                     twin.value = value
                 twin.agreed_at, self._last_write = self.ops, step
                 twin.family.writes.append(step)
-            elif not twin and torch.is_tensor(result):
+            # XLA's `copy` returns its own input, overwritten.
+            elif torch.is_tensor(result) and not (
+                twin and (is_view or identical(twin.value, value))
+            ):
                 twin = self._twins.add(result, value, self.ops, step)
             made.append(twin)
         step.made = [twin.ref if twin else None for twin in made[len(step.written) :]]

@@ -68,11 +68,11 @@ def observe(program: Program, blank: Result, settings: Settings) -> Observation:
         return Observation(tensors, actual.stablehlo or saved_hlo())
 
 
-def step(program: Program, blank: Result, settings: Settings) -> Walk:
-    with _runtime(blank, settings, save_hlo=False):
+def step(program: Program, whole: Result, settings: Settings) -> Walk:
+    with _runtime(whole, settings, save_hlo=False):
         if settings.prepare:
             settings.prepare()
-        return walk(program, bool(blank.case["functionalization"]))
+        return walk(program, bool(whole.case["functionalization"]), whole.verdict == "error")
 
 
 def fails(script: str) -> bool:

@@ -1,11 +1,9 @@
 """A lasting CPU copy of each XLA tensor, which shares memory as PyTorch says that it should."""
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from explore.topics.split import xla
 from explore.topics.split.fault import Layout
@@ -18,8 +16,16 @@ _MOST_INDICES = 16
 class Family:
     """Tensors that share memory, and the writes to it."""
 
-    living: "weakref.WeakSet[Twin]" = field(default_factory=weakref.WeakSet)
+    members: list[Any] = field(default_factory=list)  # weak references
     writes: list[Step] = field(default_factory=list)
+
+    def is_shared(self) -> bool:
+        living: list[Any] = []
+        while self.members and len(living) < 2:
+            if not (member := self.members.pop()).expired():
+                living.append(member)
+        self.members += living
+        return len(living) > 1
 
 
 @dataclass(eq=False)
@@ -33,12 +39,18 @@ class Twin:
 
 
 class Twins:
+    """Keyed by the C++ tensor: the Python object of one that only autograd holds does not last.
+
+    A weak reference to it keeps its address from being used again. Private calls, seen on torch
+    2.9: `_cdata` and `_WeakTensorRef`.
+    """
+
     def __init__(self) -> None:
-        self._twins = WeakIdKeyDictionary()
+        self._twins: dict[int, tuple[Any, Twin]] = {}
+        self._sweep_at = 0
 
     def get(self, tensor: torch.Tensor) -> Twin | None:
-        twin: Twin | None = self._twins.get(tensor)
-        return twin
+        return self._twins.get(tensor._cdata, (None, None))[1]
 
     def add(
         self,
@@ -48,10 +60,14 @@ class Twins:
         origin: Step | None = None,
         view_of: Twin | None = None,
     ) -> Twin:
+        if len(self._twins) > self._sweep_at:
+            self._twins = {key: pair for key, pair in self._twins.items() if not pair[0].expired()}
+            self._sweep_at = len(self._twins) * 9 // 8 + 8
         ref = describe(value, base=view_of.ref.owner if view_of else None)
         twin = Twin(value, ref, view_of.family if view_of else Family(), origin, now)
-        twin.family.living.add(twin)
-        self._twins[tensor] = twin
+        weak = torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+        twin.family.members.append(weak)
+        self._twins[tensor._cdata] = weak, twin
         return twin
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +77,7 @@ class Twins:
         view from its base, which is the kind of bug looked for, so an alias is only peeked at.
         """
         twin = self.get(tensor)
-        return xla.peek(tensor) if twin and len(twin.family.living) > 1 else tensor.cpu()
+        return xla.peek(tensor) if twin and twin.family.is_shared() else tensor.cpu()
 
 
 def describe(value: torch.Tensor, base: Ref | None = None, on_xla: bool = True) -> Ref:

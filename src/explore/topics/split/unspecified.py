@@ -52,14 +52,14 @@ def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """An op's arguments by name, with its defaults."""
     declared = op._schema.arguments
     given = {argument.name: value for argument, value in zip(declared, args, strict=False)}
-    return {argument.name: argument.default_value for argument in declared} | given | kwargs
+    return {argument.name: argument.default_value for argument in declared} | given | dict(kwargs)
 
 
 class _Watcher(TorchDispatchMode):
     """Notes the ops that draw or choose. With `prefer`, it makes their choices that way."""
 
     def __init__(self, prefer: str | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.draws: dict[str, None] = {}
         self.choices: dict[str, None] = {}
         self._prefer = prefer

@@ -8,13 +8,14 @@ import torch
 
 from explore.topics.split import modes, reproducer, xla
 from explore.topics.split.fault import Fault, Walk
-from explore.topics.split.history import Step, leading_to
+from explore.topics.split.history import Ref, Step, leading_to
 from explore.topics.split.places import Places
 from explore.topics.split.program import Program
 from explore.topics.split.stepping import Finding, Found, Stepper
 
 
-def walk(program: Program, functionalization: bool) -> Walk:
+def walk(program: Program, functionalization: bool, raises: bool) -> Walk:
+    """`raises` tells that the program is known to raise on XLA, in an op or outside any."""
     roots, tensors = program.tensors("xla")
     call = program.bind(tensors)
     stepper = Stepper(Places(call))
@@ -26,8 +27,10 @@ def walk(program: Program, functionalization: bool) -> Walk:
             results = [*outputs.values(), *tensors, *kept.values(), *gradients.values()]
             with contextlib.suppress(Found):
                 stepper.finish(filter(torch.is_tensor, results))
-    except Exception:  # `Found`, or whatever the program has made of it on the way out
-        if not stepper.finding:
+    except Exception as error:  # `Found`, what the program has made of it, or an op's own
+        if stepper.raised and stepper.raised[0] in (error, error.__cause__, error.__context__):
+            stepper.finding = stepper.finding or stepper.raised[1]
+        if not stepper.finding and not raises:
             raise
     if not (finding := stepper.finding or stepper.least_precise):
         return Walk(stepper.ops, tuple(stepper.uncompared))
@@ -56,6 +59,10 @@ def _scripts(finding: Finding, history: list[Step], functionalization: bool) -> 
     attempts = [leading_to(history, step, shown, all_writes) for all_writes in (False, True)]
     if finding.values or not step.inputs:
         attempts.insert(0, [step])
+    else:  # printing a view parts it from its base as a sync does, and no dispatch mode sees that
+        at = attempts[0].index(step)
+        attempts.append([*attempts[0][:at], Step("sync"), *attempts[0][at:]])
+    trials: list[tuple[list[Step], dict[Ref, torch.Tensor]]]
     trials = [(steps, {}) for steps in attempts] if finding.departure.plain else []
     if 0 < sum(t.nbytes for t in finding.values.values()) <= reproducer.MAX_EMBEDDED_BYTES:
         trials.append(([step], finding.values))

@@ -54,6 +54,12 @@ def device_type() -> str:
     return str(xla_model.xla_device_hw(torch_xla.device()))
 
 
+def is_xla(value: object) -> bool:
+    """Whether this is an XLA tensor, or the XLA device."""
+    device = value.device if isinstance(value, torch.Tensor) else value
+    return isinstance(device, torch.device) and device.type == "xla"
+
+
 def evidence() -> Evidence:
     return "cpu" if device_type() == "CPU" else "accelerator"
 
