@@ -170,3 +170,8 @@ def test_the_slices_are_the_views_that_split_gives(sizes, dim):
         assert ours._base is x
     with pytest.raises(RuntimeError, match="sum to"):
         _split_by_slices(x, [*sizes, 1], dim)
+
+
+def test_an_op_can_be_called_through_torch_ops():
+    for fn in (torch.ops.aten.sin.default, lambda x: torch.ops.aten.sin(x)):
+        assert check(fn, data(3)).counts() == {"pass": 1}

@@ -6,6 +6,7 @@ the function closes over. Each rebuild is a fresh copy, so the caller's objects 
 
 import io
 import pickle
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,8 +58,8 @@ class Program:
         """The function and its arguments, with `tensors` in the slots."""
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, position: int) -> torch.Tensor:
-                return tensors[position]
+            def persistent_load(self, key: int | str) -> Any:
+                return tensors[key] if isinstance(key, int) else pkgutil.resolve_name(key)
 
         call: Call = Unpickler(io.BytesIO(self.pickled)).load()
         return call
@@ -70,8 +71,12 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     found: dict[int, tuple[int, torch.Tensor]] = {}
     classes = set()
 
-    def position(value: Any) -> int | None:
+    def position(value: Any) -> int | str | None:
         classes.add(type(value))
+        if value is torch.ops:  # neither it nor an op can be pickled, so they go by name
+            return "torch:ops"
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return f"torch:ops.{value}"
         if not isinstance(value, torch.Tensor):
             return None
         return found.setdefault(id(value), (len(found), value))[0]
