@@ -33,7 +33,7 @@ def locate(program, ops: int) -> None:
 
 for program in (layers, cache_writes):
     contestants = {f"{ops} ops": functools.partial(locate, program, ops) for ops in OPS}
-    results = explore.race(contestants, rounds=6)
+    results = explore.race(contestants, rounds=8)
     for result in results:
         print(f"{program.__name__}, {result.case['contestant']:<10}{result.metrics['time']}")
     ratio = results[1].metrics["ratio"]

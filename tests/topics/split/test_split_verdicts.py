@@ -175,3 +175,18 @@ def test_the_slices_are_the_views_that_split_gives(sizes, dim):
 def test_an_op_can_be_called_through_torch_ops():
     for fn in (torch.ops.aten.sin.default, lambda x: torch.ops.aten.sin(x)):
         assert check(fn, data(3)).counts() == {"pass": 1}
+
+
+CELL = """
+SCALE = torch.tensor([2.0, 3.0])
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return torch.sin(x) * SCALE
+"""
+
+
+def test_a_module_from_a_cell_keeps_its_globals_under_compile():
+    exec(CELL, cell := {"__name__": "__main__", "torch": torch})
+    (result,) = check(nn.Sequential(cell["Layer"]()), data(2), modes="compile")
+    assert (result.verdict, "no graph" in result.detail) == ("pass", False), result.detail

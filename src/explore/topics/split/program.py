@@ -7,6 +7,8 @@ the function closes over. Each rebuild is a fresh copy, so the caller's objects 
 import io
 import pickle
 import pkgutil
+import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +63,11 @@ class Program:
             def persistent_load(self, key: int | str) -> Any:
                 return tensors[key] if isinstance(key, int) else pkgutil.resolve_name(key)
 
-        call: Call = Unpickler(io.BytesIO(self.pickled)).load()
+        unpickler = Unpickler(io.BytesIO(self.pickled))
+        call: Call = unpickler.load()
+        for value in unpickler.memo.copy().values():  # type: ignore[attr-defined]
+            if isinstance(value, types.FunctionType):
+                _disown(value.__globals__)
         return call
 
 
@@ -97,6 +103,16 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     )
     packages = frozenset(str(kind.__module__).partition(".")[0] for kind in classes)
     return Program(pickled, slots, packages)
+
+
+def _disown(variables: dict[str, Any]) -> None:
+    """A function from a cell or a script brings its own globals, under its old module's name.
+
+    Given that name, torch.compile looks for them in the module, where they are not.
+    """
+    module = sys.modules.get(variables.get("__name__", ""))
+    if getattr(module, "__dict__", None) is not variables:
+        variables.pop("__name__", None)
 
 
 def _require_values(name: str, tensor: torch.Tensor) -> None:
