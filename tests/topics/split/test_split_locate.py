@@ -240,3 +240,19 @@ def test_bad_arguments_to_locate():
         locate(torch.sin, data(1), functionalization=(True, False))
     with pytest.raises(InputError, match="raises in CPU eager too"):
         locate(lambda x: x @ x, data(2, 3))
+
+
+def test_repeated_writes_do_not_grow_the_graph(capsys):
+    """A graph that grew would need a new compile for each write, and quadratic time."""
+
+    def fn(x):
+        compiles = []
+        for _ in range(6):
+            x[0].add_(2)
+            if x.device.type == "xla":
+                compiles.append(sys.modules["explore.topics.split.xla"].compiles())
+        assert len(set(compiles[2:])) <= 1, compiles
+        return x
+
+    assert locate(fn, data(3, 4)) is None
+    assert capsys.readouterr().out.endswith("matches the CPU to rounding.\n")

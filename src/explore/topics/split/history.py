@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch.utils._pytree import tree_leaves
-
+from explore.topics.split.arguments import flattened
 from explore.topics.split.fault import Layout, Place
 
 
@@ -39,7 +38,7 @@ class Step:
 
     @property
     def inputs(self) -> list[Ref]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
+        return [leaf for leaf in flattened((self.args, self.kwargs)) if isinstance(leaf, Ref)]
 
 
 def leading_to(

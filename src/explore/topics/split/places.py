@@ -75,6 +75,10 @@ class Places:
 def _frames() -> Iterator[FrameType]:
     """From the inside out, as far as the call into the program or into the backward pass."""
     frame = inspect.currentframe()
+    # Not our own: reading their locals would make a cycle, and keep the op's tensors alive.
+    while frame and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    frame = frame and frame.f_back
     while frame and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code.co_name == "invoke" and not _is_users(frame.f_code.co_filename):
             return

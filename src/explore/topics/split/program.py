@@ -65,7 +65,7 @@ class Program:
 
         unpickler = Unpickler(io.BytesIO(self.pickled))
         call: Call = unpickler.load()
-        for value in unpickler.memo.copy().values():  # type: ignore[attr-defined]
+        for value in unpickler.memo.copy().values():
             if isinstance(value, types.FunctionType):
                 _disown(value.__globals__)
         return call

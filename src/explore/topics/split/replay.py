@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from explore.topics.split.arguments import flattened, mapped, named_arguments
 from explore.topics.split.departure import Departure, departure
 from explore.topics.split.program import widened
 from explore.topics.split.rounding import nudged
-from explore.topics.split.unspecified import EMPTIES, RANKINGS, named_arguments
+from explore.topics.split.unspecified import EMPTIES, RANKINGS
 from explore.topics.split.xla import is_xla
 
 
@@ -27,7 +27,7 @@ class Replay:
         names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
         if op.name() == "aten::native_batch_norm" and self._named["training"]:
             names += ["running_mean", "running_var"]  # which its schema does not declare
-        targets = [(n, t) for n in names for t in tree_leaves(self._named[n]) if torch.is_tensor(t)]
+        targets = [(n, t) for n in names for t in flattened(self._named[n]) if torch.is_tensor(t)]
         self._labels, self.written = [name for name, _ in targets], [t for _, t in targets]
         self.before = {**twins, **{id(t): twins[id(t)].clone() for t in self.written}}
         unshared = {id(t): t.clone() for t in self.written if not is_xla(t)}
@@ -95,17 +95,17 @@ class Replay:
                 return torch.float64
             return torch.device("cpu") if is_xla(value) else value
 
-        args, kwargs = tree_map(moved, self._arguments)
+        args, kwargs = mapped(moved, self._arguments)
         try:
             returned = self._op(*args, **kwargs)
         except RuntimeError:
             if self.written:
                 raise
             # Every XLA tensor claims to be contiguous, so `reshape` has asked for a `view`.
-            returned = self._op(*tree_map_only(Tensor, Tensor.contiguous, args), **kwargs)
+            returned = self._op(*mapped(Tensor.contiguous, args, only=Tensor), **kwargs)
         return _results([twins[id(t)] for t in self.written], returned)
 
 
 def _results(written: list[Tensor], returned: Any) -> list[Any]:
     known = set(map(id, written))
-    return [*written, *(leaf for leaf in tree_leaves(returned) if id(leaf) not in known)]
+    return [*written, *(leaf for leaf in flattened(returned) if id(leaf) not in known)]

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from explore.errors import one_line
 from explore.topics.split import xla
+from explore.topics.split.arguments import flattened, mapped
 from explore.topics.split.departure import Departure, departure
 from explore.topics.split.history import Ref, Step
 from explore.topics.split.modes import identical
@@ -51,7 +51,7 @@ class Stepper(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        on_xla = any(map(is_xla, tree_leaves((args, kwargs))))
+        on_xla = any(map(is_xla, flattened((args, kwargs))))
         if self.finding or not on_xla or op.name() == "aten::_propagate_xla_data":
             return op(*args, **kwargs)
         if self._syncs != (syncs := xla.syncs()):
@@ -68,14 +68,14 @@ class Stepper(TorchDispatchMode):
                     self._stop(twin.doubt)
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+        tensors = {id(t): t for t in flattened((args, kwargs)) if isinstance(t, Tensor)}
         inputs = {key: self._twin(t) for key, t in tensors.items() if is_xla(t)}
         refs = {
             k: inputs[k].ref if is_xla(t) else describe(t, on_xla=False) for k, t in tensors.items()
         }
         replay = Replay(op, args, kwargs, tensors | {k: twin.value for k, twin in inputs.items()})
         values = {refs[key]: value for key, value in replay.before.items()}
-        described = tree_map_only(Tensor, lambda t: refs[id(t)], (args, kwargs))
+        described = mapped(lambda t: refs[id(t)], (args, kwargs), only=Tensor)
         self.ops += 1
         step = Step(
             "write" if replay.written else "view" if op.is_view else "make",

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore.measure.comparison import compare_at
 from explore.topics.split import modes
+from explore.topics.split.arguments import named_arguments
 from explore.topics.split.modes import Values
 from explore.topics.split.program import Program
 
@@ -46,13 +47,6 @@ def reasons(program: Program, expected: Values, names: list[str]) -> dict[str, s
         for name in set(changed(run(_Watcher(prefer)), watched)) - set(varying):
             found[name] = f"{name} depends on {' or '.join(plain.choices)}, which is unspecified"
     return found
-
-
-def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """An op's arguments by name, with its defaults."""
-    declared = op._schema.arguments
-    given = {argument.name: value for argument, value in zip(declared, args, strict=False)}
-    return {argument.name: argument.default_value for argument in declared} | given | dict(kwargs)
 
 
 class _Watcher(TorchDispatchMode):
