@@ -4,6 +4,10 @@ timeout: 30m
 
 notebooks:
   - split_vs_slice
+  - allreduce_sweep
+  - rotary_correctness
+  - fp8_scale_recipes
+  - nvshmem_coloring
 
 known:
   - cause: functionalization is off
@@ -13,4 +17,19 @@ known:
   - check: split/write_slice_after_break
     case: {mode: compile}
     note: Under torch.compile, a write to a slice from before a graph break lands in the wrong place.
+    expires: 2027-06-30
+  - cause: "cuda: a data race"
+    note: TVM's CUDA source drops the warp syncs that its IR asks for. allreduce.mend inserts them.
+    link: https://github.com/apache/tvm/pull/17632
+    expires: 2027-06-30
+  - cause: "metal: a shuffle out of range"
+    note: At 32 lanes these are right only if the hardware wraps the lane.
+    expires: 2027-06-30
+  - check: coloring/parameters
+    case: {module: bare psum}
+    note: A collective straight on a parameter colors the caller's buffer. Put an op in between.
+    expires: 2027-06-30
+  - check: coloring/operands
+    case: {module: ring}
+    note: On jaxlib 0.10.0, a collective on a loop's carry leaves its operand in default memory.
     expires: 2027-06-30
