@@ -164,6 +164,21 @@ def test_only_like_is_compared_with_like(folder, fields, said):
     assert kinds(folder.add(notebook(case()))) == ["fixed"]
 
 
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [
+        ([1.0, 1.01, 0.99, 1.0, 1.3], ["slower"]),
+        ([1.0, 1.25, 0.95, 1.2, 1.0, 1.3], []),
+        ([1.0, 1.25, 0.95, 1.2, 1.0, 3.0], ["slower"]),
+        ([0.5, 0.5, 1.0, 1.0, 1.3], ["slower"]),
+    ],
+)
+def test_a_ratio_that_wanders_has_to_move_further(folder, ratios, expected):
+    for ratio in ratios:
+        summary = folder.add(notebook(*timed(ratio)))
+    assert kinds(summary) == expected
+
+
 def test_timings_on_other_hardware_are_not_compared(folder):
     folder.add(notebook(*timed(0.5)))
     summary = folder.add(notebook(*timed(5), threads=2))

@@ -1,5 +1,6 @@
 """How one case differs between two like executions. docs/summary.md gives the rules."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from explore.batch.store import Execution
-from explore.report.history import hardware_of, is_timed
+from explore.report.history import Trace, case_id, hardware_of, is_timed
 from explore.results import Metric, Result
 from explore.results.model import FINDINGS, UNTRIED, case_key, identity
 
@@ -27,6 +28,8 @@ REGRESSIONS: tuple[Kind, ...] = ("newly wrong", "accuracy worse", "metric worse"
 LOSSES: tuple[Kind, ...] = ("missing", "newly skipped")
 
 SPEED_EFFECT = 1.15
+WANDER_FACTOR = 3
+WANDER_RUNS = 26
 METRIC_EFFECT = 1.1
 PASSING_METRIC_EFFECT = 1.5  # an error that is still within its tolerance has to move further
 ROUNDING_ULPS = 4
@@ -43,9 +46,11 @@ class Change:
     how: str
 
 
-def changes_between(old: Execution, new: Execution) -> Iterator[Change]:
+def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) -> Iterator[Change]:
+    """`earlier` are the like executions up to `old`, oldest first: they show how timings wander."""
     before = {identity(result): result for result in old.results}
     timed_alike = hardware_of(old) == hardware_of(new)
+    timed = [trace.ratios for trace in earlier if trace.hardware == hardware_of(new)]
     old_pace, new_pace = _pacesetters(old.results), _pacesetters(new.results)
     for result in new.results:
         was = before.pop(identity(result), None)
@@ -63,7 +68,13 @@ def changes_between(old: Execution, new: Execution) -> Iterator[Change]:
             yield from _worse_metrics(was, result)
             same_race = timed_alike and old_pace.get(_race(was)) == new_pace.get(_race(result))
             if same_race and is_timed(was) and is_timed(result):
-                yield from _speed(was.metrics["ratio"], result)
+                key = case_id(result)
+                past = [
+                    ratios[key]
+                    for ratios in timed[-WANDER_RUNS:]
+                    if 0 < ratios.get(key, 0) < math.inf
+                ]
+                yield from _speed(was.metrics["ratio"], result, _least_effect(past))
     gone: Kind = "newly skipped" if new.status == "skipped" else "missing"
     for was in before.values():
         if was.verdict not in UNTRIED:
@@ -114,21 +125,34 @@ def _is_worse(old: float, new: float, better: str, effect: float) -> bool:
     return loss == math.inf or loss > (effect - 1) * min(abs(old), abs(new))
 
 
-def _speed(old: Metric, now: Result) -> Iterator[Change]:
+def _least_effect(past: Sequence[float]) -> float:
+    """The factor by which a ratio has to move, given its values in earlier runs.
+
+    A race's interval cannot show what differs between runs. On a shared machine, a neighbour
+    slows arithmetic and memory traffic by different amounts, for longer than a race lasts.
+    """
+    steps = sorted(abs(math.log(b / a)) for a, b in itertools.pairwise(past))
+    if len(steps) < 2:
+        return SPEED_EFFECT
+    usual = steps[3 * len(steps) // 4 - 1]  # never the largest, which may have been a real change
+    return max(SPEED_EFFECT, math.exp(WANDER_FACTOR * usual))
+
+
+def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
     new = now.metrics["ratio"]
     if not (old.value > 0 and new.value > 0):
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
-    if _clearly_above(new, old):
+    if _clearly_above(new, old, effect):
         yield Change("slower", now, how)
-    elif _clearly_above(old, new):
+    elif _clearly_above(old, new, effect):
         yield Change("faster", now, how)
 
 
-def _clearly_above(upper: Metric, lower: Metric) -> bool:
+def _clearly_above(upper: Metric, lower: Metric, effect: float) -> bool:
     floor = upper.interval[0] if upper.interval else upper.value
     ceiling = lower.interval[1] if lower.interval else lower.value
-    return upper.value > SPEED_EFFECT * lower.value and floor > ceiling
+    return upper.value > effect * lower.value and floor > ceiling
 
 
 def _race(result: Result) -> tuple[str, str]:

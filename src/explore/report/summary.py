@@ -16,7 +16,7 @@ from explore.report import findings
 from explore.report.baselines import Past, Since, past_of
 from explore.report.changes import LOSSES, REGRESSIONS, Change, Kind, changes_between
 from explore.report.findings import Finding, Standing
-from explore.report.history import Digest, History, hardware_of, setting_of
+from explore.report.history import Digest, History, Trace, hardware_of, setting_of
 from explore.report.words import day, plural, some
 from explore.results import Result, views
 from explore.results.model import FINDINGS, case_text, identity
@@ -108,7 +108,8 @@ def summarize(run: Run, history: History, since: Since = None) -> Summary:
             Card(execution, link(None), _finding_lines(found, execution, link), like)
         )
         if baseline := past.baseline(execution):
-            _compare(summary, load(baseline.folder), execution, found)
+            traces = [r.notebooks[execution.name] for r in like if r.started <= baseline.started]
+            _compare(summary, load(baseline.folder), execution, found, traces)
         elif past.candidates and execution.results:
             added = [Change("new", result, "a new notebook") for result in execution.results]
             summary.changes += _change_lines(added, execution, link, set(), "the whole notebook")
@@ -131,7 +132,13 @@ def _linker(run: Run, execution: Execution) -> Callable[[Result | None], str]:
     return lambda result: f"{page}#explore-cell-{cells[id(result)]}" if result else page
 
 
-def _compare(summary: Summary, earlier: Run, new: Execution, found: Sequence[Finding]) -> None:
+def _compare(
+    summary: Summary,
+    earlier: Run,
+    new: Execution,
+    found: Sequence[Finding],
+    traces: Sequence[Trace],
+) -> None:
     (old,) = [execution for execution in earlier.notebooks if execution.name == new.name]
     summary.baselines[earlier.id] = earlier.started
     for difference in _context(old, new):
@@ -141,7 +148,7 @@ def _compare(summary: Summary, earlier: Run, new: Execution, found: Sequence[Fin
         return
     here, there = _linker(summary.run, new), _linker(earlier, old)
     present = set(map(id, new.results))
-    moves = list(changes_between(old, new))
+    moves = list(changes_between(old, new, traces))
     excused = {identity(finding.result) for finding in found if finding.standing == "known"}
     summary.changes += _change_lines(
         [c for c in moves if id(c.result) in present], new, here, excused
