@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Ints = tuple[int, ...]
-_MOST_WORK = 1_000_000  # candidates that NumPy's exact solver may try: a few milliseconds
+# Any, since NumPy before 2.5 declares that max_work is only ever 0 or -1.
+_MOST_WORK: Any = 1_000_000  # candidates that NumPy's exact solver may try: a few milliseconds
 
 
 class Axis(NamedTuple):
