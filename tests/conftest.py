@@ -42,6 +42,16 @@ def own_timing_locks():
         yield
 
 
+@pytest.fixture(scope="session")
+def opencl():
+    """An installed OpenCL may still be unable to compile for this processor."""
+    from explore.topics import allreduce
+
+    for result in allreduce.check(allreduce.generate((1, 1, 2), "sum", "opencl")):
+        if (result.backend, result.verdict) == ("opencl", "skipped"):
+            unavailable(result.detail)
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright

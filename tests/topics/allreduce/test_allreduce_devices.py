@@ -57,6 +57,7 @@ def test_a_fault_that_only_signed_data_shows():
 
 
 @pytest.mark.needs("pyopencl")
+@pytest.mark.usefixtures("opencl")
 def test_on_opencl_one_bad_kernel_costs_only_its_own_result():
     good = allreduce.generate((2, 3, 12), "sum", "opencl")
     head = "/* kernel void f() */ kernel __attribute__((reqd_work_group_size(12, 3, 2))) void mine"
@@ -77,6 +78,7 @@ def test_on_opencl_one_bad_kernel_costs_only_its_own_result():
 
 
 @pytest.mark.needs("pyopencl")
+@pytest.mark.usefixtures("opencl")
 def test_an_endless_loop_ends_on_the_device_too():
     endless = written("volatile int going = 1; while (going) B[t] = t;", target="opencl")
     results = allreduce.check(endless, device="cpu", max_steps=100, timeout=2)

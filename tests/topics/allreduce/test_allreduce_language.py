@@ -63,6 +63,7 @@ def on_opencl(kernels, data):
 
 
 @pytest.mark.needs("pyopencl")
+@pytest.mark.usefixtures("opencl")
 def test_plain_c_gives_what_a_real_compiler_gives():
     kernels = [written(body, 16, "opencl", before) for before, body in PROGRAMS]
     data = np.arange(16, dtype=np.float32).reshape(1, 1, 16, 1)

@@ -68,6 +68,7 @@ def test_metal_loses_half_of_512_at_16_lanes_and_the_detail_gives_tvm_s_limit():
 
 
 @pytest.mark.needs("pyopencl")
+@pytest.mark.usefixtures("opencl")
 def test_the_simulator_is_bit_identical_to_pocl_on_all_opencl_kernels():
     kernels, random = generated("opencl"), np.random.default_rng(5)
     assert Counter(kernel.strategy for kernel in kernels) == {"tree": 328}
