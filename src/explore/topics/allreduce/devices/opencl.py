@@ -65,10 +65,13 @@ def run(launches: list[Launch], device: str) -> list[Outcome]:
 
 def _offer_drivers_of_this_environment() -> None:
     """PyPI's pyopencl has a loader of its own, which does not look where conda puts drivers."""
-    if not {"OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"} & set(os.environ):
-        listed = sorted(Path(sys.prefix, "etc/OpenCL/vendors").glob("*.icd"))
-        if libraries := [file.read_text().strip() for file in listed]:
-            os.environ["OCL_ICD_FILENAMES"] = ":".join(libraries)
+    ours = Path(sys.prefix, "etc/OpenCL/vendors")
+    if any(ours.glob("pocl*.icd")) and not {"OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"} & {*os.environ}:
+        os.environ["OCL_ICD_VENDORS"] = str(ours)
+        # The system's drivers stay, but not its PoCL: beside conda's, it corrupts the heap.
+        system = sorted(Path("/etc/OpenCL/vendors").glob("*.icd"))
+        if others := [file.read_text().strip() for file in system if "pocl" not in file.name]:
+            os.environ["OCL_ICD_FILENAMES"] = ":".join(others)
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # a driver keeps its own
 
 
