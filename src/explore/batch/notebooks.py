@@ -27,12 +27,23 @@ _IMAGE_REFERENCE = re.compile(
 )
 
 
+class Part(pydantic.BaseModel, extra="forbid"):
+    """Something that a notebook does only where it can. `explore doctor` lists these."""
+
+    does: str  # as "run the OpenCL kernels"
+    requires: list[str] = []
+    extra: str | None = None
+    device: str | None = None
+    probe: str | None = None  # "module:function", which returns None or what is in the way
+
+
 class Needs(pydantic.BaseModel, extra="forbid"):
     """The optional `explore` entry of a notebook's metadata."""
 
     requires: list[str] = []  # distributions without which it is skipped
     extra: str | None = None  # the extra of accel-explore that installs them
     devices: list[str] = []  # the kinds that it can run on, best first
+    parts: list[Part] = []
     small: dict[str, Any] = {}  # parameters at which the tests execute it
 
 
