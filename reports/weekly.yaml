@@ -3,11 +3,7 @@ every: 7d
 timeout: 30m
 
 notebooks:
-  - split_vs_slice
-  - allreduce_sweep
-  - rotary_correctness
-  - fp8_scale_recipes
-  - nvshmem_coloring
+  - all # every notebook in notebooks/
 
 known:
   - cause: functionalization is off

@@ -1,5 +1,6 @@
 """The `explore` command: arguments in, exit status out. Imports wait, so --help is instant."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,21 @@ _since = click.option(
     metavar="7d|RUN",
     help="Compare with the newest run at least this old, or with this run.",
 )
+
+
+_settings = click.option(
+    "-p",
+    "--parameter",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Set a parameter in each notebook that has it.",
+)
+_device = click.option("--device", help="auto, cpu, cuda, tpu, neuron or mps. It must be present.")
+_timeout = click.option(
+    "--timeout", metavar="SECONDS", help="The limit for each notebook.  [default: 1800]"
+)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 class _Commands(click.Group):
@@ -47,14 +63,7 @@ def main() -> None:
 
 @main.command()
 @click.argument("notebooks", nargs=-1, metavar="[NOTEBOOK]...")
-@click.option(
-    "-p",
-    "--parameter",
-    "settings",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="Set a parameter in each notebook that has it.",
-)
+@_settings
 @click.option(
     "-f",
     "--file",
@@ -63,11 +72,26 @@ def main() -> None:
     metavar="PLAN.yaml",
     help="Run a plan. NOTEBOOK then picks entries from it.",
 )
-@click.option("--device", help="auto, cpu, cuda, tpu, neuron or mps. It must be present.")
+@_device
 @click.option(
     "--jobs", type=click.IntRange(min=1), help="Notebooks at once.  [default: one for each core]"
 )
-@click.option("--timeout", metavar="SECONDS", help="The limit for each notebook.  [default: 1800]")
+@_timeout
+@click.option(
+    "--toolchain",
+    "toolchains",
+    multiple=True,
+    metavar="NAME==VERSION",
+    help="Run on another release of xla-gpu, tvm or torch-xla, or with any pip requirement or "
+    "wheel. Repeat it to compare releases.",
+)
+@click.option(
+    "--include",
+    "saved",
+    multiple=True,
+    type=_FILE,
+    help="Add saved Results to the report, such as those of python -m explore.hardware.",
+)
 @_since
 @click.option(
     "--fail-on",
@@ -75,6 +99,11 @@ def main() -> None:
     help="Also exit with 1 on a regression, or on anything that needs attention.",
 )
 @_out
+@click.option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+@click.option("--tls-ca-file", type=_FILE, help="The authority that signed its certificate.")
+@click.option("--tls-cert", type=_FILE, help="Your certificate for it.")
+@click.option("--tls-key", type=_FILE, help="Your private key.")
+@click.option("--allow-insecure", is_flag=True, help="Reach it off loopback without TLS.")
 def run(
     notebooks: tuple[str, ...],
     settings: tuple[str, ...],
@@ -82,32 +111,123 @@ def run(
     device: str | None,
     jobs: int | None,
     timeout: str | None,
+    toolchains: tuple[str, ...],
+    saved: tuple[Path, ...],
     since: str | None,
     fail_on: str | None,
     out: Path,
+    scheduler: str | None,
+    tls_ca_file: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    allow_insecure: bool,
 ) -> None:
     """Execute notebooks and write the report.
 
     NOTEBOOK is a shipped notebook's name or the path of your own. The default is every shipped one.
     """
+    from explore.batch import included
     from explore.batch.plan import Options, make_plan
     from explore.batch.plan_file import read_plan
-    from explore.report.baselines import parse_since
+    from explore.report import baselines, console, history
 
-    options = Options(settings, device, timeout)
-    plan = read_plan(plan_file, notebooks, options) if plan_file else make_plan(notebooks, options)
-    baseline = parse_since(since, out)
+    if not scheduler and (tls_ca_file or tls_cert or tls_key or allow_insecure):
+        raise click.UsageError("--tls-* and --allow-insecure go with --scheduler.")
+    baseline = baselines.parse_since(since, out)
+    with contextlib.ExitStack() as stack:
+        cluster = None
+        if scheduler:
+            from explore.batch.cluster.connection import Access
+            from explore.batch.cluster.dispatch import Cluster
 
-    from explore.batch.runner import run_plan
-    from explore.report import console, history, site
+            access = Access(scheduler, tls_ca_file, tls_cert, tls_key, allow_insecure)
+            cluster = stack.enter_context(Cluster(access, jobs, console.say))
+        options = Options(
+            settings, device, timeout, toolchains, cluster.devices if cluster else None
+        )
+        plan = (
+            read_plan(plan_file, notebooks, options) if plan_file else make_plan(notebooks, options)
+        )
+        added = included.read_all(saved, [entry.name for entry in plan.entries])
 
-    ended = run_plan(plan, out, jobs, history.read_history(out).last_seconds(), console.announce)
+        from explore.batch.local import ThisMachine
+        from explore.batch.runner import run_plan
+        from explore.report import site
+
+        venue = cluster or stack.enter_context(ThisMachine(jobs, console.say, bool(toolchains)))
+        last_seconds = history.read_history(out).last_seconds()
+        ended = run_plan(plan, out, venue, last_seconds, console.announce, added)
     summary, page = site.publish(ended, out, baseline)
     click.echo(f"{console.verdict(summary)}\nReport: {page}")
     # A gate that was given its baseline must not pass because nothing could be compared with it.
     regressed = summary.regressed or bool(since and summary.uncompared)
     gates = {"regression": regressed, "attention": summary.concerns, None: False}
     sys.exit(1 if gates[fail_on] or not all(each.ok for each in ended.notebooks) else 0)
+
+
+@main.command()
+@click.argument("notebook")
+@click.option(
+    "--toolchain", required=True, metavar="NAME", help="xla-gpu, tvm, torch-xla or any package."
+)
+@click.option("--good", required=True, metavar="VERSION", help="The release to compare with.")
+@click.option("--bad", required=True, metavar="VERSION", help="One that differs, or latest.")
+@click.option(
+    "--check", required=True, metavar="CHECK", help="Whose verdicts count. It may hold *."
+)
+@click.option("--case", multiple=True, metavar="NAME=VALUE", help="Only cases with this value.")
+@_settings
+@_device
+@_timeout
+@_out
+def bisect(
+    settings: tuple[str, ...], device: str | None, timeout: str | None, out: Path, **asked: Any
+) -> None:
+    """Find the first release on which a check's verdict differs from the good one's.
+
+    Exit status: 0 it was found, 1 there is none or it is uncertain, 2 bad usage or input.
+    """
+    from explore.batch import bisection
+    from explore.batch.plan import Options
+    from explore.report import console, site
+
+    question, options = bisection.Question(**asked), Options(settings, device, timeout)
+    search, ended = bisection.bisect(
+        question, options, out, console.announce_uncounted, console.say
+    )
+    click.echo(f"{console.bisection(search)}\nReport: {site.publish(ended, out)[1]}")
+    sys.exit(0 if search.first_different and not search.undecided else 1)
+
+
+@main.group(invoke_without_command=True)
+@click.pass_context
+def cache(context: click.Context) -> None:
+    """See or clear the environments that --toolchain has built."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_cache)
+
+
+@cache.command(name="list")
+def list_cache() -> None:
+    """Show each environment, with its size."""
+    from explore.batch.toolchains import cache
+    from explore.report import console
+
+    found = cache.entries()
+    click.echo(f"Cache: {cache.root()}\n{console.cached(found) if found else 'It is empty.'}")
+
+
+@cache.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+def clear(names: tuple[str, ...]) -> None:
+    """Remove these environments, or all of them. One that a run is using stays."""
+    from explore.batch.toolchains import cache
+    from explore.report.words import plural
+
+    removed, in_use = cache.clear(names)
+    for each in in_use:
+        click.echo(f"In use, so kept: {each.label}", err=True)
+    click.echo(f"Removed {plural(len(removed), 'environment')}.")
 
 
 @main.command()
@@ -121,7 +241,8 @@ def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None
 
     if old and since:
         raise click.UsageError("Give OLD or --since, not both.")
-    stored, latest = history.read_history(out), history.load_run(out, new)
+    stored = history.read_history(out)
+    latest = history.load_run(out, new, stored)
     baseline = baselines.parse_since(old or since, out)
     click.echo(brief.to_text(summary.summarize(latest, stored, baseline)), nl=False)
 
@@ -171,3 +292,25 @@ def list_notebooks(references: tuple[str, ...]) -> None:
 
     loaded = map(notebooks.load, references or notebooks.shipped())
     click.echo("\n\n".join(map(describe, loaded)))
+
+
+@main.command()
+@click.argument("references", nargs=-1, metavar="[NOTEBOOK]...")
+def doctor(references: tuple[str, ...]) -> None:
+    """Show what this machine has and can run, and the command that enables the rest."""
+    from explore.batch import notebooks
+    from explore.report.doctor import examine
+
+    click.echo(examine(list(map(notebooks.load, references or notebooks.shipped()))))
+
+
+@main.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Write a working notebook for a new topic: into notebooks/ if that is here, else here."""
+    import shlex
+
+    from explore.batch import scaffold
+
+    path = scaffold.create(name)
+    click.echo(f"Wrote {path}. To run it: explore run {shlex.quote(str(path))}")

@@ -1,8 +1,7 @@
-"""This machine: its devices, its cores and its packages."""
+"""This machine: its devices and its cores."""
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import platform
 import re
@@ -10,10 +9,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from explore.errors import InputError, nearest
+from explore.packages import missing, versions
 
-__all__ = ["pick_device"]
+__all__ = ["missing", "pick_device", "versions"]
 
 DEVICES = ("cuda", "tpu", "neuron", "mps", "cpu")  # best first
 SEED_VARIABLE = "EXPLORE_SEED"
@@ -38,21 +39,24 @@ def pick_device(name: str = "auto", *, among: Sequence[str] = DEVICES) -> str:
 
     `among` lists the kinds that the caller can run on, best first. An absent device is an error.
     """
+    if name.strip().lower() == "auto":
+        name = os.environ.get(DEVICE_VARIABLE, "auto")
+    return choose_device(name, among, list(devices()), "on this machine")
+
+
+def choose_device(name: str, among: Sequence[str], present: Sequence[str], where: str) -> str:
     chosen = name.strip().lower()
-    if chosen == "auto":
-        chosen = os.environ.get(DEVICE_VARIABLE, "auto")
-    present = devices()
     listed = f"Present: {', '.join(present)}."
     if chosen == "auto":
         for kind in among:
             if kind in present:
                 return kind
-        raise InputError(f"This needs one of {', '.join(among)}, and none is here. {listed}")
+        raise InputError(f"This needs one of {', '.join(among)}, and none is {where}. {listed}")
     if chosen not in DEVICES:
         hint = nearest(chosen, ["auto", *DEVICES])
         raise InputError(f"Unknown device {name!r}.{hint} Known: {', '.join(DEVICES)}. {listed}")
     if chosen not in present:
-        raise InputError(f"There is no {chosen} device on this machine. {listed}")
+        raise InputError(f"There is no {chosen} device {where}. {listed}")
     if chosen not in among:
         raise InputError(f"This runs on {', '.join(among)}, not on {chosen}. {listed}")
     return chosen
@@ -103,32 +107,10 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def package_key(name: str) -> str:
-    """A distribution's name as pip compares it."""
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def versions() -> dict[str, str]:
-    """Python's version and each installed package's; of two copies, the one that is imported."""
-    found: dict[str, str] = {}
-    for package in importlib.metadata.distributions():
-        metadata = package.metadata
-        if metadata and "Name" in metadata:
-            found.setdefault(package_key(metadata["Name"]), metadata["Version"])
-    return {"python": platform.python_version(), **dict(sorted(found.items()))}
-
-
-def missing(packages: Sequence[str], extra: str | None = None) -> str | None:
-    """If any of these distributions is not installed, a sentence on how to get it."""
-    absent = [name for name in packages if not any(importlib.metadata.distributions(name=name))]
-    if not absent:
-        return None
-    fix = (
-        f"In a clone of explore, run: pip install '.[{extra}]'"
-        if extra
-        else f"Run: pip install {' '.join(absent)}"
-    )
-    return f"Not installed: {', '.join(absent)}. {fix}"
+def description() -> dict[str, Any]:
+    """As a run stores it."""
+    system = f"{platform.system()} {platform.machine()}"
+    return {"name": platform.node(), "system": system, "cores": cores(), "devices": devices()}
 
 
 def git_commit(folder: Path) -> str | None:

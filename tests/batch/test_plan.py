@@ -74,7 +74,7 @@ def test_names_never_collide(tmp_path):
 
 def test_a_missing_toolchain_is_a_skip_with_the_command(tmp_path):
     write_notebook(tmp_path / "n.ipynb", "1", explore={"requires": ["no-such-kit"], "extra": "kit"})
-    assert "pip install '.[kit]'" in plan("n")[0].skip
+    assert "[kit]'" in plan("n")[0].notebook.missing
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

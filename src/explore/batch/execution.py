@@ -6,9 +6,9 @@ Subclasses papermill's manager and client, as seen in papermill 2.7 with nbclien
 import contextlib
 import copy
 import math
-import os
 import time
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,16 @@ _THREAD_LIMITS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("NUMBA_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT"),
 )
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a kernel runs on, in and under."""
+
+    python: Path
+    folder: Path
+    supervisor: Supervisor
+    inherited: Mapping[str, str]  # environment variables
 
 
 class _Tracker(NotebookExecutionManager):  # type: ignore[misc]
@@ -77,17 +87,24 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         return super().process_message(msg, cell, cell_index)
 
 
-def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor) -> Execution:
+def execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> Execution:
     """Run the entry's notebook, write it to `path`, and return `pending` with the outcome."""
-    document = _with_parameters(entry)
+    try:
+        return _execute(entry, pending, path, setting)
+    except OSError as error:
+        return pending.ended("error", one_line(error))
+
+
+def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> Execution:
+    document, supervisor = _with_parameters(entry), setting.supervisor
     tracker = _Tracker(document, progress_bar=False, autosave_cell_every=0)
-    folder = Path.cwd() if entry.notebook.shipped else entry.notebook.path.parent
     started = time.monotonic()
     status: Status = "finished"
     failure = None
 
     tracker.notebook_start()
-    with supervisor.launch(folder, _variables(pending)) as (manager, arguments):
+    launch = supervisor.launch(setting.python, setting.folder, _variables(pending, setting))
+    with launch as (manager, arguments):
         patience = 2 * math.ceil(entry.timeout) + 60  # the supervisor's limit is the one that acts
         client = _Client(tracker, km=manager, startup_timeout=patience, iopub_timeout=patience)
         client.extra_arguments = ["--HistoryManager.hist_file=:memory:"]
@@ -105,6 +122,7 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
         finally:
             with contextlib.suppress(Exception):  # the guard cleans up after any kernel
                 client._cleanup_kernel()
+        versions = supervisor.versions(pending.versions)
     if failure and failure.cell is not None and not tracker.raised:
         _mark_failed(tracker, failure)
     tracker.notebook_complete()
@@ -118,6 +136,7 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
         status, failure = "error", Failure(f"Cannot write the executed notebook: {error.strerror}.")
     return replace(
         pending,
+        versions=versions,
         status=status,
         seconds=round(time.monotonic() - started, 2),
         failure=failure,
@@ -127,7 +146,7 @@ def execute(entry: Entry, pending: Execution, path: Path, supervisor: Supervisor
     )
 
 
-def _variables(pending: Execution) -> dict[str, str]:
+def _variables(pending: Execution, setting: Setting) -> dict[str, str]:
     variables = {
         host.SEED_VARIABLE: str(pending.seed),
         "PYTHONHASHSEED": str(pending.seed % 2**32),
@@ -135,9 +154,8 @@ def _variables(pending: Execution) -> dict[str, str]:
     }
     if pending.device:
         variables[host.DEVICE_VARIABLE] = pending.device
-    if pending.threads < host.cores():
-        variables |= {name: os.environ.get(name, str(pending.threads)) for name in _THREAD_LIMITS}
-    return variables
+    shares = dict.fromkeys(_THREAD_LIMITS * (pending.threads < host.cores()), str(pending.threads))
+    return {**shares, **setting.inherited, **variables}
 
 
 def _with_parameters(entry: Entry) -> nbformat.NotebookNode:

@@ -19,12 +19,14 @@ from typing import Any, NoReturn
 
 import psutil
 
+from explore.batch import imported
 from explore.batch.pausing import yield_to_races
 from explore.host import SEED_VARIABLE
 from explore.seeding import seed_libraries
 
 STACK_FILE = "stack.txt"
 STATUS_FILE = "status.txt"
+IMPORTS_FILE = "imports.json"
 PAUSED_FILE = "paused"
 STOP = b"!"  # the runner's request to print where the kernel is, and then kill it
 
@@ -61,6 +63,7 @@ def main() -> None:
         random.seed(seed)
 
     app.shell.events.register("pre_run_cell", seed_python)
+    app.shell.events.register("post_execute", lambda: imported.note(scratch / IMPORTS_FILE))
     app.start()
 
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import nbformat
 import pydantic
 
-from explore import host
+from explore import packages
 from explore.batch.parameters import Parameter, declared_parameters
 from explore.errors import InputError, nearest, one_line
 
@@ -44,6 +44,7 @@ class Needs(pydantic.BaseModel, extra="forbid"):
     extra: str | None = None  # the extra of accel-explore that installs them
     devices: list[str] = []  # the kinds that it can run on, best first
     parts: list[Part] = []
+    inputs: list[str] = []  # patterns of files beside it that a cluster's worker needs
     small: dict[str, Any] = {}  # parameters at which the tests execute it
 
 
@@ -66,7 +67,7 @@ class Notebook:
 
     @property
     def missing(self) -> str | None:
-        return host.missing(self.needs.requires, self.needs.extra)
+        return packages.missing(self.needs.requires, self.needs.extra)
 
 
 def shipped() -> dict[str, Path]:

@@ -3,6 +3,7 @@
 import ast
 import collections.abc
 import contextlib
+import enum
 import io
 import re
 import tokenize
@@ -26,7 +27,13 @@ _TYPES: dict[str, Any] = {
     "Sequence": collections.abc.Sequence,
     "Mapping": collections.abc.Mapping,
 }
-COMPUTED = object()  # the default of a parameter whose value is not a literal
+
+
+class _Unknown(enum.Enum):  # unlike object(), it is itself again on a worker
+    COMPUTED = enum.auto()
+
+
+COMPUTED = _Unknown.COMPUTED  # the default of a parameter whose value is not a literal
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import re
 import shlex
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ from explore.batch import notebooks, values
 from explore.batch.notebooks import Notebook
 from explore.batch.parameters import COMPUTED
 from explore.batch.store import Known, Series
+from explore.batch.toolchains import wishes
+from explore.batch.toolchains.wishes import Choice
 from explore.errors import InputError, nearest
 
 DEFAULT_TIMEOUT = 1800.0
+MAX_ENTRIES = 200
 _LONGEST = 10 * 365 * 86400
 _UNITS = {
     **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
@@ -40,6 +44,8 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     axes: dict[str, str] = field(default_factory=dict)  # its point in a matrix
     aliases: frozenset[str] = frozenset()  # what else the plan calls it
+    toolchains: Sequence[Choice] = ((),)  # it becomes an entry for each
+    compares_toolchains: bool = False  # so each entry is named after its own
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,14 @@ class Entry:
     device: str | None  # None where the notebook's own code chooses
     timeout: float
     command: str
-    skip: str | None  # why it cannot run here
+    skip: str | None  # why it cannot use the device that was named
+    toolchain: Choice = ()
+    family: str = ""
+
+    @property
+    def folder(self) -> Path:
+        """Where its kernel starts."""
+        return Path.cwd() if self.notebook.shipped else self.notebook.path.parent
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -84,9 +97,21 @@ class Options:
     settings: Sequence[str] = ()  # NAME=VALUE; each goes to the notebooks with that parameter
     device: str | None = None
     timeout: str | None = None
+    toolchains: Sequence[str] = ()
+    workers_devices: Sequence[str] | None = None  # on a cluster, the kinds that it has
+
+    @property
+    def one_off(self) -> bool:
+        return bool(self.settings or self.toolchains)
+
+    def pick_device(self, name: str, among: Sequence[str] = host.DEVICES) -> str:
+        if self.workers_devices is None:
+            return host.pick_device(name, among=among)
+        where = "among the workers, which declare theirs as in --resources cuda=1"
+        return host.choose_device(name, among, self.workers_devices, where)
 
     def check(self, chosen: Sequence[Notebook]) -> None:
-        texts = _split_settings(self.settings)
+        texts = split_settings(self.settings)
         known = {name for notebook in chosen for name in notebook.parameters}
         for name in texts:
             if name not in known:
@@ -96,14 +121,14 @@ class Options:
         if self.timeout is not None:
             parse_duration(self.timeout, "--timeout")
         if self.device is not None:
-            host.pick_device(self.device)
+            self.pick_device(self.device)
             if texts.get("device", self.device).strip().lower() != self.device.strip().lower():
                 raise InputError(
                     f"--device {self.device} and -p device={texts['device']} disagree."
                 )
 
     def override(self, request: Request) -> Request:
-        given = _split_settings(self.settings)
+        given = split_settings(self.settings)
         given = {name: text for name, text in given.items() if name in request.notebook.parameters}
         if fixed := request.axes.keys() & {*given, *(["device"] if self.device else [])}:
             raise InputError(
@@ -112,6 +137,9 @@ class Options:
             )
         kept = {k: v for k, v in request.texts.items() if k != "device" or not self.device}
         device = None if "device" in given else request.device
+        if self.toolchains:
+            choices = wishes.choices(map(wishes.parse, self.toolchains))
+            request = replace(request, toolchains=choices, compares_toolchains=len(choices) > 1)
         return replace(
             request,
             texts=kept | given,
@@ -126,10 +154,19 @@ def make_plan(references: Sequence[str], options: Options) -> Plan:
     chosen = list({notebook.path.resolve(): notebook for notebook in loaded}.values())
     options.check(chosen)
     taken: set[str] = set()
-    requests = [Request(_unique_name(notebook.name, taken), notebook, {}) for notebook in chosen]
-    entries = [resolve(options.override(request)) for request in requests]
-    one_off = bool(references or options.settings)
+    requests = [Request(unique_name(notebook.name, taken), notebook, {}) for notebook in chosen]
+    entries = [entry for request in requests for entry in resolve(request, options)]
+    check_entries(entries)
+    one_off = bool(references) or options.one_off
     return Plan(entries, Series(None if one_off else _SHIPPED_SERIES, one_off=one_off), [])
+
+
+def check_entries(entries: Sequence[Entry]) -> None:
+    if len(entries) > MAX_ENTRIES:
+        raise InputError(f"A run may have at most {MAX_ENTRIES} notebooks, counting each version.")
+    for name, count in Counter(entry.name.casefold() for entry in entries).items():
+        if count > 1:
+            raise InputError(f"Two entries would be called {name}. List each toolchain once.")
 
 
 def parse_duration(text: str, what: str = "A duration") -> float:
@@ -143,23 +180,25 @@ def parse_duration(text: str, what: str = "A duration") -> float:
     )
 
 
-def _split_settings(settings: Sequence[str]) -> dict[str, str]:
+def split_settings(settings: Sequence[str], flag: str = "-p") -> dict[str, str]:
     texts: dict[str, str] = {}
     for setting in settings:
         name, equals, text = setting.partition("=")
         name = name.strip()
         if not equals or not name:
-            raise InputError(f"-p takes NAME=VALUE, as in -p batch=4, not {setting!r}.")
+            raise InputError(f"{flag} takes NAME=VALUE, as in {flag} batch=4, not {setting!r}.")
         if texts.setdefault(name, text) != text:
             raise InputError(f"Parameter {name!r} is given twice, with different values.")
     return texts
 
 
-def resolve(request: Request) -> Entry:
+def resolve(asked: Request, options: Options) -> Iterator[Entry]:
+    """An entry for each toolchain, with the command line's `options` applied."""
+    request = options.override(asked)
     notebook, texts, flag = request.notebook, request.texts, request.device
     try:
         injected = {n: values.parse(notebook.parameters[n], text) for n, text in texts.items()}
-        device, unsuited = _device(notebook, flag, injected.get("device"))
+        device, unsuited = _device(notebook, flag, injected.get("device"), options)
         if device and "device" in notebook.parameters and (flag or notebook.needs.devices):
             injected["device"] = values.parse(notebook.parameters["device"], device)
     except InputError as error:
@@ -170,29 +209,57 @@ def resolve(request: Request) -> Entry:
         words += ["-p", f"{name}={text}"]
     if "device" not in texts and (named := device or flag):
         words += ["--device", named]
-    skip = notebook.missing or unsuited
-    command = shlex.join(words)
-    variant = ", ".join(f"{name}={label}" for name, label in request.axes.items())
-    return Entry(request.name, variant, notebook, injected, device, request.timeout, command, skip)
+    axes = [f"{name}={label}" for name, label in request.axes.items()]
+    for choice in request.toolchains:
+        label, name, family = wishes.label(choice), request.name, ""
+        if request.compares_toolchains:
+            name, family = name_on(request.name, choice), request.name
+        flags = [word for wish in choice for word in ("--toolchain", str(wish))]
+        variant = ", ".join(filter(None, [*axes, label]))
+        command = shlex.join([*words, *flags])
+        yield Entry(
+            name,
+            variant,
+            notebook,
+            injected,
+            device,
+            request.timeout,
+            command,
+            unsuited,
+            choice,
+            family,
+        )
 
 
-def _device(notebook: Notebook, flag: str | None, given: Any) -> tuple[str | None, str | None]:
+def name_on(name: str, choice: Choice) -> str:
+    """An entry's name, where it is run on several toolchains."""
+    label = wishes.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
+    # Two builds of one wheel differ only in their folder.
+    folders = [wish.source.parent.name for wish in choice if isinstance(wish.source, Path)]
+    return file_name("-".join([name, *folders, label or "installed"]))
+
+
+def _device(
+    notebook: Notebook, flag: str | None, given: Any, options: Options
+) -> tuple[str | None, str | None]:
     """The kind of device for this notebook, or why it cannot use the one that was named."""
     parameter = notebook.parameters.get("device")
     named = flag or given or (parameter and parameter.default)
     suited = notebook.needs.devices
     if not suited:
         if flag:
-            return host.pick_device(flag), None
+            return options.pick_device(flag), None
         # The user's own parameter may hold anything, such as "xla" or "cuda:1".
         kind = str(named).strip().lower().partition(":")[0]
-        return (host.pick_device(kind) if kind in host.DEVICES else None), None
+        return (options.pick_device(kind) if kind in host.DEVICES else None), None
     named = named.strip().lower() if isinstance(named, str) else "auto"
     if named != "auto":
-        host.pick_device(named)
+        options.pick_device(named)
     try:
-        return host.pick_device(named, among=suited), None
+        return options.pick_device(named, suited), None
     except InputError as error:
+        if named == "auto" and options.workers_devices is not None:
+            raise  # a worker is missing from the cluster
         return None, f"{error} Name one that it runs on with --device."
 
 
@@ -210,7 +277,7 @@ def file_name(stem: str) -> str:
     return f"{name}_" if name.casefold() == "index" else name  # the run's summary has that name
 
 
-def _unique_name(stem: str, taken: set[str]) -> str:
+def unique_name(stem: str, taken: set[str]) -> str:
     name, copy = file_name(stem), 1
     while name.casefold() in taken:
         copy += 1

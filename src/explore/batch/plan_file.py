@@ -11,24 +11,27 @@ from pathlib import Path
 from explore import host
 from explore.batch import notebooks, plan, values, yaml_text
 from explore.batch.notebooks import Notebook
-from explore.batch.plan import Options, Plan, Request
+from explore.batch.plan import MAX_ENTRIES, Options, Plan, Request
 from explore.batch.store import Known, Series
+from explore.batch.toolchains import wishes
+from explore.batch.toolchains.wishes import Choice, Wish
 from explore.batch.yaml_text import Node
 from explore.errors import InputError, nearest
 
-MAX_ENTRIES = 200
 MAX_KNOWN = 1000
-_SHARED = ("device", "timeout")
+_SHARED = ("device", "timeout", "toolchain")
+_TOP_KEYS = ("notebooks", "known", "name", "every", "url", *_SHARED)
+_EVERY_SHIPPED = "all"
 
 
 def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
     """The command line's `options` override the file's, and `only` picks entries from it."""
     root = yaml_text.read(path)
-    top = root.fields("A plan", ("notebooks", "known", "name", "every", "url", *_SHARED))
+    top = root.fields("A plan", _TOP_KEYS)
     if "notebooks" not in top or not top["notebooks"].items():
         root.fail("the plan lists no notebooks. Add 'notebooks:', and under it '- NAME' for each.")
     folder = path.absolute().parent
-    listed = list(_within_limit(top["notebooks"].items(), top, folder))
+    listed = list(_within_limit(_spelled_out(top["notebooks"].items()), top, folder))
 
     by_name: dict[str, Node] = {}
     for node, request in listed:
@@ -45,20 +48,53 @@ def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
     chosen = [(n, r) for n, r in listed if not only or r.aliases & set(only)]
     options.check([request.notebook for _, request in chosen])
 
-    entries = []
+    entries: list[plan.Entry] = []
     for node, request in chosen:
         with _at(node):
-            entries.append(plan.resolve(options.override(request)))
-    marks = top["known"].items() if "known" in top else []
+            entries += plan.resolve(request, options)
+            plan.check_entries(entries)
+    marks = list(_marks(top["known"], folder)) if "known" in top else []
     if len(marks) > MAX_KNOWN:
         top["known"].fail(f"a plan may have at most {MAX_KNOWN:,} known findings.")
     series = Series(
         name=top["name"].text("name") if "name" in top else path.stem,
         every_seconds=_duration(top["every"]) if "every" in top else Series.every_seconds,
         url=_url(top["url"]) if "url" in top else None,
-        one_off=bool(only or options.settings),
+        one_off=bool(only) or options.one_off,
     )
-    return Plan(entries, series, [_known(mark, [r for _, r in listed]) for mark in marks])
+    requests = [request for _, request in listed]
+    known = (_known(mark, requests, is_ours) for mark, is_ours in marks)
+    return Plan(entries, series, [mark for mark in known if mark])
+
+
+def _spelled_out(items: Sequence[Node]) -> list[Node]:
+    """With `all` replaced by each shipped notebook that has no entry of its own."""
+    named = (
+        item.value.get("notebook", item) if isinstance(item.value, dict) else item for item in items
+    )
+    own = {node.value.strip() for node in named if isinstance(node.value, str)}
+    rest = [name for name in notebooks.shipped() if name not in own]
+    return [
+        node
+        for item in items
+        for node in (
+            [Node(item.place, name) for name in rest]
+            if str(item.value).strip().lower() == _EVERY_SHIPPED
+            else [item]
+        )
+    ]
+
+
+def _marks(known: Node, folder: Path) -> Iterator[tuple[Node, bool]]:
+    """Each mark, and whether it is this plan's own. A file's name stands for that plan's marks."""
+    for item in known.items():
+        if isinstance(item.value, str) and item.value.strip().lower().endswith((".yaml", ".yml")):
+            with _at(item):
+                other = yaml_text.read(folder / item.value.strip()).fields("A plan", _TOP_KEYS)
+            theirs = other["known"].items() if "known" in other else []
+            yield from ((mark, False) for mark in theirs if not isinstance(mark.value, str))
+        else:
+            yield item, True
 
 
 @contextlib.contextmanager
@@ -100,7 +136,7 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
         fields[key].fields(notebook.name, dict.fromkeys([*notebook.parameters, *extra]))
         if key in fields
         else {}
-        for key, extra in (("parameters", ()), ("matrix", ("device",)))
+        for key, extra in (("parameters", ()), ("matrix", ("device", "toolchain")))
     )
     for name, axis in axes.items():
         if name in fixed:
@@ -109,6 +145,12 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
             axis.fail(f"the matrix has no values for {name!r}.")
     stem = fields["name"].text("name") if "name" in fields else notebook.name
     timeout = _duration(fields["timeout"]) if "timeout" in fields else plan.DEFAULT_TIMEOUT
+
+    if "toolchain" in axes and "toolchain" not in notebook.parameters:
+        points = axes.pop("toolchain").items()
+        toolchains = [choice for point in points for choice in _toolchains(point, folder)]
+    else:
+        toolchains = _toolchains(fields["toolchain"], folder) if "toolchain" in fields else [()]
 
     for point in itertools.product(*(axis.items() for axis in axes.values())):
         varied = dict(zip(axes, point, strict=True))
@@ -123,7 +165,30 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
         }
         name = plan.file_name("-".join([stem, *(f"{k}_{v}" for k, v in labels.items())]))
         aliases = frozenset({name, stem, notebook.name, reference})
-        yield Request(name, notebook, texts, kind, timeout, labels, aliases)
+        several = len(toolchains) > 1
+        yield Request(name, notebook, texts, kind, timeout, labels, aliases, toolchains, several)
+
+
+def _toolchains(node: Node, folder: Path) -> list[Choice]:
+    """From one requirement, a list of them, or a mapping of names to versions."""
+    if str(node.value).strip().lower() == "installed":
+        return [()]
+    return wishes.choices(wish for item in node.items() for wish in _wishes(item, folder))
+
+
+def _wishes(node: Node, folder: Path) -> Iterator[Wish]:
+    if isinstance(node.value, dict):
+        for name, versions in node.value.items():
+            if not versions.items():
+                versions.fail(f"the toolchain {name} has no versions.")
+            for version in versions.items():
+                text = version.text("A version")
+                with _at(version):
+                    yield wishes.parse(f"{name}{'==' * text[0].isalnum()}{text}")
+    else:
+        text = node.text("A toolchain")
+        with _at(node):
+            yield wishes.parse(text, folder)
 
 
 def _device(node: Node) -> str:
@@ -177,7 +242,7 @@ def _url(node: Node) -> str:
     return text
 
 
-def _known(mark: Node, requests: Sequence[Request]) -> Known:
+def _known(mark: Node, requests: Sequence[Request], is_ours: bool) -> Known | None:
     keys = ("notebook", "check", "cause", "case", "note", "link", "expires")
     fields = mark.fields("A known finding", keys)
     if not {"check", "cause"} & set(fields):
@@ -189,6 +254,8 @@ def _known(mark: Node, requests: Sequence[Request]) -> Known:
     wanted = texts.get("notebook", "").casefold()
     entries = [r.name for r in requests if wanted in map(str.casefold, r.aliases)]
     if wanted and not entries:
+        if not is_ours:
+            return None
         hint = nearest(wanted, [alias for request in requests for alias in request.aliases])
         fields["notebook"].fail(f"the plan has no entry {texts['notebook']!r}.{hint}")
     try:
@@ -204,6 +271,7 @@ def _known(mark: Node, requests: Sequence[Request]) -> Known:
         note=texts["note"],
         link=_url(fields["link"]) if "link" in fields else None,
         expires=expires.isoformat(),
+        borrowed=not is_ours,
     )
 
 

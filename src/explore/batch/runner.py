@@ -1,79 +1,79 @@
-"""Running a plan: notebooks side by side, longest first, with the run stored after every one."""
+"""Running a plan somewhere, longest notebook first, with the run stored after every one."""
 
 import contextlib
 import math
-import platform
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
-from explore import host
+from explore import host, packages
 from explore.batch import store
-from explore.batch.execution import execute
 from explore.batch.plan import Entry, Plan
-from explore.batch.store import Execution, Failure, Run
-from explore.batch.supervision import Supervisor
-from explore.errors import one_line
+from explore.batch.store import Execution, Run
+from explore.batch.toolchains import wishes
 
-# The library that runs these gives the device to one process at a time.
-_EXCLUSIVE_DEVICES = ("tpu", "neuron")
+Announce = Callable[[Run, Execution], None]
+Job = tuple[Entry, Execution, Path]  # with where its executed notebook goes
+
+
+class Venue(Protocol):
+    """Where notebooks are executed: this machine, or a cluster."""
+
+    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
+        """Get ready, and fill in what is known of each execution before it starts."""
+
+    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+        """In this order. Each is reported as `pending` when it starts, and again at its end."""
+
+    def stop(self) -> None:
+        """Called from a signal handler. `execute` then reports the rest as `interrupted`."""
 
 
 def run_plan(
     plan: Plan,
     out: Path,
-    jobs: int | None,
+    venue: Venue,
     last_seconds: Mapping[str, float],
-    announce: Callable[[Run, Execution], None],
+    announce: Announce,
+    included: Sequence[Execution] = (),
 ) -> Run:
-    """`announce` hears of each notebook twice: `pending` as it starts, and again at its end."""
-    entries = plan.entries
-    jobs = max(1, min(jobs or host.cores(), sum(not entry.skip for entry in entries)))
-    threads, versions = max(1, host.cores() // jobs), host.versions()
-    pending = [_pending(entry, threads, versions) for entry in entries]
-    run = store.create(out, host.git_commit(Path.cwd()), plan.series, plan.known, pending)
-    supervisors = [Supervisor() for _ in entries]
-    turns = {kind: threading.Lock() for kind in _EXCLUSIVE_DEVICES}
-
-    def work(index: int) -> Execution:
-        entry, before = entries[index], run.notebooks[index]
-        if entry.skip:
-            return replace(before, status="skipped", failure=Failure(entry.skip))
-        with turns.get(entry.device or "", contextlib.nullcontext()):
-            if supervisors[index].stopped:
-                never = Failure("The run was interrupted before this notebook started.")
-                return replace(before, status="interrupted", failure=never)
-            announce(run, before)
-            try:
-                return execute(entry, before, run.notebook_path(before), supervisors[index])
-            except OSError as error:
-                return replace(before, status="error", failure=Failure(one_line(error)))
-
-    def stop_all(*_: object) -> None:
-        for supervisor in supervisors:
-            supervisor.stop("interrupted")
-
+    pending = venue.expect(plan.entries, list(map(blank, plan.entries)))
+    run = store.create(
+        out, host.git_commit(Path.cwd()), plan.series, plan.known, [*pending, *included]
+    )
     # One that has never run may be the longest.
-    order = sorted(range(len(entries)), key=lambda i: -last_seconds.get(entries[i].name, math.inf))
-    with _on_termination(stop_all), ThreadPoolExecutor(jobs) as pool:
-        futures = {pool.submit(work, index): index for index in order}
-        try:
-            for future in as_completed(futures):
-                run.notebooks[futures[future]] = future.result()
-                with contextlib.suppress(OSError):  # there may be room again by the end
-                    run.save()
-                announce(run, future.result())
-        finally:
-            stop_all()
-        run.save()
+    order = sorted(plan.entries, key=lambda entry: -last_seconds.get(entry.name, math.inf))
+    fill(run, order, venue, announce)
     return run
 
 
-def _pending(entry: Entry, threads: int, versions: dict[str, str]) -> Execution:
+def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -> None:
+    """Execute entries that `run` holds as pending."""
+    places = {execution.name: index for index, execution in enumerate(run.notebooks)}
+    lock = threading.Lock()
+
+    def report(execution: Execution) -> None:
+        with lock:
+            run.notebooks[places[execution.name]] = execution
+            if execution.status != "pending":
+                with contextlib.suppress(OSError):  # there may be room again by the end
+                    run.save()
+            announce(run, execution)
+
+    pending = [run.notebooks[places[entry.name]] for entry in entries]
+    with _on_termination(lambda *_: venue.stop()):
+        venue.execute(
+            list(zip(entries, pending, map(run.notebook_path, pending), strict=True)), report
+        )
+        run.save()
+
+
+def blank(entry: Entry) -> Execution:
+    """What is known of an execution wherever it takes place."""
     notebook = entry.notebook
+    leads = [wish.toolchain.lead for wish in entry.toolchain if wish.name != str(wish.source)]
     return Execution(
         name=entry.name,
         title=notebook.title,
@@ -85,15 +85,12 @@ def _pending(entry: Entry, threads: int, versions: dict[str, str]) -> Execution:
         parameters=entry.parameters,
         seed=entry.seed,
         device=entry.device,
-        threads=threads,
-        host={
-            "name": platform.node(),
-            "system": f"{platform.system()} {platform.machine()}",
-            "cores": host.cores(),
-            "devices": host.devices(),
-        },
-        requires=[host.package_key(name) for name in notebook.needs.requires],
-        versions=versions,
+        threads=0,
+        host={},
+        requires=list(dict.fromkeys(map(packages.key, [*leads, *notebook.needs.requires]))),
+        versions={},
+        toolchain=wishes.label(entry.toolchain),
+        family=entry.family,
     )
 
 

@@ -54,6 +54,12 @@ class Execution:
     headlines: list[str] = field(default_factory=list)
     results: Results = field(default_factory=Results)
     cells: list[int] = field(default_factory=list)  # the cell that recorded each result
+    toolchain: str = ""  # as it was asked for, such as "xla-gpu==latest"
+    family: str = ""  # the name that it shares with itself on other toolchains
+    included: str | None = None  # if it was read from saved Results, and not executed: since when
+
+    def ended(self, status: Status, why: str) -> "Execution":
+        return replace(self, status=status, failure=Failure(why))
 
     @property
     def ok(self) -> bool:
@@ -81,6 +87,7 @@ class Known:
     note: str
     link: str | None
     expires: str  # the last day on which it holds, as YYYY-MM-DD
+    borrowed: bool = False  # from another plan, so it need not fit anything in this one
 
 
 @dataclass(frozen=True)

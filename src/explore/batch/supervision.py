@@ -14,7 +14,7 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from explore.batch import kernel
+from explore.batch import imported, kernel
 from explore.batch.store import Status
 from explore.errors import how_it_ended
 
@@ -23,15 +23,15 @@ _LOG_CHARACTERS = 2000
 _CELL_FILE = re.compile(r'File "[^"\n]*ipykernel_\d+/\d+\.py"')
 
 
-class _ThisPython(KernelSpecManager):
-    """Whatever kernel a notebook names, and whatever specs are installed, run this Python."""
+class _OnePython(KernelSpecManager):
+    """Whatever kernel a notebook names, and whatever specs are installed, run this one Python."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, python: Path, scratch: Path) -> None:
         super().__init__()
-        self._scratch = scratch
+        self._python, self._scratch = python, scratch
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        launch = [sys.executable, "-P", "-m", kernel.__name__, str(self._scratch)]
+        launch = [str(self._python), "-P", "-m", kernel.__name__, str(self._scratch)]
         return KernelSpec(argv=[*launch, "-f", "{connection_file}"], language="python")
 
 
@@ -51,7 +51,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def launch(
-        self, folder: Path, variables: Mapping[str, str]
+        self, python: Path, folder: Path, variables: Mapping[str, str]
     ) -> Iterator[tuple[AsyncKernelManager, dict[str, Any]]]:
         """Yields a kernel manager, and the arguments to start its kernel with."""
         too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
@@ -64,14 +64,15 @@ class Supervisor:
             if self.stopped:
                 self.stop(self.stopped)
             manager = AsyncKernelManager(
-                kernel_spec_manager=_ThisPython(self._scratch),
+                kernel_spec_manager=_OnePython(python, self._scratch),
                 transport="ipc",  # kernels that start together race for TCP ports
                 ip=str(self._scratch / "kernel"),
                 connection_file=str(self._scratch / "connection.json"),
             )
             # So that `!python` and `!pip` mean this environment's, even if it is not activated.
-            path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-            environment = {**os.environ, **variables, "PATH": path}
+            ours = dict.fromkeys(str(Path(each).parent) for each in (python, sys.executable))
+            path = os.pathsep.join([*ours, *os.get_exec_path()])
+            environment = {**variables, "PATH": path}
             environment.pop("MPLBACKEND", None)  # any but the inline one loses the figures
             streams = {"stdin": listening, "stdout": log, "stderr": log}
             yield manager, {"cwd": str(folder), "env": environment, **streams}
@@ -108,6 +109,9 @@ class Supervisor:
         """How the kernel ended, if it has."""
         status = self._read(kernel.STATUS_FILE)
         return how_it_ended(int(status)) if status else None
+
+    def versions(self, at_start: Mapping[str, str]) -> dict[str, str]:
+        return imported.versions(self._read(kernel.IMPORTS_FILE), at_start)
 
     def last_words(self) -> str:
         """The notebook's frames at a crash or a stop; failing that, the kernel's own log."""

@@ -41,6 +41,8 @@ class Past:
             for run in (self.related if among is None else among)
             if (trace := run.notebooks.get(execution.name))
             and (not self.one_off or trace.source == execution.source)
+            # A trial of another release says nothing of what the next run should find.
+            and (not (self.one_off and run.one_off) or trace.toolchain in ("", execution.toolchain))
         ]
 
     def like(self, execution: Execution) -> list[Digest]:

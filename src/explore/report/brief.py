@@ -4,8 +4,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import quote
 
+from explore.report import versions
 from explore.report.summary import Card, Line, Summary
-from explore.report.words import STANDING_WORDS, STATUS_WORDS, day, plural, printable, some, when
+from explore.report.words import (
+    STANDING_WORDS,
+    STATUS_WORDS,
+    aligned,
+    day,
+    plural,
+    printable,
+    some,
+    when,
+)
 from explore.results import views
 
 MAX_LINES = 25  # in each list; the page has them all
@@ -28,6 +38,9 @@ class _Plain:
     def link(self, words: str, target: str) -> str:
         return self.text(words)
 
+    def table(self, rows: Sequence[Sequence[str]]) -> str:
+        return aligned([list(map(self.text, row)) for row in rows])
+
 
 class _Markdown(_Plain):
     def __init__(self, root: str) -> None:
@@ -45,6 +58,10 @@ class _Markdown(_Plain):
     def link(self, words: str, target: str) -> str:
         url = target if re.match(r"(?i)https?://", target) else self._root + target
         return f"[{self.text(words)}]({quote(url, safe=':/?#&=%+@')})"
+
+    def table(self, rows: Sequence[Sequence[str]]) -> str:
+        head, *body = (f"| {' | '.join(map(self.text, row))} |" for row in rows)
+        return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
 def to_markdown(summary: Summary, root: str = "") -> str:
@@ -80,11 +97,27 @@ def _paragraphs(summary: Summary, style: _Plain) -> Iterator[str]:
         said + (f" ({some(names, 5)})" if names else "") for said, names in summary.context.items()
     )
     yield "\n".join(f"- {style.text(said)}" for said in context)
+    for table in summary.tables:
+        yield from _versions(table, style)
     for card in summary.cards:
         yield from _card(card, style)
     if summary.notes:
         yield style.heading(2, "History")
         yield "\n".join(f"- {style.text(note)}" for note in summary.notes[:MAX_LINES])
+
+
+def _versions(table: versions.Table, style: _Plain) -> Iterator[str]:
+    yield style.heading(2, style.text(f"{table.family}, version by version"))
+    differing, alike = versions.count(table.differing), versions.count(table.alike)
+    total = plural(differing + alike, "case")
+    yield f"The verdict depends on the version in {differing:,} of {total}."
+    rows = [["case", *table.headings]] + [
+        [f"{row.check} {some(row.cases, 1)}", *(v or "not recorded" for v in row.verdicts)]
+        for row in table.differing[:MAX_LINES]
+    ]
+    yield style.table(rows) if table.differing else ""
+    if over := versions.count(table.differing[MAX_LINES:]):
+        yield f"The page has {plural(over, 'more case')}."
 
 
 def _card(card: Card, style: _Plain) -> Iterator[str]:

@@ -2,23 +2,45 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from explore.batch.notebooks import Notebook
 from explore.batch.store import Execution, Run
+from explore.batch.toolchains.cache import Cached
 from explore.report.summary import Summary
-from explore.report.words import printable, some
+from explore.report.words import aligned, day, plural, printable, some
 from explore.results import views
+from explore.results.model import case_text
+
+if TYPE_CHECKING:  # it brings papermill, which listing notebooks does not need
+    from explore.batch.bisection import Search
+
+_MOST_DIFFERENCES = 10
 
 
 def announce(run: Run, execution: Execution) -> None:
     ended = sum(each.status != "pending" for each in run.notebooks)
+    _write(f"[{ended}/{len(run.notebooks)}] {_progress_line(execution)}")
+
+
+def announce_uncounted(run: Run, execution: Execution) -> None:
+    _write(_progress_line(execution))
+
+
+def say(text: str) -> None:
+    _write(printable(text))
+
+
+def _write(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not cost the run
-        sys.stderr.write(f"[{ended}/{len(run.notebooks)}] {_progress_line(execution)}\n")
+        sys.stderr.write(f"{line}\n")
 
 
 def _progress_line(execution: Execution) -> str:
     if execution.status == "pending":
-        return f"{execution.name}: running"
+        worker = execution.host.get("worker")
+        return printable(f"{execution.name}: running" + (f" on worker {worker}" if worker else ""))
     line = f"{execution.name}: {execution.status}"
     if execution.seconds:
         line += f" after {execution.seconds:.0f} s ({views.counts_text(execution.results)})"
@@ -30,6 +52,47 @@ def verdict(summary: Summary) -> str:
     if not summary.uncompared:
         return summary.verdict
     return f"{summary.verdict}\nNot compared, as parameters changed: {some(summary.uncompared, 5)}"
+
+
+def bisection(search: "Search") -> str:
+    """Each release with what became of it, and the answer."""
+    rows = []
+    for release in search.releases:
+        if release in search.passed_over:
+            became = f"passed over: {search.passed_over[release]}"
+        elif differences := search.differences.get(release):
+            became = f"differs in {plural(len(differences), 'case')}"
+        else:
+            became = "not tried" if differences is None else "as the good one"
+        rows.append((f"  {release}", "good" if release == search.releases[0] else became))
+    return printable(f"{search.package}\n{aligned(rows)}\n{_answer(search)}")
+
+
+def _answer(search: "Search") -> str:
+    first = search.first_different
+    if not search.differences or search.next_to_try():
+        return "The search was interrupted."
+    if first is None:
+        return f"No difference: {search.package} {search.last_same} has the good one's verdicts."
+    lines = [f"The first release that differs is {search.package} {first}."]
+    if search.undecided:
+        others = ", ".join(map(str, search.undecided))
+        lines = [
+            f"The first release seen to differ is {search.package} {first}. "
+            f"It may have begun in {others}, which could not be run."
+        ]
+    for difference in search.differences[first][:_MOST_DIFFERENCES]:
+        good, now = difference.good, difference.now
+        became = f"{now.verdict}. {now.detail}".strip() if now else "not recorded"
+        lines.append(f"  {good.check} ({case_text(good.case)}): {good.verdict} → {became}")
+    return "\n".join(lines)
+
+
+def cached(environments: Sequence[Cached]) -> str:
+    rows = [
+        (e.label, f"{e.bytes / 2**20:,.0f} MiB", day(e.used), e.folder.name) for e in environments
+    ]
+    return printable(aligned([("toolchain", "size", "last used", "folder"), *rows]))
 
 
 def describe(notebook: Notebook) -> str:

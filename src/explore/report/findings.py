@@ -1,24 +1,18 @@
 """Open findings: since when, and whether the plan has marked them as known."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 from datetime import date, datetime
-from fnmatch import fnmatchcase
 from typing import Literal
 
+from explore.batch.patterns import is_case, is_check
 from explore.batch.store import Execution, Known, Run
 from explore.report.baselines import Past
 from explore.report.history import case_id, mark_id
 from explore.results import Result
-from explore.results.model import FINDINGS, Plain
+from explore.results.model import FINDINGS
 
 Standing = Literal["open", "changed", "expired", "known"]
-_SPELLINGS: dict[Plain, tuple[str, ...]] = {
-    True: ("true", "yes", "on"),
-    False: ("false", "no", "off"),
-    None: ("none", "null", "~"),
-}
 
 
 @dataclass(frozen=True)
@@ -67,25 +61,13 @@ def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
 
 
 def concerns(mark: Known, execution: Execution) -> bool:
-    return not mark.entries or execution.name in mark.entries
+    return not mark.entries or (execution.family or execution.name) in mark.entries
 
 
 def fits(mark: Known, execution: Execution, result: Result) -> bool:
     return (
         concerns(mark, execution)
-        and (mark.check in (None, result.check) or fnmatchcase(result.check, mark.check or ""))
+        and (mark.check is None or is_check(mark.check, result.check))
         and (mark.cause is None or mark.cause.casefold() == (result.cause or "").casefold())
-        and all(
-            name in result.case and _spells(text, result.case[name])
-            for name, text in mark.case.items()
-        )
+        and is_case(mark.case, result.case)
     )
-
-
-def _spells(text: str, value: Plain) -> bool:
-    if value is None or isinstance(value, bool):
-        return text.lower() in _SPELLINGS[value]
-    if not isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return float(text) == value or text.lower() == str(value)
-    return text.casefold() == str(value).casefold()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pandas
 
 _CACHE_FILE = ".digest.json"
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Trace:
 
     status: str
     source: str
+    toolchain: str
     setting: str
     hardware: str
     seconds: float
@@ -75,11 +76,11 @@ def _no_runs(out: Path, reasons: list[str]) -> InputError:
     return InputError(f"There are no runs in {out} to read. {why}")
 
 
-def load_run(out: Path, reference: str | None) -> Run:
+def load_run(out: Path, reference: str | None, stored: History | None = None) -> Run:
     """The run that is named, or else the newest readable one."""
-    return store.load(
-        store.find(out, reference) if reference else read_history(out).newest(out).folder
-    )
+    if reference:
+        return store.load(store.find(out, reference))
+    return store.load((stored or read_history(out)).newest(out).folder)
 
 
 def read_history(out: Path) -> History:
@@ -151,6 +152,7 @@ def _trace(execution: Execution) -> Trace:
     return Trace(
         status=execution.status,
         source=execution.source,
+        toolchain=execution.toolchain,
         setting=setting_of(execution),
         hardware=hardware_of(execution),
         seconds=execution.seconds,

@@ -1,6 +1,7 @@
 """A stored run as HTML: a page for each notebook, and the summary."""
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 
 import jinja2
@@ -10,10 +11,10 @@ from pygments.formatters import HtmlFormatter
 
 from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
-from explore.report import outputs, prose, trends, words
+from explore.report import outputs, prose, trends, versions, words
 from explore.report.history import digest_of
-from explore.report.summary import Summary
-from explore.results import legend, views
+from explore.report.summary import Summary, linker
+from explore.results import Result, legend, views
 from explore.results.model import case_text
 
 _ALWAYS_SHOWN = ("python", "accel-explore")
@@ -35,12 +36,15 @@ class _Block:
 def summary_page(summary: Summary, root: str) -> str:
     """`root` leads from the page to the reports folder."""
     now, period = digest_of(summary.run), summary.due - summary.run.started
+    by_name = {execution.name: execution for execution in summary.run.notebooks}
     return (
         _environment()
         .get_template("summary.html")
         .render(
             summary=summary,
             root=root,
+            linker=functools.cache(lambda name: linker(summary.run, by_name[name])),
+            count=versions.count,
             verdict_bars=lambda card: trends.verdict_bars(card, now, period),
             speed_lines=lambda card: trends.speed_lines(card, now),
         )
@@ -64,6 +68,7 @@ def notebook_page(run: Run, execution: Execution) -> str:
             execution=execution,
             executed=bool(blocks),
             blocks=blocks,
+            by_topic={} if blocks else _by_topic(execution),
             failed=next((block for block in blocks if block.failed), None),
             contents=[heading for heading in headings if heading.level <= max(top, 2)],
         )
@@ -95,8 +100,15 @@ def _blocks(
     return blocks
 
 
+def _by_topic(execution: Execution) -> dict[str, list[Result]]:
+    topics = defaultdict(list)
+    for result in execution.results:
+        topics[result.check.partition("/")[0]].append(result)
+    return topics
+
+
 def _key_versions(execution: Execution) -> dict[str, str]:
-    names = dict.fromkeys([*execution.requires, *_ALWAYS_SHOWN])
+    names = dict.fromkeys([*execution.requires, *_ALWAYS_SHOWN] if execution.versions else [])
     return {name: execution.versions.get(name, "not installed") for name in names}
 
 
@@ -111,7 +123,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         chips=lambda results: Markup(views.chips(results)),
-        chip=lambda verdict: Markup(views.chip(verdict)),
+        chip=lambda verdict, title="": Markup(views.chip(verdict, title=title)),
         ran_where=views.ran_where,
         legend=legend,
         results_table=lambda results: Markup(views.html(results)),

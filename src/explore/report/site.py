@@ -17,7 +17,7 @@ def publish(run: Run, out: Path, since: Since = None) -> tuple[Summary, Path]:
     """Write one run's pages. It takes the front page, unless a newer run has got there."""
     history = read_history(out)
     summary = _write_run(run, history, since)
-    _write_absent_pages(summary, out)
+    _write_absent_pages(summary, out, history)
     with (out / ".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         newer = [other for other in read_history(out).runs if other.started > run.started]
@@ -45,12 +45,12 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
     return summary
 
 
-def _write_absent_pages(summary: Summary, out: Path) -> None:
+def _write_absent_pages(summary: Summary, out: Path, history: History) -> None:
     """A run that was killed has no pages, and the summary may link to it."""
     for name in [*summary.baselines, *([summary.scheduled.run.id] if summary.scheduled else [])]:
         folder = out / "runs" / name
         if folder.is_dir() and not (folder / "index.html").exists():
-            _write_run(store.load(folder), read_history(out), None)
+            _write_run(store.load(folder), history, None)
 
 
 def _write_summary(summary: Summary, folder: Path, root: str) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from explore.batch import store
 from explore.batch.store import Execution, Known, Run
-from explore.report import findings
+from explore.report import findings, versions
 from explore.report.baselines import Past, Since, past_of
 from explore.report.changes import LOSSES, REGRESSIONS, Change, Kind, changes_between
 from explore.report.findings import Finding, Standing
@@ -65,6 +65,10 @@ class Summary:
         return self.run.started + timedelta(seconds=self.run.series.every_seconds)
 
     @property
+    def tables(self) -> list[versions.Table]:
+        return versions.tables(self.run)
+
+    @property
     def regressed(self) -> bool:
         return any(line.attention and line.label in REGRESSIONS for line in self.changes)
 
@@ -103,7 +107,7 @@ def summarize(run: Run, history: History, since: Since = None) -> Summary:
     for execution in run.notebooks:
         like = past.like(execution)
         found = findings.open_findings(run, execution, past)
-        link = _linker(run, execution)
+        link = linker(run, execution)
         summary.cards.append(
             Card(execution, link(None), _finding_lines(found, execution, link), like)
         )
@@ -126,7 +130,7 @@ def _cases(lines: Iterable[Line]) -> int:
     return sum(len(line.results) for line in lines if line.attention)
 
 
-def _linker(run: Run, execution: Execution) -> Callable[[Result | None], str]:
+def linker(run: Run, execution: Execution) -> Callable[[Result | None], str]:
     page = f"runs/{quote(run.id)}/{quote(execution.name)}.html"
     cells = dict(zip(map(id, execution.results), execution.cells, strict=True))
     return lambda result: f"{page}#explore-cell-{cells[id(result)]}" if result else page
@@ -146,7 +150,7 @@ def _compare(
     if setting_of(old) != setting_of(new) and new.status != "skipped":
         summary.uncompared.append(new.name)
         return
-    here, there = _linker(summary.run, new), _linker(earlier, old)
+    here, there = linker(summary.run, new), linker(earlier, old)
     present = set(map(id, new.results))
     moves = list(changes_between(old, new, traces))
     excused = {identity(finding.result) for finding in found if finding.standing == "known"}
@@ -168,7 +172,7 @@ def _note_left_out(summary: Summary, previous: Digest, load: Callable[[Path], Ru
     for old in (execution for execution in earlier.notebooks if execution.name in names):
         gone = [Change("missing", result, f"was {result.verdict}") for result in old.results]
         why = "the notebook was left out of this run"
-        summary.changes += _change_lines(gone, old, _linker(earlier, old), set(), why)
+        summary.changes += _change_lines(gone, old, linker(earlier, old), set(), why)
 
 
 def _change_lines(
@@ -238,13 +242,14 @@ def _context(old: Execution, new: Execution) -> list[str]:
     elif hardware_of(old) != hardware_of(new):
         models = [{**each.host.get("devices", {}), "threads": each.threads} for each in (old, new)]
         said.append(f"Speed not compared: {', '.join(_differences(*models))}")
-    if old.sha256 != new.sha256:
+    if old.sha256 != new.sha256 and not new.included:
         said.append("The notebook was edited")
+    if new.included and old.sha256 == new.sha256:
+        said.append(f"The same file as then, saved on {new.included[:10]}")
     first = {*new.requires, "python", "torch"}
-    versions = _differences(old.versions, new.versions)
-    if versions:
-        versions.sort(key=lambda text: text.partition(" ")[0] not in first)
-        said.append(f"Packages: {some(versions, 20)}")
+    if old.versions and new.versions and (moved := _differences(old.versions, new.versions)):
+        moved.sort(key=lambda text: text.partition(" ")[0] not in first)
+        said.append(f"Packages: {some(moved, 20)}")
     return said
 
 
@@ -279,7 +284,8 @@ def _unused_marks(run: Run) -> list[str]:
     return [
         f"The known finding {mark.check or mark.cause!r} fits no finding. Remove it or correct it."
         for mark in run.known
-        if all(e.status == "finished" for e in run.notebooks if findings.concerns(mark, e))
+        if not mark.borrowed
+        and all(e.status == "finished" for e in run.notebooks if findings.concerns(mark, e))
         and not any(
             findings.fits(mark, execution, result)
             for execution in run.notebooks

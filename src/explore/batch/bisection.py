@@ -1,0 +1,167 @@
+"""The first release of a toolchain on which a check's verdicts differ from a good one's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from explore import host
+from explore.batch import plan, runner, store
+from explore.batch.local import ThisMachine
+from explore.batch.patterns import is_case, is_check
+from explore.batch.plan import Options
+from explore.batch.store import Execution, Run, Series
+from explore.batch.toolchains import installers, wishes
+from explore.batch.toolchains.wishes import Wish
+from explore.errors import InputError, nearest
+from explore.results import Result
+from explore.results.model import case_text, identity
+
+
+@dataclass(frozen=True)
+class Question:
+    notebook: str
+    toolchain: str
+    good: str
+    bad: str
+    check: str  # may hold *
+    case: Sequence[str] = ()  # NAME=VALUE
+
+
+@dataclass(frozen=True)
+class Difference:
+    good: Result
+    now: Result | None  # None if the notebook finished without recording it
+
+
+@dataclass
+class Search:
+    """What is known so far. `releases` run from the good one to the bad one."""
+
+    package: str
+    releases: list[Version]
+    differences: dict[Version, list[Difference]] = field(default_factory=dict)  # of those judged
+    passed_over: dict[Version, str] = field(default_factory=dict)
+
+    @property
+    def first_different(self) -> Version | None:
+        return next((release for release in self.releases if self.differences.get(release)), None)
+
+    @property
+    def last_same(self) -> Version:
+        return [release for release in self._before_difference if release in self.differences][-1]
+
+    @property
+    def undecided(self) -> list[Version]:
+        """Those between the two: not tried yet, or passed over."""
+        return self._before_difference[self.releases.index(self.last_same) + 1 :]
+
+    @property
+    def _before_difference(self) -> list[Version]:
+        first = self.first_different
+        return self.releases[: self.releases.index(first)] if first else self.releases
+
+    def next_to_try(self) -> Version | None:
+        """The bad end until something differs, and then the middle."""
+        if not (left := [release for release in self.undecided if release not in self.passed_over]):
+            return None
+        return left[(len(left) - 1) // 2] if self.first_different else left[-1]
+
+
+def bisect(
+    question: Question,
+    options: Options,
+    out: Path,
+    announce: runner.Announce,
+    say: Callable[[str], None],
+) -> tuple[Search, Run]:
+    """Each release that is tried becomes a notebook of one stored run."""
+    wish, case = wishes.parse(question.toolchain), plan.split_settings(question.case, "--case")
+    if wish.source or wish.specifier:
+        raise InputError("Here --toolchain is a name alone; --good and --bad give the releases.")
+    plan.make_plan([question.notebook], options)  # its mistakes come before any wait for an index
+    search = Search(wish.toolchain.lead, _releases(wish, question.good, question.bad))
+    run: Run | None = None
+    good: dict[str, Result] = {}
+    release: Version | None = search.releases[0]
+    while release:
+        asked = replace(options, toolchains=[str(replace(wish, specifier=f"=={release}"))])
+        (entry,) = plan.make_plan([question.notebook], asked).entries
+        entry = replace(entry, name=plan.name_on(entry.name, entry.toolchain), family=entry.name)
+        with ThisMachine(1, say, strict=run is None) as machine:
+            (pending,) = machine.expect([entry], [runner.blank(entry)])
+            run = run or store.create(
+                out, host.git_commit(Path.cwd()), Series(one_off=True), [], []
+            )
+            place = sum(tried < release for tried in (*search.differences, *search.passed_over))
+            run.notebooks.insert(place, pending)
+            runner.fill(run, [entry], machine, announce)
+        execution = run.notebooks[place]
+        if execution.status == "interrupted":
+            break
+        good = good or _reference(execution, release, question.check, case)
+        judged = _judge(good, execution)
+        if isinstance(judged, str):
+            search.passed_over[release] = judged
+        else:
+            search.differences[release] = judged
+        release = search.next_to_try()
+    assert run
+    return search, run
+
+
+def _releases(wish: Wish, good_text: str, bad_text: str) -> list[Version]:
+    lead = wish.toolchain.lead
+    ends: list[Version] = []
+    for flag, text in (("--good", good_text), ("--bad", bad_text)):
+        try:
+            latest = text.strip().lower() == "latest"
+            ends.append(installers.releases(lead)[-1] if latest else Version(text))
+        except InvalidVersion:
+            raise InputError(f"{flag} takes a version or latest, not {text!r}.") from None
+    if ends[0] == ends[1]:
+        raise InputError(f"--good and --bad are both {ends[0]}.")
+    try:
+        listed = installers.releases(lead, any_python=True, pre=any(e.is_prerelease for e in ends))
+    except InputError as error:
+        raise InputError(f"{error}{wishes.misspelling(wish)}") from None
+    between = [release for release in listed if min(ends) < release < max(ends)]
+    return sorted([*between, *ends], reverse=ends[0] > ends[1])
+
+
+def _reference(
+    execution: Execution, release: Version, check: str, case: Mapping[str, str]
+) -> dict[str, Result]:
+    """The good release's results that the question is about."""
+    start = f"On the good release, {release},"
+    of_check = [result for result in execution.results if is_check(check, result.check)]
+    if not of_check:
+        if execution.failure:
+            raise InputError(f"{start} the notebook did not finish: {execution.failure.message}")
+        checks = sorted({result.check for result in execution.results})
+        raise InputError(
+            f"{start} no check is called {check!r}.{nearest(check, checks)} "
+            f"Recorded: {', '.join(checks) or 'none'}."
+        )
+    chosen = [result for result in of_check if is_case(case, result.case)]
+    if not chosen:
+        raise InputError(f"{start} no case fits --case. One is: {case_text(of_check[0].case)}.")
+    if not (tried := [result for result in chosen if result.verdict != "skipped"]):
+        raise InputError(f"{start} the check was skipped: {chosen[0].detail}")
+    return {identity(result): result for result in tried}
+
+
+def _judge(good: Mapping[str, Result], execution: Execution) -> list[Difference] | str:
+    """How it differs, or why that cannot be told."""
+    now = {identity(result): result for result in execution.results}
+    differences, untold = [], ""
+    for key, was in good.items():
+        result = now.get(key)
+        if result is None and execution.failure:
+            untold = execution.failure.message
+        elif result and result.verdict == "skipped":
+            untold = f"The check was skipped: {result.detail}"
+        elif result is None or result.verdict != was.verdict:
+            differences.append(Difference(was, result))
+    return differences or untold or []

@@ -1,0 +1,120 @@
+"""Reaching a scheduler, and learning what its workers have."""
+
+import logging
+import ssl
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from explore import host, packages
+from explore.batch.cluster import address
+from explore.batch.cluster.worker import introduce
+from explore.errors import InputError, one_line
+
+CONNECT_SECONDS = 5
+_OTHER_NAMES = {"gpu": "cuda"}  # as Dask's own examples call it
+
+
+@dataclass(frozen=True)
+class Access:
+    """What the command line says of the cluster. Dask's own settings fill in the certificates."""
+
+    scheduler: str
+    ca_file: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    allow_insecure: bool = False
+
+
+@dataclass(frozen=True)
+class Worker:
+    address: str
+    name: str
+    slots: int
+    resources: dict[str, tuple[str, float]]  # by kind of device: as it is spelled, and how many
+
+    def has(self, device: str | None) -> bool:
+        return device in (None, "cpu") or device in self.resources
+
+    def room_for(self, device: str | None) -> int:
+        """How many such notebooks it takes at once."""
+        declared = self.resources.get(device or "cpu")
+        return min(self.slots, int(declared[1])) if declared else self.slots
+
+
+def connect(access: Access) -> Any:
+    """A Dask client."""
+    files = {
+        "tls_ca_file": access.ca_file,
+        "tls_client_cert": access.cert,
+        "tls_client_key": access.key,
+    }
+    given: dict[str, Any] = {name: str(path) for name, path in files.items() if path}
+    target = address.checked(
+        access.scheduler, has_certificates=bool(given), allow_insecure=access.allow_insecure
+    )
+    if absent := packages.missing(["distributed"], "cluster"):
+        raise InputError(f"--scheduler needs Dask. {absent}")
+    import distributed
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each failure is reported here
+    security = distributed.Security(**given)
+    if target.startswith("tls://"):
+        _check_certificates(security)
+    try:
+        # Its warning about versions is a table of packages that only the kernel imports.
+        with warnings.catch_warnings(action="ignore"):
+            return distributed.Client(
+                target,
+                timeout=CONNECT_SECONDS,
+                security=security,
+                set_as_default=False,
+                direct_to_workers=False,  # only the address that was checked is ever dialled
+            )
+    except (OSError, TypeError, ValueError) as error:
+        cause = one_line(error.__cause__ or error)
+        how = "under the same authority" if target.startswith("tls") else "without TLS"
+        raise InputError(
+            f"No scheduler answers at {target} ({cause}). Is `dask scheduler` running there, {how}?"
+        ) from None
+
+
+def _check_certificates(security: Any) -> None:
+    if not (security.tls_ca_file and security.tls_client_cert):
+        raise InputError("A tls:// address needs --tls-ca-file, --tls-cert and --tls-key.")
+    try:
+        security.get_connection_args("client")
+    except (OSError, ssl.SSLError) as error:
+        raise InputError(f"The TLS files cannot be used ({one_line(error)}).") from None
+
+
+def workers(client: Any) -> dict[str, Worker]:
+    """Those that are there now, by address."""
+    listed = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=60)["workers"]
+    return {
+        place: Worker(place, str(about["name"]), about["nthreads"], _devices(about["resources"]))
+        for place, about in listed.items()
+        if not about["status"].startswith("clos")
+    }
+
+
+def _devices(resources: Mapping[str, float]) -> dict[str, tuple[str, float]]:
+    kinds = {name: _OTHER_NAMES.get(name.lower(), name.lower()) for name in resources}
+    return {
+        kind: (name, resources[name])
+        for name, kind in kinds.items()
+        if kind in host.DEVICES and resources[name] >= 1
+    }
+
+
+def survey(client: Any, place: str, required: Sequence[str]) -> set[str] | str:
+    """Which of the `required` packages a worker has; or, as text, why it cannot be used."""
+    try:
+        release, present = client.run(introduce, required, workers=[place])[place]
+    except Exception as error:
+        return f"it cannot load explore ({one_line(error, 120)})"
+    if release != (ours := introduce([])[0]):
+        return f"it has explore {release}, and this is {ours}"
+    return set(present)

@@ -1,0 +1,205 @@
+"""Handing each notebook to a worker with its device, and once more if that worker is lost.
+
+A task is tied to one worker. Left to choose, Dask would try a lost task up to four times, and would
+wait without end for a device whose last worker has gone.
+"""
+
+import contextlib
+import pickle
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from explore import host
+from explore.batch.cluster import connection, inputs
+from explore.batch.cluster.connection import Access, Worker
+from explore.batch.cluster.worker import Parcel, stop, work
+from explore.batch.local import NEVER_STARTED
+from explore.batch.plan import Entry
+from explore.batch.runner import Job
+from explore.batch.store import Execution
+from explore.errors import InputError, one_line
+from explore.files import write_atomically
+
+_POLL_SECONDS = 0.2
+_GRACE_SECONDS = 10  # for a nanny to restart a worker, or for a stopped kernel's results
+
+
+@dataclass
+class _Task:
+    entry: Entry
+    pending: Execution
+    path: Path
+    worker: Worker | None = None
+    future: Any = None
+    lost: list[str] = field(default_factory=list)  # the workers that it was on
+    stranded_since: float | None = None
+
+
+class Cluster(contextlib.ExitStack):
+    def __init__(self, access: Access, jobs: int | None, say: Callable[[str], None]) -> None:
+        super().__init__()
+        self._client = connection.connect(access)
+        self.callback(self._client.close, timeout=connection.CONNECT_SECONDS)
+        self._jobs, self._say = jobs, say
+        self._workers = connection.workers(self._client)
+        self._surveys: dict[str, set[str] | str] = {}
+        self._stopped_at: float | None = None
+
+    @property
+    def devices(self) -> list[str]:
+        if not self._workers:
+            raise InputError("The scheduler has no workers. Start one with: dask worker ADDRESS")
+        return [kind for kind in host.DEVICES if any(w.has(kind) for w in self._workers.values())]
+
+    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
+        self._required = sorted({name for e in entries for name in e.notebook.needs.requires})
+        self._inputs = {entry.name: inputs.find(entry, self._say) for entry in entries}
+        self._look()
+        for entry in entries:
+            if not entry.skip and not self._suited(entry):
+                kind = entry.device or "cpu"
+                raise InputError(f"{entry.name}: no worker with a {kind} device can be used.")
+        nowhere = {"name": "no host", "system": "none", "cores": 0, "devices": {}}
+        return [replace(blank, host=nowhere) for blank in blanks]
+
+    def stop(self) -> None:
+        self._stopped_at = self._stopped_at or time.monotonic()
+
+    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+        tasks = [_Task(*job) for job in jobs]
+        while tasks:
+            try:
+                self._look()
+            except Exception as error:
+                why = f"The scheduler was lost ({one_line(error)})."
+                for task in tasks:
+                    report(self._arrived(task) or task.pending.ended("interrupted", why))
+                return
+            for task in list(tasks):
+                busy = [other for other in tasks if other.future]
+                if ended := self._follow(task) if task.future else self._start(task, busy, report):
+                    tasks.remove(task)
+                    report(replace(ended, host=ended.host | {"lost": task.lost}))
+            time.sleep(_POLL_SECONDS * bool(tasks))
+
+    def _look(self) -> None:
+        self._workers = connection.workers(self._client)
+        for place in self._workers.keys() - self._surveys.keys():
+            self._surveys[place] = found = connection.survey(self._client, place, self._required)
+            if isinstance(found, str):
+                self._say(f"Worker {self._workers[place].name} is not used: {found}.")
+        # One that comes back at the same address is a new worker.
+        self._surveys = {place: self._surveys[place] for place in self._workers}
+
+    def _suited(self, entry: Entry) -> list[Worker]:
+        """Those with its device: the ones with its packages, then those that declare the device."""
+        merits = {
+            place: (
+                found >= set(entry.notebook.needs.requires),
+                (entry.device or "cpu") in w.resources,
+            )
+            for place, w in self._workers.items()
+            if w.has(entry.device) and isinstance(found := self._surveys[place], set)
+        }
+        best = max(merits.values(), default=None)
+        return [self._workers[place] for place, merit in merits.items() if merit == best]
+
+    def _start(
+        self, task: _Task, busy: Sequence[_Task], report: Callable[[Execution], None]
+    ) -> Execution | None:
+        """Send it if there is room. Returns its end, if it is never to start."""
+        entry, kind = task.entry, task.entry.device or "cpu"
+        if entry.skip:
+            return task.pending.ended("skipped", entry.skip)
+        if self._stopped_at:
+            return task.pending.ended("interrupted", NEVER_STARTED)
+        if not (suited := self._suited(entry)):
+            task.stranded_since = task.stranded_since or time.monotonic()
+            if time.monotonic() - task.stranded_since < _GRACE_SECONDS:
+                return None
+            return task.pending.ended("error", f"No worker with a {kind} device is left.")
+        task.stranded_since = None
+
+        def room(worker: Worker) -> int:
+            there = [
+                t.entry.device or "cpu"
+                for t in busy
+                if t.worker and t.worker.address == worker.address
+            ]
+            return min(worker.slots - len(there), worker.room_for(kind) - there.count(kind))
+
+        # An accelerator's host is the last choice for what any host can do.
+        worker = max(
+            suited, key=lambda w: (room(w) > 0, w.resources.keys() <= {kind, "cpu"}, room(w))
+        )
+        if room(worker) > 0 and len(busy) < (self._jobs or len(busy) + 1):
+            try:
+                self._send(task, worker)
+            except OSError as error:
+                return task.pending.ended("error", f"It could not be sent: {one_line(error)}")
+            report(task.pending)
+        return None
+
+    def _send(self, task: _Task, worker: Worker) -> None:
+        entry = task.entry
+        task.pending = replace(task.pending, host=task.pending.host | {"worker": worker.name})
+        files = {
+            path: (path.read_bytes(), path.stat().st_mode & 0o777) if path.is_file() else None
+            for path in self._inputs[entry.name]
+        }
+        key, folder = f"explore-{uuid.uuid4().hex}", inputs.absolute(entry.folder)
+        parcel = pickle.dumps(Parcel(key, entry, task.pending, folder, files, worker.slots))
+        declared = worker.resources.get(entry.device or "cpu")
+        share = {declared[0]: 1} if declared else None  # held against other runs on the cluster
+        task.worker = worker
+        with warnings.catch_warnings(action="ignore"):  # that the task is large
+            task.future = self._client.submit(
+                work, parcel, key=key, workers=[worker.address], resources=share
+            )
+
+    def _follow(self, task: _Task) -> Execution | None:
+        """Its end, if it has come. One whose worker was lost goes back to waiting, once."""
+        assert task.worker
+        if arrived := self._arrived(task):
+            return arrived
+        if task.worker.address in self._workers and not task.future.done():
+            if not self._stopped_at:
+                return None
+            with contextlib.suppress(Exception):
+                self._client.run(stop, task.future.key, workers=[task.worker.address])
+            if time.monotonic() - self._stopped_at < _GRACE_SECONDS:
+                return None
+            return task.pending.ended("interrupted", "The run was interrupted.")
+        task.future.cancel()
+        task.lost.append(task.worker.name)
+        task.future = task.worker = None
+        if len(task.lost) > 1:
+            names = " and then ".join(task.lost)
+            return task.pending.ended("crash", f"Its worker was lost twice: {names}.")
+        self._say(f"Worker {task.lost[0]} was lost, so {task.entry.name} runs once more.")
+        return None
+
+    def _arrived(self, task: _Task) -> Execution | None:
+        import distributed
+
+        if not (task.future and task.worker and task.future.status in ("finished", "error")):
+            return None
+        try:
+            returned: tuple[Execution, str | None] = pickle.loads(task.future.result(timeout=60))
+        except (distributed.KilledWorker, TimeoutError):
+            return None
+        except Exception as error:
+            return task.pending.ended("error", f"Worker {task.worker.name}: {one_line(error)}")
+        ended, text = returned
+        ended = replace(ended, host=ended.host | {"worker": task.worker.name})
+        try:
+            if text:
+                write_atomically(task.path, text)
+        except OSError as error:
+            return ended.ended("error", f"Cannot write the executed notebook: {error.strerror}.")
+        return ended

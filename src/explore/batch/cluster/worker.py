@@ -1,0 +1,157 @@
+"""What runs on a Dask worker: one notebook, in a mirror of the runner's folders.
+
+Reads `Worker.state.tasks` and the nanny's `pre-spawn-environ`, as seen in distributed 2026.11.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from explore import host, packages
+from explore.batch.cluster.inputs import absolute
+from explore.batch.local import ThisMachine
+from explore.batch.plan import Entry
+from explore.batch.store import Execution
+from explore.results import Result, Results
+
+_running: dict[str, ThisMachine] = {}
+_stopped: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """All that a worker needs. Paths are the runner's."""
+
+    key: str  # of its task
+    entry: Entry
+    blank: Execution
+    folder: Path  # where the kernel starts
+    files: dict[Path, tuple[bytes, int] | None]  # contents and mode; None for a folder
+    slots: int  # how many notebooks share the worker's cores
+
+
+def introduce(required: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Its release of explore, and which of the `required` packages it has."""
+    ours = packages.find(packages.DISTRIBUTION)
+    return ours.version if ours else None, list(filter(packages.find, required))
+
+
+def stop(key: str) -> None:
+    _stopped.add(key)  # it may not have begun yet
+    if machine := _running.get(key):
+        machine.stop()
+
+
+def work(pickled: bytes) -> bytes:
+    """From a `Parcel` to its execution, and the executed notebook's text if there is one.
+
+    Both are pickled here, since Dask would search them for futures and take them apart.
+    """
+    parcel: Parcel = pickle.loads(pickled)
+    with (
+        tempfile.TemporaryDirectory(prefix="explore-") as scratch,
+        ThisMachine(1, print, inherited=_without_the_nannys_settings()) as machine,
+        _stopping_if_abandoned(parcel.key, machine),
+    ):
+        root = Path(scratch).resolve() / "files"
+        entry, path = _unpack(parcel, root), root.with_name("executed.ipynb")
+        (pending,) = machine.expect([entry], [parcel.blank])
+        pending = replace(pending, threads=max(1, host.cores() // parcel.slots))
+        reports: list[Execution] = []
+        machine.execute([(entry, pending, path)], reports.append)
+        text = path.read_text(encoding="utf-8") if path.exists() else None
+    ended = _as_the_runner_knows_it(reports[-1], root)
+    return pickle.dumps((ended, text and _unmirrored(text, root)))
+
+
+def _without_the_nannys_settings() -> dict[str, str]:
+    """It holds libraries to one thread and slows malloc, for tasks quite unlike these."""
+    import dask.config
+
+    theirs = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    return {name: value for name, value in os.environ.items() if value != str(theirs.get(name))}
+
+
+@contextlib.contextmanager
+def _stopping_if_abandoned(key: str, machine: ThisMachine) -> Iterator[None]:
+    """Dask cannot stop a task. It only marks it, when the runner is killed or out of reach."""
+    import distributed
+
+    worker, done = distributed.get_worker(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.5):
+            if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+                machine.stop()
+
+    _running[key] = machine
+    if key in _stopped:
+        machine.stop()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        del _running[key]
+        _stopped.discard(key)
+
+
+def _unpack(parcel: Parcel, root: Path) -> Entry:
+    """Each file keeps its whole path under `root`, so relative paths mean what they did."""
+
+    def mirror(path: Path) -> Path:
+        return root.joinpath(*absolute(path).parts[1:])
+
+    for path, content in {parcel.folder: None, **parcel.files}.items():
+        (mirror(path).parent if content else mirror(path)).mkdir(parents=True, exist_ok=True)
+        if content:
+            mirror(path).write_bytes(content[0])
+            mirror(path).chmod(content[1])
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list | tuple | set):
+            return type(value)(map(moved, value))
+        if isinstance(value, dict):
+            return {name: moved(item) for name, item in value.items()}
+        if isinstance(value, str | Path) and Path(value).is_absolute():
+            was_sent = absolute(Path(value)) in parcel.files
+            return type(value)(mirror(Path(value))) if was_sent else value
+        return value
+
+    entry, notebook = parcel.entry, parcel.entry.notebook
+    defaults = {name: parameter.default for name, parameter in notebook.parameters.items()}
+    rewritten = {name: moved(value) for name, value in defaults.items() if moved(value) != value}
+    return replace(
+        entry,
+        notebook=replace(notebook, shipped=False, path=mirror(parcel.folder) / notebook.path.name),
+        injected=rewritten | moved(entry.injected),
+        toolchain=tuple(replace(wish, source=moved(wish.source)) for wish in entry.toolchain),
+    )
+
+
+def _unmirrored(serialized: str, root: Path) -> str:
+    """A path in a case or a message is the runner's again, and so the same from run to run."""
+    for spelling in (json.dumps(str(root), ensure_ascii=plain)[1:-1] for plain in (True, False)):
+        serialized = serialized.replace(spelling, "")
+    return serialized
+
+
+def _as_the_runner_knows_it(execution: Execution, root: Path) -> Execution:
+    def restored(value: Any) -> Any:
+        return json.loads(_unmirrored(json.dumps(value), root))
+
+    failure = execution.failure
+    return replace(
+        execution,
+        failure=failure and replace(failure, **restored(vars(failure))),
+        headlines=restored(execution.headlines),
+        versions=restored(execution.versions),
+        results=Results(Result.from_dict(restored(r.to_dict())) for r in execution.results),
+    )

@@ -1,0 +1,85 @@
+"""A file of saved Results as a part of a run: `explore run --include FILE`."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pydantic
+
+from explore.batch.notebooks import MAX_BYTES
+from explore.batch.plan import unique_name
+from explore.batch.store import Execution, Failure
+from explore.errors import InputError
+from explore.results import Results, views
+from explore.results.model import split_duplicates
+
+
+class _Host(pydantic.BaseModel):
+    name: str = "an unrecorded host"
+    system: str = "unknown"
+    cores: int = 0
+    devices: dict[str, str] = {}
+
+
+class _Origin(pydantic.BaseModel):
+    """What `explore.hardware` writes beside the results. `Results.save` writes none of it."""
+
+    title: str | None = None
+    command: str | None = None
+    saved: pydantic.AwareDatetime | None = None
+    complete: bool = True
+    seconds: pydantic.FiniteFloat = 0.0
+    git_commit: str | None = None
+    host: _Host = _Host()
+    requires: list[str] = []
+    versions: dict[str, str] = {}
+
+
+def read_all(paths: Sequence[Path], taken: Sequence[str]) -> list[Execution]:
+    """Each is named after its file, and so is compared with last week's file of that name."""
+    names = set(map(str.casefold, taken))
+    distinct = {path.resolve(): path for path in paths}.values()
+    return [_read(path, unique_name(path.stem, names)) for path in distinct]
+
+
+def _read(path: Path, name: str) -> Execution:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB.")
+    results, raw = Results.load(path), path.read_bytes()
+    if duplicate := split_duplicates(results)[1]:
+        raise InputError(f"{path}: {duplicate}")
+    try:
+        origin = _Origin.model_validate(json.loads(raw))
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from None
+    saved = origin.saved or datetime.fromtimestamp(path.stat().st_mtime, UTC)
+    cut_short = Failure("The command that saved these was stopped before its end.")
+    return Execution(
+        name=name,
+        title=origin.title or f"Results saved in {path.name}",
+        variant="",
+        source=path.name,
+        sha256=hashlib.sha256(raw).hexdigest(),
+        git_commit=origin.git_commit,
+        command=origin.command or shlex.join(["explore", "run", "--include", str(path)]),
+        parameters={},
+        seed=0,
+        device=None,
+        threads=origin.host.cores,
+        host=origin.host.model_dump(),
+        requires=origin.requires,
+        versions=origin.versions,
+        status="finished" if origin.complete else "error",
+        failure=None if origin.complete else cut_short,
+        seconds=origin.seconds,
+        headlines=[f"On {origin.host.name}, {saved:%Y-%m-%d}: {views.counts_text(results)}."],
+        results=results,
+        cells=[0] * len(results),
+        included=saved.astimezone(UTC).isoformat(timespec="seconds"),
+    )

@@ -1,0 +1,98 @@
+"""This machine as the venue: notebooks side by side, each with a share of the cores."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+
+from explore import host, packages
+from explore.batch.execution import Setting, execute
+from explore.batch.plan import Entry
+from explore.batch.runner import Job
+from explore.batch.store import Execution
+from explore.batch.supervision import Supervisor
+from explore.batch.toolchains.environments import Environment, environment
+from explore.batch.toolchains.installers import InstallError
+from explore.batch.toolchains.wishes import Choice
+
+# The library that runs these gives the device to one process at a time.
+_EXCLUSIVE_DEVICES = ("tpu", "neuron")
+NEVER_STARTED = "The run was interrupted before this notebook started."
+
+
+class ThisMachine(contextlib.ExitStack):
+    """Keeps the environments that it uses from being cleared, until it is closed."""
+
+    def __init__(
+        self,
+        jobs: int | None,
+        say: Callable[[str], None],
+        strict: bool = False,
+        inherited: Mapping[str, str] = os.environ,
+    ) -> None:
+        """With `strict`, a toolchain that cannot be installed is raised, and not just reported."""
+        super().__init__()
+        self._jobs, self._say, self._strict = jobs or host.cores(), say, strict
+        self._inherited = inherited
+        self._environments: dict[Choice, Environment | InstallError] = {}
+        self._supervisors: dict[str, Supervisor] = {}
+        self._stopped = False
+
+    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
+        expected = [self._expect(*pair) for pair in zip(entries, blanks, strict=True)]
+        self._at_once = max(1, min(self._jobs, sum(e.status == "pending" for e in expected)))
+        return [replace(each, threads=max(1, host.cores() // self._at_once)) for each in expected]
+
+    def _expect(self, entry: Entry, blank: Execution) -> Execution:
+        here = replace(blank, host=host.description())
+        if entry.skip:
+            return replace(here, versions=packages.versions()).ended("skipped", entry.skip)
+        if isinstance(found := self._environment(entry), InstallError):
+            return here.ended("error", str(found))
+        here = replace(here, versions=packages.versions(found.path))
+        needs = entry.notebook.needs
+        absent = packages.missing(needs.requires, needs.extra, found.path)
+        return here.ended("skipped", absent) if absent else here
+
+    def _environment(self, entry: Entry) -> Environment | InstallError:
+        if (choice := entry.toolchain) not in self._environments:
+            try:
+                self._environments[choice] = self.enter_context(environment(choice, self._say))
+            except InstallError as error:
+                if self._strict:
+                    raise
+                self._environments[choice] = error
+        return self._environments[choice]
+
+    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+        self._supervisors = {entry.name: Supervisor() for entry, *_ in jobs}
+        turns = {kind: threading.Lock() for kind in _EXCLUSIVE_DEVICES}
+
+        def work(job: Job) -> Execution:
+            entry, before, path = job
+            if before.status != "pending":
+                return before
+            found = self._environment(entry)
+            assert isinstance(found, Environment)
+            with turns.get(entry.device or "", contextlib.nullcontext()):
+                if self._stopped:
+                    return before.ended("interrupted", NEVER_STARTED)
+                report(before)
+                supervisor = self._supervisors[entry.name]
+                setting = Setting(found.python, entry.folder, supervisor, self._inherited)
+                return execute(entry, before, path, setting)
+
+        with ThreadPoolExecutor(self._at_once) as pool:
+            try:
+                for future in as_completed([pool.submit(work, job) for job in jobs]):
+                    report(future.result())
+            except BaseException:
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        self._stopped = True
+        for supervisor in self._supervisors.values():
+            supervisor.stop("interrupted")

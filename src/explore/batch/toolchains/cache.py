@@ -1,0 +1,115 @@
+"""The folder of cached environments: whose turn it is, what is there, and clearing it.
+
+An environment counts only once its record is written, which is the last step of building it.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO
+
+from explore.errors import InputError, nearest
+from explore.files import write_atomically
+
+_RECORD = "toolchain.json"
+
+
+@dataclass(frozen=True)
+class Cached:
+    folder: Path
+    label: str
+    used: datetime
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.lstat().st_size for file in self.folder.rglob("*"))
+
+
+def root() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("EXPLORE_CACHE") or Path(shared, "explore")).expanduser().absolute()
+
+
+def downloads() -> Path:
+    return root() / "uv"
+
+
+@contextlib.contextmanager
+def in_use(name: str) -> Iterator[Path]:
+    """The environment's folder, which `clear` leaves alone meanwhile."""
+    with _lock(f"{name}.use") as lock, _lock("uv.use") as downloading:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        fcntl.flock(downloading, fcntl.LOCK_SH)
+        yield root() / "toolchains" / name
+
+
+@contextlib.contextmanager
+def building(folder: Path, label: str) -> Iterator[None]:
+    """One process at a time. A new environment that is not completed is removed."""
+    with _lock(f"{folder.name}.build") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            if not (folder / _RECORD).exists():
+                shutil.rmtree(folder, ignore_errors=True)  # its builder was killed outright
+            yield
+            write_atomically(folder / _RECORD, json.dumps({"label": label}))
+        finally:
+            if not (folder / _RECORD).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def entries() -> list[Cached]:
+    found = []
+    for folder in sorted(root().glob("toolchains/*/")):
+        try:
+            label = json.loads((folder / _RECORD).read_bytes())["label"]
+            used = (folder / _RECORD).stat().st_mtime
+        except (OSError, ValueError, LookupError):
+            label, used = "(unfinished)", folder.stat().st_mtime
+        found.append(Cached(folder, label, datetime.fromtimestamp(used, UTC)))
+    return found
+
+
+def clear(names: Sequence[str] = ()) -> tuple[list[Cached], list[Cached]]:
+    """Remove these, or all, and uv's downloads. Returns those removed and those in use."""
+    chosen = entries()
+    for name in names:
+        if not any(name in _names(each) for each in chosen):
+            hint = nearest(name, [each.label for each in chosen])
+            raise InputError(f"No cached environment is called {name!r}.{hint}")
+    chosen = [each for each in chosen if not names or _names(each) & set(names)]
+    removed = [each for each in chosen if _remove_if_idle(each.folder)]
+    if downloads().exists():
+        _remove_if_idle(downloads())
+    return removed, [each for each in chosen if each not in removed]
+
+
+def _names(cached: Cached) -> set[str]:
+    return {cached.folder.name, cached.label, cached.label.partition("==")[0]}
+
+
+def _remove_if_idle(folder: Path) -> bool:
+    with _lock(f"{folder.name}.use") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        (folder / _RECORD).unlink(missing_ok=True)  # first, in case the rest is cut short
+        shutil.rmtree(folder)
+    return True
+
+
+def _lock(name: str) -> IO[str]:
+    try:
+        (root() / "locks").mkdir(parents=True, exist_ok=True)
+        return (root() / "locks" / name).open("a+")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {root()}: {error.strerror}. EXPLORE_CACHE names another folder."
+        ) from None

@@ -1,0 +1,188 @@
+"""An environment for a choice of toolchains: a uv venv whose `.pth` falls back on this one.
+
+Only what this environment lacks is installed, so the toolchain is all that differs. uv's resolver
+would not see through the `.pth`, and would bring a second NumPy and a second torch.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import platform
+import re
+import site
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from explore import packages
+from explore.batch.toolchains import cache, installers, wishes
+from explore.batch.toolchains.installers import InstallError
+from explore.batch.toolchains.wishes import TOOLCHAINS, Choice, Wish
+
+_MOST_ROUNDS = 30  # the depth of the dependencies that are new
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: Path
+    path: list[str]  # where its packages are imported from
+
+
+def main_environment() -> Environment:
+    return Environment(Path(sys.executable), list(sys.path))
+
+
+@contextlib.contextmanager
+def environment(choice: Choice, say: Callable[[str], None]) -> Iterator[Environment]:
+    """From the cache, or built now. Raises `InstallError`, and then leaves nothing behind."""
+    if not choice:
+        yield main_environment()
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            with tempfile.TemporaryDirectory(prefix="explore-") as scratch:
+                recipe = _recipe(choice, Path(scratch))
+                folder = stack.enter_context(cache.in_use(recipe.name))
+                with cache.building(folder, recipe.label):
+                    built = _build(folder, recipe, say)
+        except InstallError as error:
+            raise InstallError(_explained(choice, str(error))) from None
+        yield built
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    label: str
+    wanted: dict[str, Requirement]  # by package
+    wheels: dict[str, Path]  # those of them that come from a file
+
+    @property
+    def name(self) -> str:
+        """A wheel counts by its contents, so a fix that is rebuilt under one name is installed."""
+        contents = [_checksums(wheel) for _, wheel in sorted(self.wheels.items())]
+        facts = (sys.prefix, sys.version, sorted(map(str, self.wanted.values())), contents)
+        slug = re.sub(r"[^\w.]+", "-", self.label, flags=re.ASCII)[:60]
+        return f"{slug}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:10]}"
+
+
+def _recipe(choice: Choice, scratch: Path) -> _Recipe:
+    labels, wanted, wheels = [], {}, {}
+    # What is named by itself comes later, and replaces what a toolchain would bring.
+    for index, wish in enumerate(
+        sorted(choice, key=lambda wish: wish.toolchain == wishes.Toolchain(wish.name))
+    ):
+        if wish.source:
+            wheel = _wheel(wish.source, scratch / str(index))
+            name, release, *_ = parse_wheel_filename(wheel.name)
+            wheels[str(name)], label = wheel, wheel.name
+            first, others = f"{name}=={release}", []
+        else:
+            release = wish.release or _newest(wish)
+            first, *others = wish.toolchain.requirements(release)
+            label = f"{wish.name}=={release}"
+        labels.append(label)
+        for text in (first.replace("==", f"{wish.extras_text}==", 1), *others):
+            wanted[packages.key(Requirement(text).name)] = Requirement(text)
+    return _Recipe(" + ".join(labels), wanted, wheels)
+
+
+def _wheel(source: Path | str, folder: Path) -> Path:
+    if isinstance(source, Path) and source.suffix == ".whl":
+        return source
+    return installers.make_wheel(str(source), folder)
+
+
+def _checksums(wheel: Path) -> list[tuple[str, int, int]]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return sorted((each.filename, each.file_size, each.CRC) for each in archive.infolist())
+    except (OSError, zipfile.BadZipFile) as error:
+        raise InstallError(f"{wheel} is damaged or incomplete ({error}).") from None
+
+
+def _newest(wish: Wish) -> Version:
+    allowed, lead = SpecifierSet(wish.specifier), wish.toolchain.lead
+    listed = installers.releases(lead, pre=bool(allowed.prereleases))
+    if not (fitting := list(allowed.filter(listed))):
+        raise InstallError(f"The newest release of {lead} for this Python is {listed[-1]}.")
+    return max(fitting)
+
+
+def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environment:
+    """A cached one is checked too, since the environment under it may have changed."""
+    own = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
+    built = Environment(folder / "bin" / "python", [own, *sys.path])
+
+    def install(requirements: Sequence[str]) -> None:
+        leads = [toolchain.lead for toolchain in TOOLCHAINS.values()]  # hours to compile
+        installers.install(built.python, requirements, cache.downloads(), leads)
+        importlib.metadata.MetadataPathFinder().invalidate_caches()
+
+    if not folder.exists():
+        say(f"Building an environment for {recipe.label}")
+        installers.create(folder, cache.downloads())
+        # addsitedir follows their own .pth files, and so finds editable installs.
+        under = [
+            *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE),
+            *site.getsitepackages(),
+        ]
+        calls = "; ".join(f"site.addsitedir({place!a})" for place in under)
+        Path(own, "main-environment.pth").write_text(f"import site; {calls}\n")
+        if recipe.wheels:
+            install([f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
+    for _ in range(_MOST_ROUNDS):
+        if not (unmet := _unmet(recipe, built)):
+            return built
+        install(unmet)
+    raise InstallError(f"Its dependencies disagree about {', '.join(unmet)}.")
+
+
+def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
+    """What the wanted packages need and do not get. The main environment's own are trusted."""
+    limits: dict[str, SpecifierSet] = {}
+    unmet, seen = set(), set()
+    waiting = [("", requirement) for requirement in recipe.wanted.values()]
+    for asker, requirement in waiting:
+        name = packages.key(requirement.name)
+        limits[name] = limits.get(name, SpecifierSet()) & requirement.specifier
+        found = packages.find(name, built.path)
+        if not found or not requirement.specifier.contains(found.version, prereleases=True):
+            if asker and name in recipe.wanted and name not in unmet:
+                raise InstallError(f"{asker} needs {requirement}, not {recipe.wanted[name]}.")
+            unmet.add(name)
+            continue
+        is_new = packages.find(name, built.path[:1]) is not None
+        for extra in {*requirement.extras, *[""] * is_new}:
+            if (name, extra) not in seen:
+                seen.add((name, extra))
+                waiting += [(f"{name} {found.version}", need) for need in _needs(found, extra)]
+    return [f"{name}{limits[name]}" for name in sorted(unmet)]
+
+
+def _needs(package: importlib.metadata.Distribution, extra: str) -> list[Requirement]:
+    """With no extra, its own requirements; with one, those that the extra adds."""
+
+    def applies(requirement: Requirement, extra: str) -> bool:
+        return not requirement.marker or requirement.marker.evaluate({"extra": extra})
+
+    declared = map(Requirement, package.requires or [])
+    return [need for need in declared if applies(need, extra) and not (extra and applies(need, ""))]
+
+
+def _explained(choice: Choice, complaint: str) -> str:
+    said = f"Cannot install {wishes.label(choice)}."
+    if re.search(r"requires Python|Python version|Python (ABI|implementation) tag", complaint):
+        said += (
+            f" It needs another Python than {platform.python_version()}: install explore on that "
+            "one, as with make clean reports PYTHON=python3.13."
+        )
+    return f"{said} {complaint}{''.join(map(wishes.misspelling, choice))}"

@@ -1,0 +1,135 @@
+"""`python -m explore.hardware FILE`: check every accelerator path of this host, and save Results.
+
+It is apart from the `explore` command so that it needs neither Jupyter nor an installation. A topic
+takes part by having a module `hardware`, whose `checks()` yields Results.
+"""
+
+import argparse
+import importlib
+import inspect
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from explore import host, packages
+from explore.errors import how_it_ended
+from explore.files import write_atomically
+from explore.results import Result, views
+from explore.results.collection import to_payload
+
+_TOPICS = Path(__file__).with_name("topics")
+_KEY_PACKAGES = ("torch", "triton", "cupy", "jaxlib", "torch-xla", "apache-tvm")
+_LOG_CHARACTERS = 4000
+
+
+def main(arguments: Sequence[str]) -> int:
+    """0 if every topic got to its end, whatever it found."""
+    topics = sorted(path.parent.name for path in _TOPICS.glob("*/hardware.py"))
+    parser = argparse.ArgumentParser(
+        "python -m explore.hardware",
+        description="Check every accelerator path of this host. Add the file to a report with: "
+        "explore run --include FILE",
+    )
+    parser.add_argument("file", type=Path, help="where the results are saved, such as h100.json")
+    parser.add_argument("--topic", action="append", choices=topics, help="only this one")
+    parser.add_argument("--kernels", type=Path, help="from allreduce.save, for a host without TVM")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for each topic")
+    given = parser.parse_args(arguments)
+    if given.kernels and not given.kernels.is_file():
+        parser.error(f"there is no file {given.kernels}")
+    if not 0 < given.timeout < 1e6:
+        parser.error("--timeout is a positive number of seconds")
+    if given.file.is_dir() or not os.access(given.file.parent, os.W_OK):
+        parser.error(f"{given.file} cannot be written")
+
+    results: list[Result] = []
+    command, started, broken = shlex.join([*parser.prog.split(), *arguments]), time.monotonic(), 0
+    chosen = list(dict.fromkeys(given.topic or topics))
+    for topic in chosen:
+        found, trouble = _run_apart(topic, given.kernels, given.timeout)
+        results += [*found, *filter(None, [trouble])]
+        broken += bool(trouble)
+        _save(given.file, results, command, time.monotonic() - started, topic == chosen[-1])
+        print(f"{topic}: {views.counts_text(found)}{f'; {trouble.detail}' if trouble else ''}")
+        for why in dict.fromkeys(r.detail for r in found if r.verdict == "skipped"):
+            print(f"  skipped: {why}", flush=True)
+    ran = sum(result.evidence == "accelerator" for result in results)
+    print(f"{ran:,} of {len(results):,} cases ran on an accelerator. Saved in {given.file}.")
+    return 1 if broken else 0
+
+
+def _run_apart(
+    topic: str, kernels: Path | None, timeout: float
+) -> tuple[list[Result], Result | None]:
+    """What it yielded, and a Result for its death if it died: a faulty kernel ends a process."""
+    start = f"import sys; sys.path[:] = {sys.path!r}; import explore.hardware as h; h._child()"
+    with tempfile.NamedTemporaryFile("w+") as lines, tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-X", "faulthandler", "-c", start, topic, lines.name]
+        command += [str(kernels)] if kernels else []
+        child = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            status: int | None = child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+        found = [Result.from_dict(json.loads(line)) for line in lines if line.endswith("\n")]
+        log.seek(0)
+        said = log.read().decode(errors="replace").strip()[-_LOG_CHARACTERS:]
+    if status == 0:
+        return found, None
+    again = f"import explore.topics.{topic}.hardware as hardware\n\nprint(*hardware.checks())\n"
+    last_line = said.rpartition("\n")[2] if status == 1 else ""
+    return found, Result(
+        check=f"{topic}/hardware",
+        case={},
+        backend="python",
+        evidence="none",
+        verdict="timeout" if status is None else "error" if status == 1 else "crash",
+        detail=f"stopped after {timeout:g} s"
+        if status is None
+        else last_line or f"it {how_it_ended(status)}",
+        artifacts={"log": said, "reproducer": again},
+    )
+
+
+def _child() -> None:
+    topic, path, *kernels = sys.argv[1:]
+    checks = importlib.import_module(f"explore.topics.{topic}.hardware").checks
+    takes_kernels = kernels and "kernels" in inspect.signature(checks).parameters
+    with Path(path).open("w") as lines:
+        for result in checks(kernels=Path(kernels[0])) if takes_kernels else checks():
+            print(json.dumps(result.to_dict()), file=lines, flush=True)
+
+
+def _save(path: Path, results: list[Result], command: str, seconds: float, complete: bool) -> None:
+    """Saved Results, with the fields that `batch.included` reads."""
+    here, versions = host.description(), packages.versions()
+    origin = {
+        "title": f"Do the accelerator paths work on {next(iter(here['devices'].values()))}?",
+        "command": command,
+        "saved": datetime.now(UTC).isoformat(),
+        "complete": complete,
+        "seconds": round(seconds, 2),
+        "git_commit": host.git_commit(Path(__file__).parent),
+        "host": here,
+        "requires": [
+            n for key in _KEY_PACKAGES for n in versions if key in (n, n.partition("-cuda")[0])
+        ],
+        "versions": versions,
+    }
+    write_atomically(path, json.dumps(origin | to_payload(results), indent=1, allow_nan=False))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,82 @@
+"""The packages of a Python environment: their versions, and the command that adds a missing one.
+
+`path` is an import path, by default this process's. Of two copies, the first on it counts.
+"""
+
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+DISTRIBUTION = "accel-explore"
+
+
+def key(name: str) -> str:
+    """A distribution's name as pip compares it."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def find(name: str, path: Sequence[str] | None = None) -> importlib.metadata.Distribution | None:
+    found = importlib.metadata.distributions(name=name, path=list(path or sys.path))
+    return next(iter(found), None)
+
+
+def versions(path: Sequence[str] | None = None) -> dict[str, str]:
+    """Python's version and each package's."""
+    found: dict[str, str] = {}
+    for folder in reversed(path or sys.path):
+        found |= in_folder(folder)
+    return {"python": platform.python_version(), **dict(sorted(found.items()))}
+
+
+def in_folder(folder: str) -> dict[str, str]:
+    try:
+        return _listing(str(Path(folder).absolute()), Path(folder).stat().st_mtime_ns)
+    except OSError:
+        return {}
+
+
+@functools.lru_cache(maxsize=64)
+def _listing(folder: str, changed: int) -> dict[str, str]:
+    records = (package.metadata for package in importlib.metadata.distributions(path=[folder]))
+    return {key(each["Name"]): each["Version"] for each in records if each and "Name" in each}
+
+
+def missing(
+    names: Sequence[str], extra: str | None = None, path: Sequence[str] | None = None
+) -> str | None:
+    """If any of these distributions is not installed, a sentence on how to get it."""
+    if not (absent := [name for name in names if not find(name, path)]):
+        return None
+    return f"Not installed: {', '.join(absent)}. Run: {install_command(absent, extra)}"
+
+
+def install_command(names: Sequence[str], extra: str | None = None) -> str:
+    """The command that installs these, or an extra of explore, into this very environment."""
+    if importlib.util.find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    else:
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    return shlex.join([*installer, *(_ourselves_with(extra) if extra else names)])
+
+
+def _ourselves_with(extra: str) -> list[str]:
+    """By the path or URL that it came from, since an index may know the name as someone else's."""
+    ours = find(DISTRIBUTION)
+    origin = json.loads((ours and ours.read_text("direct_url.json")) or "{}")
+    url = origin.get("url", Path(__file__).resolve().parents[2].as_uri())
+    if vcs := origin.get("vcs_info"):
+        return [f"{DISTRIBUTION}[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    if not url.startswith("file:"):
+        return [f"{DISTRIBUTION}[{extra}] @ {url}"]
+    source = Path(unquote(urlsplit(url).path))
+    if ours and not (source.is_file() or (source / "pyproject.toml").exists()):
+        return [f"{DISTRIBUTION}[{extra}]=={ours.version}"]  # the installed copy satisfies this
+    return [*["--editable"] * origin.get("dir_info", {}).get("editable", 0), f"{source}[{extra}]"]
