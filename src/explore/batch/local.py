@@ -86,8 +86,10 @@ class ThisMachine(contextlib.ExitStack):
 
         with ThreadPoolExecutor(self._at_once) as pool:
             try:
-                for future in as_completed([pool.submit(work, job) for job in jobs]):
-                    report(future.result())
+                for future in as_completed(
+                    [pool.submit(lambda j: report(work(j)), job) for job in jobs]
+                ):
+                    future.result()
             except BaseException:
                 self.stop()
                 raise

@@ -41,8 +41,6 @@ class Past:
             for run in (self.related if among is None else among)
             if (trace := run.notebooks.get(execution.name))
             and (not self.one_off or trace.source == execution.source)
-            # A trial of another release says nothing of what the next run should find.
-            and (not (self.one_off and run.one_off) or trace.toolchain in ("", execution.toolchain))
         ]
 
     def like(self, execution: Execution) -> list[Digest]:
@@ -62,9 +60,10 @@ class Past:
         ):
             return named[-1]  # so that it is newly skipped only once
 
-        def merit(run: Digest) -> tuple[bool, bool, bool]:
+        def merit(run: Digest) -> tuple[bool, ...]:
             trace = run.notebooks[execution.name]
-            return trace.setting == setting, trace.status == "finished", run.complete
+            is_no_trial = trace.toolchain in ("", execution.toolchain)  # of some other release
+            return trace.setting == setting, trace.status == "finished", is_no_trial, run.complete
 
         return max(reversed(named), key=merit, default=None)
 

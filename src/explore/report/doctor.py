@@ -85,10 +85,8 @@ def _notebook(notebook: Notebook) -> Iterator[str]:
 
 
 def _is_apart(part: Part, notebook: Notebook) -> bool:
-    return (
-        bool(part.device)
-        or (bool(packages.missing(part.requires))
-        and part.extra != notebook.needs.extra)
+    return bool(part.device) or (
+        bool(packages.missing(part.requires)) and part.extra != notebook.needs.extra
     )
 
 

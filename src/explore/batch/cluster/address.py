@@ -1,4 +1,4 @@
-"""A scheduler's address, and whether it is safe to use. No name is resolved, and nothing dialled."""
+"""A scheduler's address, and whether it is safe to use, judged from its text alone."""
 
 import ipaddress
 import json

@@ -95,7 +95,7 @@ def workers(client: Any) -> dict[str, Worker]:
     listed = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=60)["workers"]
     return {
         place: Worker(place, str(about["name"]), about["nthreads"], _devices(about["resources"]))
-        for place, about in listed.items()
+        for place, about in sorted(listed.items(), key=lambda pair: str(pair[1]["name"]))
         if not about["status"].startswith("clos")
     }
 

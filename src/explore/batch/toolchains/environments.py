@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
@@ -161,11 +161,23 @@ def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
             unmet.add(name)
             continue
         is_new = packages.find(name, built.path[:1]) is not None
+        if is_new and not _suits_this_python(
+            python := found.metadata.json.get("requires_python", "")
+        ):
+            raise InstallError(f"{name} {found.version} requires Python {python}.")
         for extra in {*requirement.extras, *[""] * is_new}:
             if (name, extra) not in seen:
                 seen.add((name, extra))
                 waiting += [(f"{name} {found.version}", need) for need in _needs(found, extra)]
     return [f"{name}{limits[name]}" for name in sorted(unmet)]
+
+
+def _suits_this_python(required: object) -> bool:
+    """uv asks this only of a wheel's tags and an index's listing, and not of its metadata."""
+    try:
+        return SpecifierSet(str(required)).contains(platform.python_version(), prereleases=True)
+    except InvalidSpecifier:
+        return True
 
 
 def _needs(package: importlib.metadata.Distribution, extra: str) -> list[Requirement]:

@@ -1,0 +1,102 @@
+"""What is decided before anything is sent. No test here opens a connection."""
+
+import ipaddress
+import subprocess
+import sys
+
+import pytest
+from driving import RECORD_ONE, parameters, write_notebook
+from hypothesis import given
+from hypothesis import strategies as st
+
+from explore.batch.cluster import inputs
+from explore.batch.cluster.address import checked
+from explore.batch.plan import Options, make_plan
+from explore.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("localhost", "tcp://localhost:8786"),
+        (" TCP://127.0.0.1:9000/ ", "tcp://127.0.0.1:9000"),
+        ("[::1]:8786", "tcp://[::1]:8786"),
+        ("tls://head.example.invalid:8786", "tls://head.example.invalid:8786"),
+    ],
+)
+def test_loopback_and_tls_pass(typed, meant):
+    assert checked(typed) == meant
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["192.0.2.7", "0.0.0.0", "[::]", "head", "localhost.example.invalid", "127.0.0.1.invalid"],
+)
+def test_anything_else_needs_tls_or_the_flag(host):
+    with pytest.raises(InputError, match="--allow-insecure"):
+        checked(f"tcp://{host}:8786")
+    assert checked(host, allow_insecure=True) == f"tcp://{host}:8786"
+    assert checked(host, has_certificates=True) == f"tls://{host}:8786"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["", "ws://localhost", "http://localhost:8787", "localhost:0", "localhost@head:1", "no.json"],
+)
+def test_what_is_no_address_is_refused_even_with_the_flag(typed):
+    with pytest.raises(InputError):
+        checked(typed, allow_insecure=True)
+
+
+def test_certificates_are_not_silently_left_unused():
+    with pytest.raises(InputError, match="Write tls://"):
+        checked("tcp://localhost:8786", has_certificates=True)
+
+
+@given(st.ip_addresses(v=4) | st.ip_addresses(network="127.0.0.0/8"), st.integers(1, 65535))
+def test_of_the_numeric_addresses_only_loopback_passes(address, port):
+    try:
+        passed = checked(f"{address}:{port}") == f"tcp://{address}:{port}"
+    except InputError:
+        passed = False
+    assert passed == (address in ipaddress.ip_network("127.0.0.0/8"))
+
+
+def sent(tmp_path, *cells, settings=(), **metadata):
+    path = write_notebook(tmp_path / "n.ipynb", *cells, **metadata)
+    (entry,) = make_plan([str(path)], Options(settings)).entries
+    notes = []
+    found = inputs.find(entry, notes.append)
+    return {str(each.relative_to(tmp_path)) for each in found if each.is_file()}, notes
+
+
+def test_only_what_the_notebook_names_is_sent(tmp_path):
+    wanted = {"set up.py", "a.cu", "timed.npy", "x1.bin", "pkg/__init__.py", "deep.txt", "listed/a"}
+    for name in [*wanted, ".env", "unrelated.txt", "pkg/.token"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("open('deep.txt')" if name.endswith("__init__.py") else "")
+    cells = [
+        "%run 'set up.py'\n!nvcc a.cu",
+        "%%time\nload('timed.npy')",
+        "import pkg.part\nglob('x*.bin'); open('.env'); listdir('.'), '..', '/', '*', 'a/b'",
+        "not python(",
+    ]
+    assert sent(tmp_path, *cells, explore={"inputs": ["list*/*"]}) == (wanted, [])
+    with pytest.raises(InputError, match="'absent' fits no file"):
+        sent(tmp_path, explore={"inputs": ["absent"]})
+
+
+def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_path):
+    with (tmp_path / "big.bin").open("wb") as file:
+        file.truncate(inputs.MAX_BYTES + 1)
+    files, (note,) = sent(tmp_path, "'big.bin'")
+    assert (files, "big.bin, which is not sent" in note) == (set(), True)
+    with pytest.raises(InputError, match="over 512 MiB"):
+        sent(tmp_path, parameters("data = Path('big.bin')"))
+
+
+def test_without_a_scheduler_nothing_of_dask_is_needed(tmp_path):
+    write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
+    absent = "import sys; sys.modules.update(dict.fromkeys(['dask', 'distributed']))"
+    script = f"{absent}; from explore.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, "run", "n"], cwd=tmp_path, check=True)
