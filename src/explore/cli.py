@@ -1,6 +1,7 @@
 """The `explore` command: arguments in, exit status out. Imports wait, so --help is instant."""
 
 import contextlib
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ class _Commands(click.Group):
         # jsonschema imports this optional module if JupyterLab has installed it, and it spends up
         # to five seconds building a grammar for a string format that notebooks do not use.
         sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+        # As an exception, so that an environment that is half built is removed.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -104,6 +107,12 @@ def main() -> None:
 @click.option("--tls-cert", type=_FILE, help="Your certificate for it.")
 @click.option("--tls-key", type=_FILE, help="Your private key.")
 @click.option("--allow-insecure", is_flag=True, help="Reach it off loopback without TLS.")
+@click.option(
+    "--wait-for-workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The cluster is still starting: wait until it has this many.",
+)
 def run(
     notebooks: tuple[str, ...],
     settings: tuple[str, ...],
@@ -117,10 +126,7 @@ def run(
     fail_on: str | None,
     out: Path,
     scheduler: str | None,
-    tls_ca_file: Path | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    allow_insecure: bool,
+    **access: Any,
 ) -> None:
     """Execute notebooks and write the report.
 
@@ -131,8 +137,8 @@ def run(
     from explore.batch.plan_file import read_plan
     from explore.report import baselines, console, history
 
-    if not scheduler and (tls_ca_file or tls_cert or tls_key or allow_insecure):
-        raise click.UsageError("--tls-* and --allow-insecure go with --scheduler.")
+    if not scheduler and any(access.values()):
+        raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
     baseline = baselines.parse_since(since, out)
     with contextlib.ExitStack() as stack:
         cluster = None
@@ -140,8 +146,7 @@ def run(
             from explore.batch.cluster.connection import Access
             from explore.batch.cluster.dispatch import Cluster
 
-            access = Access(scheduler, tls_ca_file, tls_cert, tls_key, allow_insecure)
-            cluster = stack.enter_context(Cluster(access, jobs, console.say))
+            cluster = stack.enter_context(Cluster(Access(scheduler, **access), jobs, console.say))
         options = Options(
             settings, device, timeout, toolchains, cluster.devices if cluster else None
         )

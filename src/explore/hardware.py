@@ -28,6 +28,7 @@ from explore.results.collection import to_payload
 _TOPICS = Path(__file__).with_name("topics")
 _KEY_PACKAGES = ("torch", "triton", "cupy", "jaxlib", "torch-xla", "apache-tvm")
 _LOG_CHARACTERS = 4000
+_START = "import explore.hardware; explore.hardware._child()"
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -40,11 +41,13 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("file", type=Path, help="where the results are saved, such as h100.json")
     parser.add_argument("--topic", action="append", choices=topics, help="only this one")
-    parser.add_argument("--kernels", type=Path, help="from allreduce.save, for a host without TVM")
+    parser.add_argument(
+        "--kernels", type=Path, help="a folder of allreduce.save, for a host without TVM"
+    )
     parser.add_argument("--timeout", type=float, default=900, help="seconds for each topic")
     given = parser.parse_args(arguments)
-    if given.kernels and not given.kernels.is_file():
-        parser.error(f"there is no file {given.kernels}")
+    if given.kernels and not given.kernels.exists():
+        parser.error(f"there is no folder {given.kernels}")
     if not 0 < given.timeout < 1e6:
         parser.error("--timeout is a positive number of seconds")
     if given.file.is_dir() or not os.access(given.file.parent, os.W_OK):
@@ -70,7 +73,7 @@ def _run_apart(
     topic: str, kernels: Path | None, timeout: float
 ) -> tuple[list[Result], Result | None]:
     """What it yielded, and a Result for its death if it died: a faulty kernel ends a process."""
-    start = f"import sys; sys.path[:] = {sys.path!r}; import explore.hardware as h; h._child()"
+    start = f"import sys; sys.path[:] = {sys.path!r}; {_START}"
     with tempfile.NamedTemporaryFile("w+") as lines, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-X", "faulthandler", "-c", start, topic, lines.name]
         command += [str(kernels)] if kernels else []

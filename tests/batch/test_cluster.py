@@ -112,7 +112,8 @@ def test_each_notebook_goes_to_its_device_with_its_toolchain(cluster, tmp_path):
     wheel = write_wheel(tmp_path, "kit", "3")
     plan = f"toolchain: {wheel.name}\nnotebooks:\n- notebook: n\n  matrix: {{device: [cuda, cpu]}}"
     (tmp_path / "p.yaml").write_text(plan)
-    done = explore(tmp_path, "run", "-f", "p.yaml", "--scheduler", cluster.file, *cluster.tls)
+    flags = ["--scheduler", cluster.file, *cluster.tls, "--wait-for-workers", 2]
+    done = explore(tmp_path, "run", "-f", "p.yaml", *flags)
     seen = [
         (e["headlines"], e["host"]["worker"], e["versions"]["kit"])
         for e in stored(tmp_path).values()

@@ -43,6 +43,9 @@ def test_json(folder):
     (row,) = json.loads(done.stdout, parse_constant=pytest.fail)
     assert (row["notebook"], row["check"], row["verdict"]) == ("sample-n_4", "demo/a", "wrong")
     assert row["metrics"]["error"]["value"] == "NaN"
+    stored = json.loads((SAMPLE / "run/run.json").read_text())["notebooks"][0]
+    assert row["host"] == stored["host"]["name"]
+    assert row["versions"]["python"] == stored["versions"]["python"]
     assert "sample-n_4 did not finish" in done.stderr
 
 

@@ -1,16 +1,16 @@
 """The first release of a toolchain on which a check's verdicts differ from a good one's."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from explore import host
-from explore.batch import plan, runner, store
+from explore.batch import plan, runner
 from explore.batch.local import ThisMachine
 from explore.batch.patterns import is_case, is_check
-from explore.batch.plan import Options
+from explore.batch.plan import Entry, Options, Plan
 from explore.batch.store import Execution, Run, Series
 from explore.batch.toolchains import installers, wishes
 from explore.batch.toolchains.wishes import Wish
@@ -82,32 +82,33 @@ def bisect(
         raise InputError("Here --toolchain is a name alone; --good and --bad give the releases.")
     plan.make_plan([question.notebook], options)  # its mistakes come before any wait for an index
     search = Search(wish.toolchain.lead, _releases(wish, question.good, question.bad))
-    run: Run | None = None
-    good: dict[str, Result] = {}
-    release: Version | None = search.releases[0]
-    while release:
+
+    def entry_on(release: Version) -> Entry:
         asked = replace(options, toolchains=[str(replace(wish, specifier=f"=={release}"))])
         (entry,) = plan.make_plan([question.notebook], asked).entries
-        entry = replace(entry, name=plan.name_on(entry.name, entry.toolchain), family=entry.name)
-        with ThisMachine(1, say, strict=run is None) as machine:
-            (pending,) = machine.expect([entry], [runner.blank(entry)])
-            run = run or store.create(
-                out, host.git_commit(Path.cwd()), Series(one_off=True), [], []
-            )
+        return replace(entry, name=plan.name_on(entry.name, entry.toolchain), family=entry.name)
+
+    first = search.releases[0]
+    with ThisMachine(1, say, strict=True) as machine:
+        opening = Plan([entry_on(first)], Series(one_off=True), [])
+        run = runner.run_plan(opening, out, machine, {}, announce)
+    if not run.complete:
+        return search, run
+    good = _reference(run.notebooks[0], first, question.check, case)
+    search.differences[first] = []
+    with contextlib.suppress(KeyboardInterrupt):  # while an environment is being built
+        while release := search.next_to_try():
+            entry = entry_on(release)
             place = sum(tried < release for tried in (*search.differences, *search.passed_over))
-            run.notebooks.insert(place, pending)
-            runner.fill(run, [entry], machine, announce)
-        execution = run.notebooks[place]
-        if execution.status == "interrupted":
-            break
-        good = good or _reference(execution, release, question.check, case)
-        judged = _judge(good, execution)
-        if isinstance(judged, str):
-            search.passed_over[release] = judged
-        else:
-            search.differences[release] = judged
-        release = search.next_to_try()
-    assert run
+            with ThisMachine(1, say) as machine:
+                run.notebooks[place:place] = machine.expect([entry], [runner.blank(entry)])
+                runner.fill(run, [entry], machine, announce)
+            if not run.complete:
+                break
+            if isinstance(judged := _judge(good, run.notebooks[place]), str):
+                search.passed_over[release] = judged
+            else:
+                search.differences[release] = judged
     return search, run
 
 

@@ -13,6 +13,7 @@ import pydantic
 
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
+from explore.packages import DISTRIBUTION
 from explore.results import Result, Results
 from explore.results.collection import NewerFormat, require_format
 
@@ -57,6 +58,16 @@ class Execution:
     toolchain: str = ""  # as it was asked for, such as "xla-gpu==latest"
     family: str = ""  # the name that it shares with itself on other toolchains
     included: str | None = None  # if it was read from saved Results, and not executed: since when
+
+    @property
+    def key_versions(self) -> dict[str, str]:
+        """Of what it requires, Python and explore. Empty if it never reached a host."""
+        names = [*self.requires, "python", DISTRIBUTION] if self.versions else []
+        return {name: self.versions.get(name, "not installed") for name in names}
+
+    @property
+    def key_versions_text(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.key_versions.items())
 
     def ended(self, status: Status, why: str) -> "Execution":
         return replace(self, status=status, failure=Failure(why))

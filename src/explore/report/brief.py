@@ -112,7 +112,7 @@ def _versions(table: versions.Table, style: _Plain) -> Iterator[str]:
     total = plural(differing + alike, "case")
     yield f"The verdict depends on the version in {differing:,} of {total}."
     rows = [["case", *table.headings]] + [
-        [f"{row.check} {some(row.cases, 1)}", *(v or "not recorded" for v in row.verdicts)]
+        [f"{row.check} {row.summary}", *(v or "not recorded" for v in row.verdicts)]
         for row in table.differing[:MAX_LINES]
     ]
     yield style.table(rows) if table.differing else ""

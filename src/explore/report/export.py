@@ -5,13 +5,13 @@ import io
 import json
 from typing import Any
 
-from explore.batch.store import Run
+from explore.batch.store import Execution, Run
 from explore.results.collection import flatten
 
 
 def to_json(run: Run) -> str:
     rows = [
-        {"notebook": execution.name, **result.to_dict()}
+        {"notebook": execution.name, **result.to_dict(), **_origin(execution)}
         for execution in run.notebooks
         for result in execution.results
     ]
@@ -19,14 +19,19 @@ def to_json(run: Run) -> str:
 
 
 def to_csv(run: Run) -> str:
-    names = [execution.name for execution in run.notebooks for _ in execution.results]
-    columns, rows = flatten(run.results, reserved=["notebook"])
+    executions = [execution for execution in run.notebooks for _ in execution.results]
+    columns, rows = flatten(run.results, reserved=["notebook", "host", "versions"])
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_as_text, ["notebook", *columns]))
-    for name, row in zip(names, rows, strict=True):
-        writer.writerow(map(_as_text, [name, *map(row.get, columns)]))
+    writer.writerow(map(_as_text, ["notebook", *columns, "host", "versions"]))
+    for execution, row in zip(executions, rows, strict=True):
+        where = (execution.host.get("name"), execution.key_versions_text)
+        writer.writerow(map(_as_text, [execution.name, *map(row.get, columns), *where]))
     return text.getvalue()
+
+
+def _origin(execution: Execution) -> dict[str, Any]:
+    return {"host": execution.host.get("name"), "versions": execution.key_versions}
 
 
 def _as_text(value: Any) -> Any:

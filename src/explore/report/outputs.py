@@ -67,7 +67,7 @@ def _drawers(metadata: dict[str, Any]) -> Iterator[tuple[str, Callable[[str], Ma
     yield "text/markdown", lambda text: prose.render(text, [])
     yield "text/latex", lambda text: prose.render(re.sub(r"(?<!\\)\\[][]", "$$", text), [])
     for kind in _IMAGES:
-        about = metadata.get(kind) if isinstance(metadata.get(kind), dict) else {}
+        about = metadata[kind] if isinstance(metadata.get(kind), dict) else metadata
         yield kind, lambda content, kind=kind, about=about: _image(kind, content, about)  # type: ignore[misc]
 
 

@@ -3,6 +3,8 @@
 import functools
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 import nbformat
@@ -16,8 +18,6 @@ from explore.report.history import digest_of
 from explore.report.summary import Summary, linker
 from explore.results import Result, legend, views
 from explore.results.model import case_text
-
-_ALWAYS_SHOWN = ("python", "accel-explore")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def notebook_page(run: Run, execution: Execution) -> str:
     path = run.notebook_path(execution)
     try:
         document = nbformat.v4.reads(path.read_text(encoding="utf-8"))
-        blocks = _blocks(document, execution, headings)
+        blocks = _blocks(document, execution, headings, _pages_by_file(run))
     except (OSError, ValueError, AttributeError, LookupError, TypeError):  # never run, or damaged
         blocks, headings = [], []
     top = min((heading.level for heading in headings), default=0)
@@ -76,7 +76,10 @@ def notebook_page(run: Run, execution: Execution) -> str:
 
 
 def _blocks(
-    document: nbformat.NotebookNode, execution: Execution, headings: list[prose.Heading]
+    document: nbformat.NotebookNode,
+    execution: Execution,
+    headings: list[prose.Heading],
+    pages: dict[str, str],
 ) -> list[_Block]:
     stopped_at = execution.failure.cell if execution.failure else None
     title_cell = find_title(document)[0]
@@ -84,7 +87,7 @@ def _blocks(
     for index, cell in enumerate(document.cells):
         if cell.cell_type == "markdown":
             source = cell.source.lstrip().partition("\n")[2] if index == title_cell else cell.source
-            blocks.append(_Block([prose.render(source, headings, cell.get("attachments"))]))
+            blocks.append(_Block([prose.render(source, headings, cell.get("attachments"), pages)]))
         elif cell.cell_type == "code" and cell.source.strip():
             number += 1
             block = _Block(
@@ -100,16 +103,19 @@ def _blocks(
     return blocks
 
 
+def _pages_by_file(run: Run) -> dict[str, str]:
+    """So that a link from one notebook to another, as JupyterLab follows it, works here too."""
+    return {
+        f"{Path(each.source).name.removesuffix('.ipynb')}.ipynb": f"{quote(each.name)}.html"
+        for each in reversed(run.notebooks)
+    }
+
+
 def _by_topic(execution: Execution) -> dict[str, list[Result]]:
     topics = defaultdict(list)
     for result in execution.results:
         topics[result.check.partition("/")[0]].append(result)
     return topics
-
-
-def _key_versions(execution: Execution) -> dict[str, str]:
-    names = dict.fromkeys([*execution.requires, *_ALWAYS_SHOWN] if execution.versions else [])
-    return {name: execution.versions.get(name, "not installed") for name in names}
 
 
 @functools.cache
@@ -132,7 +138,6 @@ def _environment() -> jinja2.Environment:
         some=words.some,
         status_words=words.STATUS_WORDS,
         standing_words=words.STANDING_WORDS,
-        key_versions=_key_versions,
         syntax_colours=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
     )
     environment.filters.update(day=words.day, when=words.when)

@@ -48,9 +48,14 @@ class _Renderer(IPythonRenderer):
         return mathml(body if bare else rf"\begin{{{name}}}{body}\end{{{name}}}", "block")
 
 
-def render(source: str, headings: list[Heading], attachments: Attachments | None = None) -> Markup:
+def render(
+    source: str,
+    headings: list[Heading],
+    attachments: Attachments | None = None,
+    pages: dict[str, str] | None = None,
+) -> Markup:
     """Safe HTML for `source`. Its headings are appended to `headings`."""
-    return clean(MarkdownWithMath(_Renderer(headings)).render(source), attachments)
+    return clean(MarkdownWithMath(_Renderer(headings)).render(source), attachments, pages)
 
 
 def mathml(latex: str, display: str) -> str:

@@ -38,12 +38,20 @@ _DECLARATION = re.compile(r"\s*([a-z-]+)\s*:\s*([#\w .%-]+|rgba?\([\d .,%]+\))\s
 Attachments = Mapping[str, Mapping[str, str]]
 
 
-def clean(html: str, attachments: Attachments | None = None) -> Markup:
+def clean(
+    html: str, attachments: Attachments | None = None, pages: Mapping[str, str] | None = None
+) -> Markup:
+    """A relative link survives only if `pages` has a page for the file that it names."""
+
     def keep(tag: str, attribute: str, value: str) -> str | None:
         if attribute == "src":
             return value if value.startswith("data:image/") else _attached(value, attachments or {})
         if attribute == "href":
-            return value if value.lower().startswith(("#", "http:", "https:", "mailto:")) else None
+            if value.lower().startswith(("#", "http:", "https:", "mailto:")):
+                return value
+            file, mark, anchor = value.partition("#")
+            page = (pages or {}).get(unquote(file).removeprefix("./"))
+            return page and page + mark + anchor
         return value
 
     safe = nh3.clean(

@@ -6,16 +6,25 @@ from dataclasses import dataclass
 
 from explore.batch.store import Execution, Run
 from explore.results import Result
-from explore.results.model import VERDICTS, Verdict, case_text, identity
+from explore.results.model import VERDICTS, Plain, Verdict, case_text, identity
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     """The cases of one check that have the same verdicts, version by version."""
 
     check: str
     cases: list[str]
+    shared: dict[str, Plain]
     results: list[Result | None]  # of the first case; None where it was not recorded
+
+    @property
+    def summary(self) -> str:
+        """Its one case; or how many there are, and the values that they share."""
+        if len(self.cases) == 1:
+            return self.cases[0]
+        shared = f" with {case_text(self.shared)}" if self.shared else ""
+        return f"{len(self.cases):,} cases{shared}"
 
     @property
     def verdicts(self) -> list[Verdict | None]:
@@ -54,8 +63,12 @@ def _table(family: str, executions: list[Execution]) -> Table:
     for key, result in everything.items():
         case = case_text(result.case)
         case += f" on {result.backend}" if backends[result.check, case] > 1 else ""
-        row = Row(result.check, [], [column.get(key) for column in columns])
-        rows.setdefault((row.check, *row.verdicts), row).cases.append(case)
+        row = Row(result.check, [], result.case, [column.get(key) for column in columns])
+        row = rows.setdefault((row.check, *row.verdicts), row)
+        row.cases.append(case)
+        row.shared = {
+            k: value for k, value in row.shared.items() if result.case.get(k, ...) == value
+        }
 
     def differs(row: Row) -> bool:
         """A notebook that stopped early says nothing of the cases that it did not reach."""

@@ -35,6 +35,11 @@ def checked(typed: str, *, has_certificates: bool = False, allow_insecure: bool 
     return address
 
 
+def is_unwritten_file(typed: str) -> bool:
+    path = Path(typed)
+    return path.suffix.lower() == ".json" and not (path.exists() and path.stat().st_size)
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -2,8 +2,9 @@
 
 import logging
 import ssl
+import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from explore.batch.cluster.worker import introduce
 from explore.errors import InputError, one_line
 
 CONNECT_SECONDS = 5
+STARTUP_SECONDS = 300  # for a cluster that is being started along with the run
 _OTHER_NAMES = {"gpu": "cuda"}  # as Dask's own examples call it
 
 
@@ -22,10 +24,11 @@ class Access:
     """What the command line says of the cluster. Dask's own settings fill in the certificates."""
 
     scheduler: str
-    ca_file: Path | None = None
-    cert: Path | None = None
-    key: Path | None = None
+    tls_ca_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     allow_insecure: bool = False
+    wait_for_workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,31 @@ class Worker:
 
 def connect(access: Access) -> Any:
     """A Dask client."""
+    deadline = time.monotonic() + STARTUP_SECONDS
+
+    def wait_until(condition: Callable[[], bool]) -> None:
+        while access.wait_for_workers and not condition() and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+    wait_until(lambda: not address.is_unwritten_file(access.scheduler))
+    client = _dial(access, STARTUP_SECONDS if access.wait_for_workers else CONNECT_SECONDS)
+    wanted = access.wait_for_workers or 1
+    wait_until(lambda: len(workers(client)) >= wanted)
+    if (present := len(workers(client))) < wanted:
+        client.close()
+        raise InputError(
+            f"The scheduler has {present} of {wanted} workers after {STARTUP_SECONDS} s."
+            if access.wait_for_workers
+            else "The scheduler has no workers. Start one with: dask worker ADDRESS"
+        )
+    return client
+
+
+def _dial(access: Access, patience: float) -> Any:
     files = {
-        "tls_ca_file": access.ca_file,
-        "tls_client_cert": access.cert,
-        "tls_client_key": access.key,
+        "tls_ca_file": access.tls_ca_file,
+        "tls_client_cert": access.tls_cert,
+        "tls_client_key": access.tls_key,
     }
     given: dict[str, Any] = {name: str(path) for name, path in files.items() if path}
     target = address.checked(
@@ -68,7 +92,7 @@ def connect(access: Access) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return distributed.Client(
                 target,
-                timeout=CONNECT_SECONDS,
+                timeout=patience,
                 security=security,
                 set_as_default=False,
                 direct_to_workers=False,  # only the address that was checked is ever dialled

@@ -52,8 +52,6 @@ class Cluster(contextlib.ExitStack):
 
     @property
     def devices(self) -> list[str]:
-        if not self._workers:
-            raise InputError("The scheduler has no workers. Start one with: dask worker ADDRESS")
         return [kind for kind in host.DEVICES if any(w.has(kind) for w in self._workers.values())]
 
     def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
