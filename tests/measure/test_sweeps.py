@@ -88,8 +88,11 @@ def test_what_a_case_starts_ends_with_it():
 
 
 def test_a_function_may_use_torchs_odd_modules():
+    backends = torch.backends
+    ops, aten, ones, add = torch.ops, torch.ops.aten, torch.ops.aten.ones, torch.ops.aten.add.Tensor
+
     def fn():
-        return {"one": torch.ops.aten.ones([]), "flag": torch.backends.cudnn.benchmark}
+        return {"zero": add(ones([]), aten.neg(ops.aten.ones([]))), "on": backends.cudnn.benchmark}
 
     assert verdicts(sweep(fn, [{}], isolate=True)) == ["measured"]
 

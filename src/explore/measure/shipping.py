@@ -4,6 +4,7 @@ import importlib
 import io
 import linecache
 import marshal
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import CodeType, ModuleType
@@ -17,14 +18,26 @@ from explore.errors import one_line
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.ops and torch.backends are subclasses.
-        if isinstance(value, ModuleType) and type(value) is not ModuleType:
-            name = value.__name__
-            if sys.modules.get(name) is value:
-                return importlib.import_module, (name,)
+        is_odd_module = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_odd_module and value is sys.modules.get(value.__name__):
+            return importlib.import_module, (value.__name__,)
+        if name := _torch_op(value):
+            return pkgutil.resolve_name, (name,)
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         # cloudpickle would drop the file's name, and a cell's lines exist only in this process.
         return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+
+
+def _torch_op(value: Any) -> str | None:
+    """An op, or a namespace of them, cannot be pickled and goes by name. Seen on torch 2.9."""
+    if not (ops := sys.modules.get("torch._ops")):
+        return None
+    if isinstance(value, ops._OpNamespace):
+        return f"torch:ops.{value.name}"
+    return (
+        f"torch:ops.{value}" if isinstance(value, ops.OpOverload | ops.OpOverloadPacket) else None
+    )
 
 
 def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:

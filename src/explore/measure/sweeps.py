@@ -17,12 +17,16 @@ from explore import host, quiet
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
+from explore.measure.generators import SEEDING_CALLS, Seeds, seeding_cases
 from explore.measure.progress import progress
+from explore.measure.reproducers import ENDING, Reproducers
 from explore.results import Result, Results
-from explore.results.model import MAX_CASES, case_key, case_text, plain_case
+from explore.results.model import FINDINGS, MAX_CASES, case_key, case_text, plain_case
 from explore.seeding import seed_libraries
 
 _WORTH_PRELOADING = ("torch",)
+
+Outcomes = Generator[tuple[int, list[Result], Seeds], None, None]  # by the index of the job
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ def sweep(
     own, `jobs` at a time (default: one a core), and may also end as `crash` or, after `timeout`
     seconds, as `timeout`. Giving `timeout`, or `jobs` above 1, isolates too.
 
+    The global generators are seeded anew for each case. Each finding gets the artifact
+    `reproducer`, a script that shows it again, unless `fn` supplied one.
+
     An interrupt returns what has finished, with the other cases `skipped`.
     """
     if isinstance(cases, Mapping):
@@ -81,8 +88,17 @@ def sweep(
     ]
     if isolate or timeout is not None or jobs not in (None, 1):
         preload = [module for module in _WORTH_PRELOADING if module in sys.modules]
-        return run_apart(name, work, timeout=timeout, jobs=jobs, preload=preload)
-    return _collect(name, work, _run_here(work))
+        outcomes = _run_apart(work, timeout, jobs, preload, None)
+    else:
+        outcomes = _run_here(work)
+    reproducers = Reproducers(fn, timeout)
+
+    def with_reproducers() -> Outcomes:
+        with contextlib.closing(outcomes):
+            for index, results, seeds in outcomes:
+                yield index, [reproducers.attach(r, points[index], seeds) for r in results], seeds
+
+    return _collect(name, work, with_reproducers())
 
 
 def function_name(fn: Any) -> str:
@@ -100,6 +116,16 @@ def run_apart(
     variables: Mapping[str, str] | None = None,
 ) -> Results:
     """Run each job in a process of its own, seeded by its case."""
+    return _collect(label, work, _run_apart(work, timeout, jobs, preload, variables))
+
+
+def _run_apart(
+    work: Sequence[Job],
+    timeout: float | None,
+    jobs: int | None,
+    preload: Sequence[str],
+    variables: Mapping[str, str] | None,
+) -> Outcomes:
     from explore.measure.isolation import run_isolated
 
     if timeout is not None and not 0 < timeout < 1e6:
@@ -110,22 +136,17 @@ def run_apart(
     threads = max(1, host.cores() // workers)
     dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
 
-    def outcomes() -> Generator[tuple[int, list[Result]], None, None]:
-        calls = [functools.partial(_run_seeded, job, threads, dtype, workers > 1) for job in work]
-        replies = run_isolated(
-            calls, jobs=workers, timeout=timeout, preload=preload, variables=variables
-        )
-        with contextlib.closing(replies):
-            for index, reply, results in replies:
-                if reply.ending != "returned":
-                    log = {"log": reply.log} if reply.log else {}
-                    blank = work[index].blank
-                    results = [
-                        replace(blank, verdict=reply.ending, detail=reply.detail, artifacts=log)
-                    ]
-                yield index, results
-
-    return _collect(label, work, outcomes())
+    calls = [functools.partial(_run_seeded, job, threads, dtype, workers > 1) for job in work]
+    replies = run_isolated(
+        calls, jobs=workers, timeout=timeout, preload=preload, variables=variables
+    )
+    with contextlib.closing(replies):
+        for index, reply, results in replies:
+            blank = work[index].blank
+            if reply.ending != "returned":
+                log = {"log": reply.log} if reply.log else {}
+                results = [replace(blank, verdict=reply.ending, detail=reply.detail, artifacts=log)]
+            yield index, results, dict.fromkeys(SEEDING_CALLS, _isolated_seed(blank))
 
 
 def failed(blank: Result, error: BaseException) -> Result:
@@ -138,14 +159,19 @@ def _within_limit(cases: int) -> None:
         raise ValueError(f"A sweep takes at most {MAX_CASES:,} cases. Use fewer values an axis.")
 
 
-def _run_here(work: Sequence[Job]) -> Generator[tuple[int, list[Result]], None, None]:
-    for index, job in enumerate(work):
-        yield index, job.run()
+def _run_here(work: Sequence[Job]) -> Outcomes:
+    with seeding_cases() as seed:
+        for index, job in enumerate(work):
+            seeds = seed(case_key(job.blank.case))
+            yield index, job.run(), seeds
+
+
+def _isolated_seed(blank: Result) -> int:
+    return zlib.crc32(f"{os.environ.get(host.SEED_VARIABLE, '0')} {case_key(blank.case)}".encode())
 
 
 def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) -> list[Result]:
-    run_seed = os.environ.get(host.SEED_VARIABLE, "0")
-    seed = zlib.crc32(f"{run_seed} {case_key(job.blank.case)}".encode())
+    seed = _isolated_seed(job.blank)
     random.seed(seed)
     seed_libraries(seed)
     if torch := sys.modules.get("torch"):
@@ -156,13 +182,11 @@ def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) 
     return job.run()
 
 
-def _collect(
-    label: str, work: Sequence[Job], outcomes: Generator[tuple[int, list[Result]], None, None]
-) -> Results:
+def _collect(label: str, work: Sequence[Job], outcomes: Outcomes) -> Results:
     finished: dict[int, list[Result]] = {}
     try:
         with progress(label, len(work)) as step, contextlib.closing(outcomes):
-            for index, results in outcomes:
+            for index, results, _ in outcomes:
                 finished[index] = results
                 step()
     except KeyboardInterrupt:
@@ -178,10 +202,24 @@ def _collect(
 def _evaluate(
     fn: Callable[..., Any], point: Mapping[str, Any], blank: Result, check: str | None
 ) -> list[Result]:
+    ending = "raised"
     try:
-        return [replace(r, check=check or r.check) for r in _as_results(fn(**point), blank)]
-    except (Exception, SystemExit) as error:
-        return [failed(blank, error)]
+        outcome = fn(**point)
+        ending = "gave nothing usable"
+        results = _as_results(outcome, blank)
+        ending = {Comparison: "compared", Result: "gave one"}.get(type(outcome), "gave several")
+    except Exception as error:
+        results = [failed(blank, error)]
+    except SystemExit as error:  # called plainly, it might end a script as if all were well
+        results, ending = [failed(blank, error)], "gave nothing usable"
+    return [
+        replace(
+            result,
+            check=check or result.check,
+            artifacts=result.artifacts | ({ENDING: ending} if result.verdict in FINDINGS else {}),
+        )
+        for result in results
+    ]
 
 
 def _as_results(outcome: Any, blank: Result) -> list[Result]:

@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from explore import quiet
-from explore.measure import runtimes
+from explore.measure import reproducers, runtimes
 from explore.measure.progress import progress
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
@@ -72,7 +72,7 @@ def race(
                 for lane in order.sample(lanes, len(lanes)):
                     lane.sample(setup, flush)
                 step()
-    return Results(_summary(lane, lanes[0]) for lane in lanes)
+    return Results(_summary(lane, lanes[0], setup) for lane in lanes)
 
 
 @dataclass
@@ -84,11 +84,13 @@ class _Lane:
     seconds: list[float] = field(default_factory=list)
     barriers: list[Callable[[Any], object]] = field(default_factory=list)
     repeats: int = 1
+    calls: int = 0  # begun, or about to be
 
     def warm_up(self, setup: Callable[[], Any] | None) -> None:
         for _ in range(_WARM_UP_CALLS):
             if setup:
                 setup()
+            self.calls += 1
             try:
                 start = perf_counter()
                 output = self.fn()
@@ -107,6 +109,7 @@ class _Lane:
             return
         for prepare in filter(None, (setup, flush)):
             prepare()
+        self.calls += self.repeats
         try:
             self._finish(None)
             with _no_collection():
@@ -143,9 +146,9 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[trimmed], ordered[-1 - trimmed]
 
 
-def _summary(lane: _Lane, baseline: _Lane) -> Result:
+def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> Result:
     if lane.result.verdict == "error":
-        return lane.result
+        return reproducers.of_contestant(lane.result, lane.fn, setup, lane.calls)
     lower, median, upper = statistics.quantiles(lane.seconds, n=4, method="inclusive")
     metrics = {
         "time": Metric(median, "s", "lower", median_interval(lane.seconds)),

@@ -1,0 +1,111 @@
+"""Finding the statement that made a function, a class or a variable, in a file or in a cell."""
+
+import ast
+import copy
+import functools
+import linecache
+import symtable
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def find_function(code: CodeType) -> Function | None:
+    """A copy of the `def` or `lambda` that was compiled to `code`."""
+    spans = [
+        ((line, column), (last_line, last_column))
+        for line, last_line, column, last_column in code.co_positions()
+        if line and last_line and column is not None and last_column
+    ]
+
+    def likeness(node: ast.Lambda) -> tuple[int, int]:
+        """Several lambdas may share a line. Ours holds most of the code, in the least room."""
+        start, end = _span(node.body)
+        return sum(start <= a and b <= end for a, b in spans), node.body.col_offset
+
+    candidates = _functions(_file(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
+    if len(candidates) > 1:
+        candidates = [max((n for n in candidates if isinstance(n, ast.Lambda)), key=likeness)]
+    return copy.deepcopy(candidates[0]) if candidates else None
+
+
+def find_class(kind: type, variables: Mapping[str, Any]) -> ast.ClassDef | None:
+    """A copy of the latest `class` statement of that name where `variables` are the globals."""
+    methods = [member.__code__ for member in vars(kind).values() if hasattr(member, "__code__")]
+    for text in (*(_file(code.co_filename) for code in methods), *_texts(variables)):
+        if f"class {kind.__name__}" not in text:
+            continue
+        named = [
+            node
+            for node in ast.walk(_parse(text))
+            if isinstance(node, ast.ClassDef) and node.name == kind.__name__
+        ]
+        lines = [code.co_firstlineno for code in methods]
+        ours = [n for n in named if any(n.lineno <= line <= _span(n)[1][0] for line in lines)]
+        if named:
+            return copy.deepcopy((ours or named)[-1])
+    return None
+
+
+def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
+    """A copy of the expression that was last assigned to a global, unless that reads it."""
+    for text in _texts(variables):
+        for statement in reversed(_parse(text).body if name in text else []):
+            if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
+                continue
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+            pairs = [(target, statement.value)]
+            if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+                pairs = list(zip(target.elts, statement.value.elts, strict=False))
+            for left, right in pairs:
+                if isinstance(left, ast.Name) and left.id == name:
+                    return None if name in outer_names(right) else copy.deepcopy(right)
+    return None
+
+
+def outer_names(node: ast.AST) -> list[str]:
+    """The names that `node` would look for among the globals, were it at the top of a file."""
+
+    def search(scope: symtable.SymbolTable) -> Iterator[str]:
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and (symbol.is_referenced() or symbol.is_declared_global()):
+                yield symbol.get_name()
+        for inner in scope.get_children():
+            yield from search(inner)
+
+    return list(dict.fromkeys(search(symtable.symtable(ast.unparse(node), "<source>", "exec"))))
+
+
+def _span(node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def _texts(variables: Mapping[str, Any]) -> Iterator[str]:
+    """The cells that have run, the latest first, or else the module's file."""
+    yield from reversed(variables.get("_ih", ()))  # IPython's history of inputs
+    yield _file(variables.get("__file__") or "")
+
+
+def _file(name: str) -> str:
+    return "".join(linecache.getlines(name))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _functions(text: str) -> dict[tuple[str, int], list[Function]]:
+    """By the name and the first line that their code has."""
+    found: dict[tuple[str, int], list[Function]] = {}
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, Function):
+            first = min(n.lineno for n in [node, *getattr(node, "decorator_list", [])])
+            found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    return found

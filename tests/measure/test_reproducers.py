@@ -1,0 +1,234 @@
+"""A reproducer is judged by running it in a new process, away from where it was made."""
+
+import ast
+import ctypes
+import enum
+import functools
+import json
+import math
+import random
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from driving import explore as run_command
+from driving import stored, write_notebook
+from hypothesis import given
+from hypothesis import strategies as st
+
+from explore import Result, compare, grid, race, sweep
+from explore.measure import reproducers
+from explore.measure.sources import Source
+
+OFFSET = 0.5
+
+
+def shown(script, folder):
+    """The last line that a script prints as it fails."""
+    (folder / "report.py").write_text(script)
+    done = subprocess.run([sys.executable, "report.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode != 0, script
+    return done.stderr.strip().rpartition("\n")[2]
+
+
+def remade(value):
+    source, variables = Source(), {"__name__": __name__}
+    expression = source.write(value)
+    assert source.notes == []
+    exec(f"{source}\nremade = {expression}", variables)
+    return variables["remade"]
+
+
+def shifted(x, by=OFFSET * 2):
+    return x + by + OFFSET
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_random_inputs_and_real_case_values_come_out_the_same(tmp_path, isolate):
+    def fn(shape, dtype, op):
+        x = torch.randn(shape, dtype=dtype) + np.random.rand() + random.random()
+        return compare(op(x), shifted(x))
+
+    cases = grid(shape=[(2, 3), (4,)], dtype=torch.float64, op=torch.sin)
+    result = sweep(fn, cases, isolate=isolate)[1]
+    script = result.artifacts["reproducer"]
+    assert shown(script, tmp_path) == f"AssertionError: {result.detail}"
+    assert f"torch {torch.__version__}" in script
+    assert list(result.artifacts) == ["first mismatches", "reproducer"]
+
+
+def test_every_way_to_fail_is_shown(tmp_path):
+    def fn(fate):
+        own = Result("mine/x", {}, "sim", "simulated", "hazard", detail="two\nwriters")
+        return {
+            "raises": lambda: 1 / 0,
+            "exits": lambda: sys.exit(0),
+            "forgets": lambda: None,
+            "one": lambda: own,
+            "several": lambda: [own],
+            "dies": lambda: ctypes.string_at(0),
+            "hangs": lambda: time.sleep(600),
+        }[fate]()
+
+    said = {
+        "raises": "ZeroDivisionError",
+        "exits": "SystemExit",
+        "forgets": "returned NoneType",
+        "one": "writers",
+        "several": "writers",
+        "dies": "",
+        "hangs": "in <module>",
+    }
+    results = sweep(fn, grid(fate=list(said)[:5])) + sweep(fn, grid(fate=list(said)[5:]), timeout=1)
+    for result, words in zip(results, said.values(), strict=True):
+        assert words in shown(result.artifacts["reproducer"], tmp_path)
+
+
+def test_a_contestant_that_fails_late(tmp_path):
+    def setup():
+        stock.append(1)
+
+    def picky():
+        assert len(stock) < 3, "too full"
+
+    stock = []
+    (result,) = race({"picky": picky}, setup=setup)
+    assert "too full" in shown(result.artifacts["reproducer"], tmp_path)
+
+
+def test_cells_and_a_module_beside_them(tmp_path):
+    (tmp_path / "helpers.py").write_text("SCALE = 3\ndef scaled(x):\n    return x * SCALE\n")
+    write_notebook(
+        tmp_path / "mine.ipynb",
+        "import dataclasses, explore, helpers\nimport numpy as np\nSCALE = 2",
+        "%time big = 1\nbig = np.arange(1000.0)",
+        "@dataclasses.dataclass\nclass Plan:\n    first: int",
+        "class Model:\n    def __call__(self, x):\n        return x * SCALE\nmodel = Model()",
+        "def case(n):\n    x = big[Plan(1).first:n]\n"
+        "    return explore.compare(model(x), helpers.scaled(x))",
+        "explore.record(explore.sweep(case, explore.grid(n=4)))",
+    )
+    assert run_command(tmp_path, "run", "mine.ipynb").returncode == 0
+    (result,) = stored(tmp_path)["mine"]["results"]
+    (tmp_path / "helpers.py").unlink()
+    script = result["artifacts"]["reproducer"]
+    assert shown(script, tmp_path) == "AssertionError: 3 of 3 values differ; [0] is 2, expected 3"
+    assert "# big is made again by its assignment" in script
+
+
+def test_what_cannot_be_written_is_said():
+    lock, weights = threading.Lock(), torch.ones(100, 100)
+    typed = eval("lambda: 1")
+    (result,) = sweep(lambda: compare(weights, (lock, typed)), [{}])
+    script = result.artifacts["reproducer"]
+    ast.parse(script)
+    for words in ("lock cannot be written", "shape [100, 100]", "source was not found"):
+        assert any(words in line for line in script.splitlines() if line.startswith("# INCOMPLETE"))
+
+
+def test_a_supplied_reproducer_is_kept_and_a_pass_has_none():
+    def fn(verdict):
+        own = {"reproducer": "mine"} if verdict == "wrong" else {}
+        return Result("a/b", {}, "python", "cpu", verdict, artifacts=own)
+
+    results = sweep(fn, grid(verdict=["wrong", "pass"]))
+    assert [result.artifacts for result in results] == [{"reproducer": "mine"}, {}]
+
+
+def test_a_flood_of_findings_stays_small(monkeypatch):
+    monkeypatch.setattr(reproducers, "MOST_CHARACTERS", 2000)
+    scripts = [r.artifacts["reproducer"] for r in sweep(lambda n: 1 / 0, grid(n=range(100)))]
+    assert sum(map(len, set(scripts))) < 3000
+    assert "(n=0)" in scripts[0]
+    assert "Sweep this case alone" in scripts[-1]
+
+
+def test_the_callers_seed_decides_the_cases():
+    def draws(seed, cases):
+        torch.manual_seed(seed)
+        results = sweep(lambda n: {"x": torch.rand(())}, grid(n=cases))
+        return results[-1].metrics["x"].value, torch.rand(()).item()
+
+    assert draws(1, [1, 2]) == draws(1, [2])
+    assert not set(draws(1, [2])) & set(draws(2, [2]))
+
+
+plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+
+
+@given(
+    st.recursive(
+        plain,
+        lambda s: st.lists(s) | st.lists(s).map(tuple) | st.dictionaries(st.text(), s),
+        max_leaves=8,
+    )
+)
+def test_data_is_written_exactly(value):
+    assert repr(remade(value)) == repr(value)
+
+
+@given(st.text(), st.text(min_size=1))
+def test_no_text_turns_into_code(detail, key):
+    def fn(**_):
+        return Result("a/b", {}, "python", "cpu", "wrong", detail=detail)
+
+    (result,) = sweep(fn, [{key: detail}])
+    with pytest.raises(AssertionError) as raised:
+        exec(result.artifacts["reproducer"], {})
+    assert raised.value.args == (detail,)
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+@dataclass
+class Tile:
+    rows: int
+    mode: Mode
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.tensor([[1.5, math.inf], [2, 3]], dtype=torch.bfloat16, requires_grad=True),
+        np.arange(3, dtype=np.int8),
+        (np.float32(0.1), np.float16, np.dtype("int8"), torch.Size([2]), torch.device("cpu")),
+        (torch.ops.aten.add.Tensor, torch.nn.functional.gelu, np.add, json.dumps, len, 1 - 2j),
+        Tile(4, Mode.FAST),
+    ],
+)
+def test_arrays_and_named_things(value):
+    assert repr(remade(value)) == repr(value)
+
+
+def test_strides_are_kept():
+    value = torch.arange(12.0).reshape(3, 4).T[::2]
+    assert (remade(value).stride(), remade(value).tolist()) == (value.stride(), value.tolist())
+
+
+@functools.cache
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+
+
+def test_functions_keep_their_own_variables():
+    def adder(amount):
+        def add(x):
+            nonlocal amount
+            amount += 1
+            return x + amount
+
+        return add
+
+    pair = (lambda x: x + 1, lambda x: (lambda y: y * 2)(x))
+    late = [lambda x, n=n: x * n for n in (3, 4)]
+    functions = [adder(10), adder(20), *pair, *late, factorial, functools.partial(shifted, by=7)]
+    again = remade(functions)
+    assert [fn(5) for fn in again] == [16, 26, 6, 10, 15, 20, 120, 12.5]
+    assert again[6].cache_info().currsize == 6
