@@ -88,6 +88,33 @@ def test_selecting_and_counting():
     assert both.where(verdict="pass", n=3) == both[2:]
 
 
+def test_where_takes_several_values_a_test_and_metrics():
+    results = Results(
+        [
+            result(n=0, shape=(2, 8), op=math.sin, metrics={"error": 0.5}),
+            result("wrong", n=1, shape=(2,), op=math.cos, metrics={"error": math.nan}),
+            result("crash", n=2, shape=8, op=math.cos, backend="own"),
+        ]
+    )
+
+    def chosen(*test, **wanted):
+        return [r.case["n"] for r in results.where(*test, **wanted)]
+
+    assert chosen(verdict=["wrong", "crash"]) == chosen(verdict=("wrong", "crash")) == [1, 2]
+    assert chosen(n=range(2)) == chosen(n={0, 1}) == chosen(n=lambda n: n < 2) == [0, 1]
+    assert chosen(shape=(2, 8)) == [0]
+    assert chosen(shape=[(2, 8), (2,)]) == [0, 1]
+    assert chosen(op=math.sin) == chosen(op=lambda name: "i" in name) == [0]
+    assert chosen(op=math.tan) == chosen(n=[]) == chosen(cause=lambda c: "x" in c) == []
+    assert chosen(error=lambda error: error > 0.1) == chosen(error=0.5) == [0]
+    assert chosen(error=math.isnan) == chosen(error=math.nan) == [1]
+    assert chosen(**{"case.backend": "own"}) == chosen(lambda r: not r.metrics, op="cos") == [2]
+    with pytest.raises(ValueError, match="Did you mean 'simulated'"):
+        results.where(evidence=["cpu", "simulation"])
+    with pytest.raises(TypeError, match=r"where\(verdict='wrong'\)"):
+        results.where("wrong")
+
+
 def test_a_frame_loses_no_column_to_a_clash():
     time = Metric(2.0, "s", interval=(1.0, 3.0))
     clash = Result("a", {"backend": "x", "time": 7}, "python", "cpu", "pass", {"time": time})

@@ -18,9 +18,10 @@ from explore.errors import one_line
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.ops and torch.backends are subclasses.
-        is_odd_module = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_odd_module and value is sys.modules.get(value.__name__):
-            return importlib.import_module, (value.__name__,)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            module = value.__name__
+            if sys.modules.get(module) is value:
+                return importlib.import_module, (module,)
         if name := _torch_op(value):
             return pkgutil.resolve_name, (name,)
         if not isinstance(value, CodeType):

@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
 from explore.results import views
-from explore.results.model import VERDICTS, Result, Verdict, plain_case
+from explore.results.model import Result, Verdict, plain_case, require_label
 
 if TYPE_CHECKING:
     import pandas
@@ -59,18 +59,27 @@ class Results(Sequence[Result]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
-    def where(self, **wanted: Any) -> "Results":
-        """Those whose fields or case values equal `wanted`: `where(verdict="wrong", n=4)`."""
-        known = {*_LABELS, *(name for result in self for name in result.case)}
+    def where(self, test: Callable[[Result], Any] | None = None, /, **wanted: Any) -> "Results":
+        """Those that meet every condition, on any column of `to_frame()`.
+
+        A condition is a value, a list or set of values, or a lambda of the value:
+        `where(verdict=["wrong", "crash"], shape=(2, 8), max_abs=lambda error: error > 1e-3)`.
+        `test` is a function of the whole Result.
+        """
+        if not (test is None or callable(test)):
+            raise TypeError(f"Name the field, as in where(verdict={test!r}).")
+        columns, rows = flatten(self)
         for name in wanted:
-            if self and name not in known:
-                raise KeyError(f"No field or case value is called {name!r}.{nearest(name, known)}")
-        if "verdict" in wanted and wanted["verdict"] not in VERDICTS:
-            raise ValueError(
-                f"Unknown verdict {wanted['verdict']!r}.{nearest(str(wanted['verdict']), VERDICTS)}"
-            )
-        pairs = plain_case(wanted).items()
-        return Results(r for r in self if pairs <= {**r.case, **_labels(r)}.items())
+            if self and name not in columns:
+                hint = nearest(name, columns)
+                raise KeyError(f"No field, case value or metric is called {name!r}.{hint}")
+        conditions = {name: _condition(name, value, rows) for name, value in wanted.items()}
+        return Results(
+            result
+            for result, row in zip(self, rows, strict=True)
+            if all(name in row and holds(row[name]) for name, holds in conditions.items())
+            and (test is None or test(result))
+        )
 
     def counts(self) -> dict[Verdict, int]:
         """How many have each verdict that occurs, worst first."""
@@ -141,6 +150,23 @@ def flatten(
         for result, row in zip(results, figures, strict=True)
     ]
     return ["check", *cases.values(), *_LABELS[1:4], *metrics.values(), *_LABELS[4:]], rows
+
+
+def _condition(name: str, wanted: Any, rows: Sequence[dict[str, Any]]) -> Callable[[Any], Any]:
+    # A function can be a case's value too, and is then stored as its name.
+    is_lambda = getattr(wanted, "__name__", "") == "<lambda>"
+    if callable(wanted) and (is_lambda or not any(isinstance(row.get(name), str) for row in rows)):
+        return lambda value: value is not None and wanted(value)
+    several = isinstance(wanted, list | set | frozenset | range)
+    if name in _LABELS and isinstance(wanted, tuple):  # elsewhere a tuple is one shape
+        several = True
+    options = [plain_case({name: each})[name] for each in (wanted if several else [wanted])]
+    for option in options:
+        require_label(name, option)
+    if isinstance(wanted, list):
+        options.append(plain_case({name: wanted})[name])  # a shape, written as a list
+    allowed, has_nan = set(options), any(option != option for option in options)
+    return lambda value: value in allowed or (has_nan and value != value)
 
 
 def _labels(result: Result) -> dict[str, Any]:

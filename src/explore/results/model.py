@@ -20,6 +20,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FINDINGS: tuple[Verdict, ...] = ("wrong", "hazard", "crash", "timeout", "error")
 UNTRIED: tuple[Verdict, ...] = ("unsupported", "skipped")
 MAX_CASES = 100_000  # in one sweep or one record
+_VOCABULARIES = {"verdict": VERDICTS, "evidence": get_args(Evidence)}
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class Result:
     artifacts: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        _require("verdict", self.verdict, VERDICTS)
-        _require("evidence", self.evidence, get_args(Evidence))
+        require_label("verdict", self.verdict)
+        require_label("evidence", self.evidence)
         texts = [
             *((name, getattr(self, name)) for name in ("check", "backend", "detail")),
             ("cause", self.cause or ""),
@@ -97,6 +98,11 @@ class Result:
         object.__setattr__(self, "case", plain_case(self.case))
         object.__setattr__(self, "metrics", metrics)
         object.__setattr__(self, "artifacts", {str(k): v for k, v in self.artifacts.items()})
+
+    def _repr_html_(self) -> str:
+        from explore.results import views
+
+        return views.html_of_one(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled out."""
@@ -136,6 +142,10 @@ def case_text(case: Mapping[str, Plain]) -> str:
     return ", ".join(f"{name}={value}" for name, value in case.items())
 
 
+def metrics_text(result: Result, between: str = ", ") -> str:
+    return between.join(f"{name} {metric}" for name, metric in result.metrics.items())
+
+
 def identity(result: Result) -> str:
     """What makes two results of one notebook the same case, in one run or in two."""
     return json.dumps([result.check, result.case, result.backend], sort_keys=True)
@@ -153,6 +163,12 @@ def split_duplicates(results: Iterable[Result]) -> tuple[list[Result], str | Non
             )
         first.setdefault(key, result)
     return list(first.values()), message
+
+
+def require_label(name: str, value: Any) -> None:
+    """Refuse a verdict or an evidence label that does not exist. Other fields take anything."""
+    if known := _VOCABULARIES.get(name):
+        _require(name, value, known)
 
 
 def _plain(name: str, value: Any) -> Plain:

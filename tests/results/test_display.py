@@ -1,0 +1,99 @@
+"""Results as a browser draws them: with their style sheet, and after a sanitizer."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from explore import Result, Results, grid
+from explore.report.sanitize import clean
+from explore.results.model import VERDICTS
+
+
+def swept(is_wrong, **axes):
+    return Results(
+        Result("demo/a", case, "python", "cpu", "wrong" if is_wrong(**case) else "pass")
+        for case in grid(**axes)
+    )
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page(viewport={"width": 900, "height": 800})
+    yield page
+    page.close()
+
+
+@pytest.mark.needs("chromium")
+def test_hundreds_of_cases_fit_a_screen_and_can_be_filtered(page):
+    results = swept(lambda m, n, k: (m, n) == (3, 2), m=range(10), n=range(6), k=range(8))
+    page.set_content(results._repr_html_() * 2)
+    first, second = page.locator(".explore-results").all()
+    assert first.locator(".heat").bounding_box()["height"] < 400
+    marked = first.locator(".heat tbody tr").nth(3).locator("td").nth(2)
+    assert marked.locator("[title^=wrong]").count() == first.locator("[title^=wrong]").count() == 8
+
+    first.get_by_label("k", exact=True).select_option("5 (60)")
+    first.get_by_label("m", exact=True).select_option("3 (48)")
+    rows = [" ".join(text.split()) for text in first.locator("tr.case:visible").all_inner_texts()]
+    assert rows[0] == "wrong demo/a m=3, n=2, k=5"
+    assert rows[1:] == [f"pass demo/a m=3, n={n}, k=5" for n in (0, 1, 3, 4, 5)]
+    bright = "all => all.filter(square => getComputedStyle(square).opacity == 1).length"
+    assert [shown.locator(".heat .case").evaluate_all(bright) for shown in (first, second)] == [
+        6,
+        480,
+    ]
+
+
+@pytest.mark.needs("chromium")
+def test_a_sanitizer_leaves_every_result_and_no_dead_menu(page):
+    page.set_content(clean(swept(lambda n: n == 77, n=range(150))._repr_html_()))
+    assert page.locator(".heat .case:visible").count() == 150
+    assert page.locator("tr.case:visible").count() == 1
+    assert "any" not in page.inner_text("body")
+
+
+@pytest.mark.needs("chromium")
+def test_one_result_shows_its_evidence(page):
+    artifacts = {"reproducer": "assert 1 < <b>", "HLO": "line\n" * 500}
+    one = Result(
+        "demo/a", {"n": 1}, "tvm", "simulated", "hazard", {"lanes": 2}, "x", "y", artifacts
+    )
+    page.set_content(one._repr_html_())
+    text = page.inner_text("body")
+    assert all(said in text for said in ("hazard", "n=1", "simulated", "tvm", "lanes 2", "< <b>"))
+    assert "line" not in text
+
+
+def test_measured_cases_are_shaded_by_their_figure():
+    values = [*range(99), math.inf, math.nan]
+    results = Results(Result("a", {"n": n}, "", "cpu", "measured", {"error": n}) for n in values)
+    html = results._repr_html_()
+    assert "more error, from 0 to inf" in html
+    low, high = (html.partition(f"(n={n})")[2].partition("color:#")[2][:6] for n in (0, "inf"))
+    assert int(low, 16) > int(high, 16)
+
+
+def test_a_flood_of_cases_is_counted_not_drawn():
+    html = swept(lambda m, n: m == 1, m=range(4), n=range(2500))._repr_html_()
+    assert len(html) < 400_000
+    assert html.count(">2,500<") == 4
+
+
+cases = st.dictionaries(st.sampled_from(["m", "<i>", "backend"]), st.sampled_from([0, 1, "<i>"]))
+anything = st.builds(
+    Result,
+    st.sampled_from(["a", "<i>"]),
+    cases,
+    st.just("<i>"),
+    st.just("cpu"),
+    st.sampled_from(VERDICTS),
+)
+
+
+@given(st.lists(anything, min_size=1, max_size=4) | st.lists(anything, min_size=13, max_size=30))
+def test_any_results_are_each_listed_once_as_text(results):
+    html = Results(results)._repr_html_()
+    assert html.count('<tr class="case') == len(results)
+    assert html.count("<i>") == html.count("</i>")
