@@ -8,13 +8,15 @@ RUN := .venv/bin/python -m
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 READY := .venv/.installed
 
-.PHONY: reports lab test lint bench lock clean
+.PHONY: reports lab test lint bench lock clean git-filter
 
 reports: $(READY)
 	$(RUN) explore run --file reports/weekly.yaml $(ARGS)
 
+# The variable puts this environment's kernel before any other that is called python3.
 lab: $(READY)
-	PATH="$$PWD/.venv/bin:$$PATH" $(RUN) jupyterlab notebooks $(AS_ROOT) $(ARGS)
+	PATH="$$PWD/.venv/bin:$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(RUN) jupyterlab \
+		--LabApp.default_url=/lab/tree/notebooks/start_here.ipynb $(AS_ROOT) $(ARGS)
 
 test: lint
 	$(RUN) pytest -n 2 $(ARGS)
@@ -35,7 +37,16 @@ lock: $(READY)
 clean:
 	rm -rf .venv
 
-.venv/.created: environment.yml
+# Keeps notebooks' outputs out of git; see .gitattributes. Outside a clone there is nothing to do.
+git-filter:
+	@[ ! -e .git ] || { \
+		git config --local filter.strip-outputs.clean \
+			'"$$(command -v .venv/bin/python || echo python3)" -I tools/strip_outputs.py' && \
+		git config --local filter.strip-outputs.smudge cat && \
+		git config --local filter.strip-outputs.required true; \
+	} || echo "git could not be set up to leave out notebooks' outputs" >&2
+
+.venv/.created: environment.yml | git-filter
 	rm -rf .venv
 ifneq ($(CONDA),)
 	CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
