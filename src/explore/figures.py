@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+__all__ = ["Picture", "SideBySide", "canvas"]
+
 # Okabe-Ito, without the vermilion that stands for `wrong`.
 SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#1b1f24")
 _WIDTH_INCHES = 8.4

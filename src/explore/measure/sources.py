@@ -101,6 +101,8 @@ class Source:
         def as_data() -> str:
             text = literal(value, self._expression)
             known = next((n for n, bound in self._bound.items() if bound is value), None)
+            if isinstance(value, FunctionType) and value.__name__ not in (wanted, "<lambda>"):
+                known = self._expression(value)  # so that it keeps its own name
             if text is None and known is None:
                 return self._define(name, value)
             return self._assign(name, value, known if known and callable(value) else text or known)
@@ -119,6 +121,8 @@ class Source:
         return self._attempt(as_data) or self._attempt(as_assigned) or self._give_up(value, name)
 
     def _assign(self, name: str, value: Any, text: str | None) -> str:
+        if text == name:
+            return name
         if self._bound.setdefault(name, value) is not value:  # one of its own parts took the name
             return self._assign(self._free(name), value, text)
         self._definitions.append(f"{name} = {text}")

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from html import escape
 
 from explore.results.filters import Field, Filters, fields
@@ -16,6 +17,7 @@ _MOST_COLUMNS = 14
 _MOST_ROWS = 30
 _MOST_CHECKS = 60  # rows that are checks are what the reader came for
 _MOST_ROWS_ALIKE = 12  # many rows of one verdict say no more than the count does
+_FEWEST_SQUARES = 25
 _FEWEST_ALIKE = 100  # for a heat map of one verdict, which at least shows what was covered
 _MOST_SQUARES = 1500  # past this, a cell counts its verdicts
 _SQUARES_A_ROW = 40
@@ -82,7 +84,8 @@ def _rest(result: Result, across: Sequence[str]) -> str:
 
 def heat_map(results: Sequence[Result], filters: Filters) -> str:
     """Rows and columns by the first fields that fit, and in each cell a square for each case."""
-    if len(results) < _FEWEST_ALIKE and len({result.verdict for result in results}) == 1:
+    is_alike = len({result.verdict for result in results}) == 1
+    if len(results) < (_FEWEST_ALIKE if is_alike else _FEWEST_SQUARES):
         return ""
     described = [fields(result) for result in results]
     down, across, within = _axes(described)
@@ -159,8 +162,9 @@ def _named(field: Field, value: str) -> str:
 def _colours(results: Sequence[Result]) -> tuple[Callable[[Result], str], str]:
     """A result's style, and its key. One check's `measured` cases are shaded by their rank."""
     measured = [result for result in results if result.verdict == "measured"]
-    name = next(iter(measured[0].metrics), "") if len({r.check for r in measured}) == 1 else ""
-    figures = [r.metrics[name] for r in measured if name in r.metrics]
+    is_shaded = len(measured) >= _FEWEST_SQUARES and len({r.check for r in measured}) == 1
+    name = next(iter(measured[0].metrics), "") if is_shaded else ""
+    figures = [replace(r.metrics[name], interval=None) for r in measured if name in r.metrics]
     ranked = sorted((metric for metric in figures if not math.isnan(metric.value)), key=float)
 
     def style(result: Result) -> str:
