@@ -16,6 +16,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
 
 
+def one_of(what: str, value: object, known: Iterable[object]) -> None:
+    """Refuse a value that is not among those `known`, and name them."""
+    options = list(known)
+    if value not in options:
+        names = list(map(str, options))
+        hint = nearest(value, names) if isinstance(value, str) and value not in names else ""
+        raise InputError(f"Unknown {what} {value!r}.{hint} Known: {', '.join(names)}.")
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """An exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()

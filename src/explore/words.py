@@ -1,0 +1,24 @@
+"""Counts, lists and dtypes as every message, table and page words them."""
+
+from collections.abc import Iterable
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str]) -> str:
+    """All of them: "a, b and c"."""
+    words = list(items)
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def some(items: Iterable[str], most: int) -> str:
+    """The first `most`: "a, b and 3 more"."""
+    words = list(items)
+    more = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
