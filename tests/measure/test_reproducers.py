@@ -4,6 +4,7 @@ import ast
 import ctypes
 import enum
 import functools
+import importlib
 import json
 import math
 import random
@@ -105,13 +106,14 @@ def test_cells_and_a_module_beside_them(tmp_path):
     (tmp_path / "helpers.py").write_text("SCALE = 3\ndef scaled(x):\n    return x * SCALE\n")
     write_notebook(
         tmp_path / "mine.ipynb",
-        "import dataclasses, explore, helpers\nimport numpy as np\nSCALE = 2",
+        "import dataclasses, explore, functools, helpers\nimport numpy as np\nSCALE = 2",
         "%time big = 1\nbig = np.arange(1000.0)",
         "@dataclasses.dataclass\nclass Plan:\n    first: int",
         "class Model:\n    def __call__(self, x):\n        return x * SCALE\nmodel = Model()",
-        "def case(n):\n    x = big[Plan(1).first:n]\n"
+        "model = [model][0]",
+        "def case(model, n):\n    x = big[Plan(1).first:n]\n"
         "    return explore.compare(model(x), helpers.scaled(x))",
-        "explore.record(explore.sweep(case, explore.grid(n=4)))",
+        "explore.record(explore.sweep(functools.partial(case, model), explore.grid(n=4)))",
     )
     assert run_command(tmp_path, "run", "mine.ipynb").returncode == 0
     (result,) = stored(tmp_path)["mine"]["results"]
@@ -119,6 +121,27 @@ def test_cells_and_a_module_beside_them(tmp_path):
     script = result["artifacts"]["reproducer"]
     assert shown(script, tmp_path) == "AssertionError: 3 of 3 values differ; [0] is 2, expected 3"
     assert "# big is made again by its assignment" in script
+
+
+def test_a_name_that_the_script_adds_hides_none_of_the_functions(tmp_path, monkeypatch):
+    (tmp_path / "own_kernels.py").write_text("def scaled(x):\n    return 3 * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    own_kernels = importlib.import_module("own_kernels")
+
+    def max(x):
+        return x
+
+    def fn(op, also):
+        scaled = own_kernels.scaled(sum([1, 2]))
+        return compare(also(op(torch.tensor([scaled, builtin_max()]))), 0)
+
+    (result,) = sweep(fn, grid(op=torch.sum, also=max))
+    (tmp_path / "own_kernels.py").unlink()
+    assert "the value is 14, expected 0" in shown(result.artifacts["reproducer"], tmp_path)
+
+
+def builtin_max():
+    return max(4, 5)
 
 
 def test_what_cannot_be_written_is_said():

@@ -14,6 +14,7 @@ from explore.measure.formats import FORMATS, Format
 from explore.measure.nesting import branches, is_array, leaves
 from explore.measure.runtimes import evidence_of
 from explore.results.model import Evidence, Metric
+from explore.words import dtype_name
 
 _FIRST = 5
 _CHUNK = 1 << 16  # values widened at a time, which bounds the memory used
@@ -171,7 +172,7 @@ def _to_numpy(value: Any) -> tuple[NDArray[Any], Format | None]:
     """The values on the host, and their format; None for integers and booleans."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        dtype = str(value.dtype).removeprefix("torch.")
+        dtype = dtype_name(value.dtype)
         value = value.detach().cpu().to_dense()
         if value.is_complex():
             value = value.to(torch.complex128)

@@ -11,18 +11,16 @@ import functools
 import keyword
 import re
 import sys
-import sysconfig
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Container, Mapping
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from explore.measure import syntax
 from explore.measure.literals import MOST_VALUES, literal
+from explore.measure.origins import closure_of, home_of, is_installed, unwrapped
 
 _MOST_DEFINITIONS = 60  # past these, the user's own modules are imported too
-_USUAL_NAMES = {"numpy": "np"}
-_EXPORTERS = ("torch", "torch.nn.functional", "numpy")  # of names that are defined elsewhere
+_USUAL_NAMES = {"numpy": "np", "torch.nn.functional": "F"}
 
 
 class _Unwritable(Exception):
@@ -61,7 +59,15 @@ class Source:
 
     def write(self, value: Any) -> str:
         """An expression for `value`. It never raises: what it cannot write is in `notes`."""
-        return self._attempt(lambda: self._expression(value)) or self._give_up(value, "value")
+        if text := self._attempt(lambda: self._expression(value)):
+            return text
+        if isinstance(value, functools.partial | MethodType):  # keep the parts that can be written
+            return literal(value, self.write) or self._give_up(value, "value")
+        variables = vars(sys.modules["__main__"])
+        for name, held in list(variables.items()):
+            if held is value and syntax.find_assigned(name, variables):
+                return self._variable(name, value, variables)
+        return self._give_up(value, "value")
 
     def _attempt(self, work: Callable[[], str]) -> str | None:
         """Any object of the user's may be met here, and a failure must leave nothing half done."""
@@ -78,15 +84,17 @@ class Source:
         for name, bound in self._bound.items():
             if bound is value:
                 return name
-        own_name = getattr(value, "__name__", None) or getattr(_inner(value), "__name__", "")
+        own_name = getattr(value, "__name__", None) or getattr(unwrapped(value), "__name__", "")
         if getattr(builtins, own_name, None) is value and own_name not in self._bound:
             return str(own_name)
+        if not isinstance(value, ModuleType) and (home := home_of(value)) and is_installed(home):
+            return f"{self._expression(sys.modules[home])}.{own_name}"
         wanted = _USUAL_NAMES.get(own_name, own_name.rpartition(".")[2])
         return self._define(self._free("function" if wanted == "<lambda>" else wanted), value)
 
-    def _free(self, wanted: str) -> str:
+    def _free(self, wanted: str, taken: Container[str] = ()) -> str:
         name = wanted if wanted.isidentifier() and not keyword.iskeyword(wanted) else "value"
-        while name in self._bound:
+        while name in self._bound or name in taken or hasattr(builtins, name):
             name += "_"
         return name
 
@@ -101,11 +109,13 @@ class Source:
         def as_data() -> str:
             text = literal(value, self._expression)
             known = next((n for n, bound in self._bound.items() if bound is value), None)
-            if isinstance(value, FunctionType) and value.__name__ not in (wanted, "<lambda>"):
+            is_own = isinstance(value, FunctionType) and not is_installed(value.__module__ or "")
+            if is_own and value.__name__ not in (wanted, "<lambda>"):
                 known = self._expression(value)  # so that it keeps its own name
             if text is None and known is None:
                 return self._define(name, value)
-            return self._assign(name, value, known if known and callable(value) else text or known)
+            is_shared = known and not isinstance(value, int | float | str | tuple | None)
+            return self._assign(name, value, known if is_shared else text)
 
         def as_assigned() -> str:
             node = syntax.find_assigned(wanted, variables)
@@ -144,8 +154,8 @@ class Source:
         if isinstance(value, ModuleType):
             self._import(value.__name__, None, name)
             return name
-        home = _home(value)
-        if home and (_is_installed(home) or len(self._definitions) > _MOST_DEFINITIONS):
+        home = home_of(value)
+        if home and (is_installed(home) or len(self._definitions) > _MOST_DEFINITIONS):
             self._import(home, value.__name__, name)
         elif isinstance(value, type):
             self._class(name, value)
@@ -159,12 +169,12 @@ class Source:
         self._note_own(module)
 
     def _note_own(self, module: str) -> None:
-        if module in sys.modules and not _is_installed(module):
+        if module in sys.modules and not is_installed(module):
             where = getattr(sys.modules[module], "__file__", None) or "no file"
             self.notes.append(f"It imports your module {module} ({where}), which is not included.")
 
     def _function(self, name: str, value: Any) -> None:
-        fn = _inner(value)
+        fn = unwrapped(value)
         node = syntax.find_function(fn.__code__)
         if node is None or (fn is not value and not getattr(node, "decorator_list", None)):
             raise _Unwritable
@@ -183,7 +193,7 @@ class Source:
                 if written[index] and not isinstance(written[index], ast.Constant):
                     written[index] = ast.Name(f"__default_{len(defaults)}__", ast.Load())
                     defaults[written[index].id] = default
-        linked = self._linked(node, fn.__globals__, _closure(fn), defaults)
+        linked = self._linked(node, fn.__globals__, closure_of(fn), defaults)
         if isinstance(linked, ast.Lambda):
             self._assign(name, value, ast.unparse(linked))
         else:
@@ -195,13 +205,13 @@ class Source:
         methods = [method for method in methods if syntax.find_function(method.__code__)]
         methods = [method for method in methods if method.__module__ == kind.__module__]
         variables = (
-            _inner(methods[0]).__globals__ if methods else vars(sys.modules[kind.__module__])
+            unwrapped(methods[0]).__globals__ if methods else vars(sys.modules[kind.__module__])
         )
         if (node := syntax.find_class(kind, variables)) is None:
             raise _Unwritable
         closure = {base.__name__: base for base in kind.__bases__ if "<" in base.__qualname__}
         for method in methods:
-            closure |= _closure(_inner(method))
+            closure |= closure_of(unwrapped(method))
         linked = self._linked(node, variables, closure)
         linked.name = name
         self._definitions.append(ast.unparse(linked))
@@ -217,10 +227,15 @@ class Source:
         scope = {**variables, **closure}
         inline = dict(inline or {})
         node = _Lifted(scope, closure, inline).visit(node)
-        names = {}
-        for name in syntax.outer_names(node):
+        names, outer = {}, syntax.outer_names(node)
+        local = {getattr(n, "id", None) or getattr(n, "arg", "") for n in ast.walk(node)} - {*outer}
+        for name in outer:
             if name in inline:
                 names[name] = self.write(inline[name])
+                if names[name] in local and not name.startswith("__default"):
+                    names[name] = self._assign(
+                        self._free(names[name], local), inline[name], names[name]
+                    )
             elif name in scope:
                 names[name] = self._variable(name, scope[name], variables)
             elif not hasattr(builtins, name) and name != "__class__":
@@ -255,7 +270,7 @@ class _Lifted(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         """`helpers.scale`, of a module of the user's, becomes that member itself."""
         owner = self._scope.get(node.value.id) if isinstance(node.value, ast.Name) else None
-        is_own = isinstance(owner, ModuleType) and not _is_installed(owner.__name__)
+        is_own = isinstance(owner, ModuleType) and not is_installed(owner.__name__)
         if not (is_own and isinstance(node.ctx, ast.Load) and hasattr(owner, node.attr)):
             return self.generic_visit(node)
         stand_in = f"__member_{len(self._inline)}__"
@@ -282,55 +297,9 @@ def comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in printable.split("\n"))
 
 
-def _inner(value: Any) -> Any:
-    """The function under its decorators: functools' way, numba's, or Triton's."""
-    for _ in range(16):
-        held = getattr(value, "__dict__", {})
-        names = ("__wrapped__", "py_func", *(["fn"] if "triton" in type(value).__module__ else []))
-        if not (found := [held[name] for name in names if name in held]):
-            break
-        value = found[0]
-    return value
-
-
-def _closure(fn: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    found.pop("__class__", None)
-    return found
-
-
 def _submodule(node: ast.Attribute, scope: Mapping[str, Any]) -> str | None:
     """`scipy.linalg`, if `node` is that: importing a package need not import its modules."""
     dotted = ast.unparse(node)
     root = dotted.partition(".")[0]
     is_itself = dotted in sys.modules and scope.get(root) is sys.modules.get(root)
     return dotted if is_itself and root not in ("torch", "numpy", "os") else None
-
-
-def _home(value: Any) -> str | None:
-    """The module to import a function or a class from: the most public that has it."""
-    name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
-    parts = module.split(".")
-    outward = [".".join(parts[: end + 1]) for end in range(len(parts))]
-    for candidate in sorted([*outward, *_EXPORTERS], key=lambda found: "._" in found):
-        if candidate != "__main__" and getattr(sys.modules.get(candidate), name, None) is value:
-            return candidate
-    return None
-
-
-def _is_installed(module: str) -> bool:
-    package = module.partition(".")[0]
-    if package == "explore" or package in sys.stdlib_module_names:
-        return package != "__main__"
-    loaded = sys.modules.get(package)
-    file = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", [])), "")
-    return _is_in_environment(file)
-
-
-@functools.cache
-def _is_in_environment(file: str) -> bool:
-    is_in_a_site = bool({"site-packages", "dist-packages"} & set(Path(file).parts))
-    return is_in_a_site or Path(file).is_relative_to(sysconfig.get_path("stdlib"))

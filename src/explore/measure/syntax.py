@@ -50,7 +50,19 @@ def find_class(kind: type, variables: Mapping[str, Any]) -> ast.ClassDef | None:
 
 
 def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
-    """A copy of the expression that was last assigned to a global, unless that reads it."""
+    """The expression that a global was last given; `net = net.eval()` takes in the one before."""
+    whole: ast.Expr = ast.Expr(ast.Name(name))
+    for assigned in _assignments(name, variables):
+        uses = [n for n in ast.walk(whole) if isinstance(n, ast.Name) and n.id == name]
+        if len(uses) > 1:  # in `x = x + x`, two copies of a random draw would differ
+            break
+        whole = _Substitution(name, assigned).visit(whole)
+        if name not in outer_names(whole):
+            return whole.value
+    return None
+
+
+def _assignments(name: str, variables: Mapping[str, Any]) -> Iterator[ast.expr]:
     for text in _texts(variables):
         for statement in reversed(_parse(text).body if name in text else []):
             if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
@@ -59,10 +71,15 @@ def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
             pairs = [(target, statement.value)]
             if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
                 pairs = list(zip(target.elts, statement.value.elts, strict=False))
-            for left, right in pairs:
-                if isinstance(left, ast.Name) and left.id == name:
-                    return None if name in outer_names(right) else copy.deepcopy(right)
-    return None
+            yield from (right for left, right in pairs if getattr(left, "id", None) == name)
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, name: str, value: ast.expr) -> None:
+        self._name, self._value = name, value
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return copy.deepcopy(self._value) if node.id == self._name else node
 
 
 def outer_names(node: ast.AST) -> list[str]:

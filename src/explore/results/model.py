@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
-from explore.errors import nearest
+from explore.errors import one_of
+from explore.words import dtype_name
 
 Plain = str | int | float | bool | None
 Evidence = Literal["accelerator", "cpu", "simulated", "compiled", "none"]
@@ -33,7 +34,7 @@ class Metric:
     interval: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        _require("better", self.better, ("lower", "higher", None))
+        one_of("better", self.better, ("lower", "higher", None))
         object.__setattr__(self, "value", _number(self.value))
         if self.interval is not None:
             low, high = self.interval
@@ -168,7 +169,7 @@ def split_duplicates(results: Iterable[Result]) -> tuple[list[Result], str | Non
 def require_label(name: str, value: Any) -> None:
     """Refuse a verdict or an evidence label that does not exist. Other fields take anything."""
     if known := _VOCABULARIES.get(name):
-        _require(name, value, known)
+        one_of(name, value, known)
 
 
 def _plain(name: str, value: Any) -> Plain:
@@ -180,7 +181,7 @@ def _plain(name: str, value: Any) -> Plain:
         return value
     if isinstance(value, tuple | list):
         return str(tuple(_plain(name, item) for item in value))
-    text = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    text = dtype_name(getattr(value, "__name__", value))
     holds_data = isinstance(value, Mapping | set) or hasattr(value, "__dlpack__")
     if holds_data or " at 0x" in text:
         raise TypeError(
@@ -205,13 +206,6 @@ def _number(value: Any) -> float:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"expected one real number, got {type(value).__name__}")
-
-
-def _require(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
-    if value not in allowed:
-        names = [str(option) for option in allowed]
-        hint = nearest(str(value), names)
-        raise ValueError(f"Unknown {name} {value!r}.{hint} Expected one of: {', '.join(names)}.")
 
 
 def _is_special(value: Any) -> bool:

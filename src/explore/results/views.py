@@ -17,8 +17,8 @@ from explore.results.model import (
     case_text,
     metrics_text,
 )
+from explore.results.tables import MAX_ROWS as MAX_ROWS
 
-MAX_ROWS = 200
 MAX_ARTIFACT_CHARACTERS = 20_000
 _MAX_TEXT_ROWS = 20
 _MOST_UNFOLDED = 12
