@@ -7,7 +7,7 @@ import linecache
 import symtable
 from collections.abc import Iterator, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -51,14 +51,14 @@ def find_class(kind: type, variables: Mapping[str, Any]) -> ast.ClassDef | None:
 
 def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
     """The expression that a global was last given; `net = net.eval()` takes in the one before."""
-    whole: ast.Expr = ast.Expr(ast.Name(name))
+    whole: ast.expr = ast.Name(name)
     for assigned in _assignments(name, variables):
         uses = [n for n in ast.walk(whole) if isinstance(n, ast.Name) and n.id == name]
         if len(uses) > 1:  # in `x = x + x`, two copies of a random draw would differ
             break
-        whole = _Substitution(name, assigned).visit(whole)
+        whole = cast(ast.expr, _Substitution(name, assigned).visit(whole))
         if name not in outer_names(whole):
-            return whole.value
+            return whole
     return None
 
 

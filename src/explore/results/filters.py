@@ -22,7 +22,7 @@ border:1px solid var(--jp-border-color1,gray)}
 .explore-results summary{cursor:pointer}
 .explore-results table{margin-left:0!important;table-layout:auto!important}
 .explore-results pre{margin:.4em 0!important;padding:.4em!important}
-.explore-results .heat :is(td,th){padding:1px 4px!important}
+.explore-results .heat :is(td,th){padding:1px 6px!important}
 .explore-results .heat tr{background:none!important}
 """
 

@@ -25,6 +25,7 @@ _HEADER_CHARACTERS = 90
 _SHADES = ("#cdeee3", "#94d9c3", "#4fbd9c", "#009e73", "#006b4f")
 _LEFT = 'style="text-align:left;vertical-align:top"'
 _CENTER = 'style="text-align:center"'
+_OVER_SQUARES = 'style="text-align:left;padding:2px 7px"'
 _RIGHT = 'style="text-align:right"'
 
 
@@ -102,15 +103,13 @@ def heat_map(results: Sequence[Result], filters: Filters) -> str:
         if is_counted:
             tally = Counter(result.verdict for result in members)
             counted = (chip(v, f"{tally[v]:,}", v) for v in VERDICTS if tally[v])
-            return f"<td {_CENTER}>{' '.join(counted)}</td>"
+            return f"<td {_LEFT}>{' '.join(counted)}</td>"
         squares = " ".join(_square(r, colour(r), filters) for r in members)
-        return (
-            f'<td style="text-align:{"center" if across else "left"};font-size:6px">{squares}</td>'
-        )
+        return f'<td style="text-align:left;font-size:6px;padding:2px 7px">{squares}</td>'
 
     head = ""
     if across:
-        names = "".join(f"<th {_CENTER}>{escape(column)}</th>" for column in columns)
+        names = "".join(f"<th {_OVER_SQUARES}>{escape(column)}</th>" for column in columns)
         head = f"<thead><tr><th {_RIGHT}><i>{escape(across[1])}</i></th>{names}</tr></thead>"
     body = "".join(
         f"<tr><th {_LEFT}>{escape(label)}</th>{''.join(cell(row[c]) for c in columns)}</tr>"
