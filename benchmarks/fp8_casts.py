@@ -6,6 +6,7 @@ import torch
 
 import explore
 from explore.topics import fp8
+from explore.topics.fp8.formats import FORMATS
 
 TARGET = 1.3
 SCALE = 100.0  # not a power of two, and large enough that some values saturate
@@ -14,11 +15,11 @@ out = torch.empty_like(x)
 
 
 def through_torch(fmt: str) -> torch.Tensor:
-    form = fp8.FORMATS[fmt]
+    form = FORMATS[fmt]
     return torch.div((x * SCALE).clamp_(-form.max, form.max).to(form.dtype).float(), SCALE, out=out)
 
 
-for fmt in fp8.FORMATS:
+for fmt in FORMATS:
     if not torch.equal(fp8.fake_quantize(x, fmt, SCALE), through_torch(fmt)):
         sys.exit(f"fake_quantize and torch disagree in {fmt}")
 
@@ -33,4 +34,4 @@ results = explore.race(
 for result in results:
     name, ratio = result.case["contestant"], result.metrics["ratio"]
     verdict = f"; the target is at most {TARGET}: {'met' if ratio.value <= TARGET else 'MISSED'}"
-    print(f"{name:<16}{result.metrics['time']}, ratio {ratio}{verdict * (name in fp8.FORMATS)}")
+    print(f"{name:<16}{result.metrics['time']}, ratio {ratio}{verdict * (name in FORMATS)}")

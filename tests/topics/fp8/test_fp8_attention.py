@@ -262,6 +262,8 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
     monkeypatch.setattr(flash3, "PAPER", rmse | {"FA3 FP8": 0.79 * rmse["FA3 FP8"]})
     (wrong,) = fp8.flash3_table(1024, heads=2).where(verdict="wrong")
     assert wrong.case["method"] == "FA3 FP8"
+    with pytest.raises(AssertionError, match=f"{rmse['FA3 FP8']}"):
+        exec(wrong.artifacts["reproducer"], {})
 
 
 @pytest.mark.parametrize(
@@ -277,6 +279,10 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
         ({"seqlens": [0, 6]}, "cu_seqlens"),
         ({"seqlens": [2.5]}, "whole numbers"),
         ({"causal": "false"}, "True or False"),
+        ({"causal": torch.ones(6, 6).tril()}, r"True or False; found float32 \[6, 6\]"),
+        ({"scales": {"O": "x"}}, "scale of O must be positive"),
+        ({"scales": {"O": 1e-60}}, "in fp32, must be positive"),
+        ({"scales": [2.0]}, "scales must be a dict"),
         ({"softmax_scale": -1}, "positive"),
         ({"recipe": "defualt"}, "Did you mean 'default'"),
         ({"recipe": {"dP": "e4m3"}}, "lacks QKV"),

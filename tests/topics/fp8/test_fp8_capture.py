@@ -75,6 +75,8 @@ def test_a_masked_model_is_not_causal(tmp_path):
 
 
 def test_what_cannot_be_captured_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"found Linear.*save_pretrained"):
+        fp8.capture(torch.nn.Linear(1, 1))
     with pytest.raises(InputError, match=r"must be a causal or masked|not a model's folder"):
         fp8.capture(tmp_path)
     tiny(tmp_path, "mistral", sliding_window=4, num_key_value_heads=2, intermediate_size=8)
@@ -90,7 +92,7 @@ def test_what_cannot_be_captured_is_named(tmp_path):
 def test_without_transformers_it_names_the_extra(monkeypatch):
     real = host.missing
     monkeypatch.setattr(host, "missing", lambda names, extra: real(["absent"], extra))
-    with pytest.raises(fp8.ModelUnavailable, match=r"pip install '.\[models\]'"):
+    with pytest.raises(fp8.ModelUnavailable, match=r"pip install.*\[models\]"):
         fp8.capture("any/model")
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.topics import fp8
+from explore.topics.fp8 import formats
 
 each_format = pytest.mark.parametrize("fmt", FORMATS)
 
@@ -41,7 +42,7 @@ def test_every_code_and_midpoint_matches_gfloat(fmt, dtype):
 
 @each_format
 def test_those_values_catch_faulty_casts(fmt):
-    x, form = hard_values(fmt, np.float64), fp8.FORMATS[fmt]
+    x, form = hard_values(fmt, np.float64), formats.FORMATS[fmt]
     right = rounded(x, fmt)
     with np.errstate(all="ignore"):
         away = gfloat.round_ndarray(FORMATS[fmt], x, gfloat.RoundMode.TiesToAway, sat=True)

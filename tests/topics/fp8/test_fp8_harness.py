@@ -57,7 +57,7 @@ def test_pad_and_unpad(lengths, dtype):
     assert torch.equal(fp8.unpad(fp8.pad(x, cu_seqlens, 7), cu_seqlens).float(), x.float())
 
 
-@pytest.mark.parametrize("formats", list(itertools.product(fp8.FORMATS, repeat=2)))
+@pytest.mark.parametrize("formats", list(itertools.product(["e4m3", "e5m2"], repeat=2)))
 def test_products_of_any_two_formats(formats):
     rng = np.random.default_rng(0)
     a, b = 100 * rng.normal(size=(2, 5, 33)), 100 * rng.normal(size=(2, 7, 33))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from explore.errors import InputError
 from explore.topics import fp8
+from explore.topics.fp8.entries import from_entries
 
 T = fp8.generate("SMALLINT", seq=6, heads=3, head_dim=4)  # exact in every dtype
 NAMED = T.named()
@@ -141,3 +142,70 @@ def test_paths_that_are_no_such_file(tmp_path):
     for name, said in [("absent.pt", "does not exist"), ("", "is a folder"), ("t.csv", ".npz")]:
         with pytest.raises(InputError, match=said):
             fp8.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_naming_q_chooses_its_layer_and_no_other_lends_it_anything(tmp_path, as_list):
+    layers = [NAMED | {"causal": True}, {"q": -T.q, "k": -T.k, "v": T.v}, NAMED]
+    stored = layers if as_list else {str(i): layer for i, layer in enumerate(layers)}
+    path = save(tmp_path / "t.pt", stored)
+    second = fp8.load(path, keys={"q": "1.q"})
+    assert torch.equal(second.k, -T.k)
+    assert (second.grad_out, second.causal) == (None, False)
+    assert fp8.load(path, keys={role: f"1.{role}" for role in "qkv"}).grad_out is None
+    same(first := fp8.load(path, keys={"q": "0.q"}))
+    assert first.causal
+
+
+def test_arrays_in_order_and_options_in_the_metadata(tmp_path):
+    np.savez(tmp_path / "t.npz", *NAMED.values())
+    same(fp8.load(tmp_path / "t.npz"))
+    metadata = {"causal": "True", "softmax_scale": "0.25", "seqlens": "[6, 2]", "format": "pt"}
+    path = tmp_path / "t.safetensors"
+    safetensors.torch.save_file({k: x.clone() for k, x in NAMED.items()}, path, metadata)
+    t = fp8.load(path)
+    assert (t.causal, t.softmax_scale, t.seqlens) == (True, 0.25, [6, 2])
+
+
+@pytest.mark.parametrize("form", ["padded", "ragged", "ragged qkv"])
+def test_cu_seqlens_are_read(tmp_path, form):
+    ragged = {n: torch.cat([x[0], x[1, :, :2]], 1).transpose(0, 1) for n, x in NAMED.items()}
+    if form == "ragged qkv":
+        ragged["qkv"] = torch.stack([ragged.pop(name) for name in "qkv"], 1)
+    entries = (NAMED if form == "padded" else ragged) | {"cu_seqlens": torch.tensor([0, 6, 8])}
+    t = fp8.load(save(tmp_path / "t.pt", entries))
+    assert t.seqlens == [6, 2]
+    assert fp8.attention(t).errors == fp8.attention(T, seqlens=[6, 2]).errors
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.integers(2, 6), min_size=2, max_size=2),
+    st.sampled_from(["tokens", "keys", "square", "causal"]),
+    st.sampled_from([torch.bool, torch.int64, "added"]),
+)
+def test_a_mask_becomes_lengths_and_causality(lengths, form, dtype):
+    real = torch.arange(6) < torch.tensor(lengths)[:, None]
+    keys = real[:, None, None]
+    square = keys.expand(2, 1, 6, 6)
+    mask = {"tokens": real, "keys": keys, "square": square, "causal": square.tril()}[form]
+    mask = torch.where(mask, 0, -torch.inf) if dtype == "added" else mask.to(dtype)
+    t = from_entries(NAMED | {"attention_mask": mask}, "t")
+    assert (t.seqlens, t.causal) == (lengths, form == "causal")
+
+
+@pytest.mark.parametrize(
+    ("extra", "said", "keys"),
+    [
+        ({"mask": torch.tensor([[0, 1, 1, 1, 1, 1]] * 2)}, "at the end", "attention_mask"),
+        ({"mask": torch.ones(6, 6).tril().triu(-2).bool()}, "no other", "attention_mask"),
+        ({"attn_mask": -torch.arange(36.0).view(6, 6)}, "no other", "attention_mask"),
+        ({"scale": 0.25}, "may be the softmax's scale", "softmax_scale"),
+    ],
+    ids=["left padding", "window", "bias", "scale"],
+)
+def test_what_would_change_the_answer_is_never_passed_over(tmp_path, extra, said, keys):
+    path = save(tmp_path / "t.pt", NAMED | extra)
+    with pytest.raises(InputError, match=said):
+        fp8.load(path)
+    same(fp8.load(path, keys={keys: None}))

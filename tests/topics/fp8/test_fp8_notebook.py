@@ -1,5 +1,7 @@
 """The notebook's other two sources of tensors. tests/test_notebooks.py runs it on the model."""
 
+import socket
+
 import pytest
 import torch
 from driving import explore, stored
@@ -12,8 +14,14 @@ SMALL = [f"--parameter={setting}" for setting in ("seq=20", "head_dim=8", "paper
 
 @pytest.fixture(autouse=True)
 def offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    """The hub is a port of our own, on which nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+        yield
 
 
 def run(folder, *options):

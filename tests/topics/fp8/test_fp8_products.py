@@ -1,12 +1,20 @@
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 
 from explore import host
 from explore.topics import fp8
-from explore.topics.fp8 import flash
+from explore.topics.fp8 import flash, hardware, products
 
 TENSORS = fp8.generate(mask="RANDOM", seq=100, head_dim=24, causal=True)  # no side is aligned
 HAS_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+
+
+def python(source):
+    return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("recipe", ["default", "all_e5m2"])
@@ -19,11 +27,18 @@ def test_all_six_match_on_the_cpu_and_the_gpus_are_labelled_skips(recipe):
 
 def test_a_product_that_adds_in_fp16_is_caught(monkeypatch):
     monkeypatch.setattr(flash.Hooks, "product", lambda _, names, a, b: (a @ b).half().to(a.dtype))
-    assert fp8.check_products(TENSORS, device="cpu").where(on="cpu").counts() == {"wrong": 6}
+    results = fp8.check_products(TENSORS, device="cpu").where(on="cpu")
+    assert results.counts() == {"wrong": 6}
+    for result in results:
+        assert "torch agrees with fp64" in result.artifacts["reproducer"]
+        with pytest.raises(AssertionError, match="not close"):
+            exec(result.artifacts["reproducer"], {})
+    done = python(results[0].artifacts["reproducer"])
+    assert "not close" in done.stderr
 
 
 def test_a_gpu_without_fp8_is_named(monkeypatch):
-    monkeypatch.setattr(host, "pick_device", lambda *_, **__: "cuda")
+    monkeypatch.setattr(host, "devices", lambda: {"cuda": "A100", "cpu": "any"})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
@@ -49,3 +64,73 @@ def test_the_operands_meet_the_rules_of_cublas(monkeypatch):
 def test_all_six_match_on_the_gpu():
     results = fp8.check_products(TENSORS, device="cuda").where(on="cuda")
     assert [(r.verdict, r.evidence) for r in results] == [("pass", "accelerator")] * 6
+
+
+def raises(out):
+    raise RuntimeError("no kernel")
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "is_short"),
+    [
+        (lambda out: out.bfloat16().float(), "wrong", True),
+        (lambda out: out * (1.01 if out.count_nonzero() > 1 else 1), "wrong", False),
+        (raises, "error", True),
+    ],
+    ids=["rounds", "only when dense", "raises"],
+)
+def test_a_fault_in_torch_has_a_reproducer_of_torch_alone(monkeypatch, fault, verdict, is_short):
+    real = torch._scaled_mm
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "_scaled_mm", lambda *a, **k: fault(real(*a, **k)))
+        results = fp8.check_products(TENSORS, device="cpu").where(on="cpu")
+        assert results.counts() == {verdict: 6}
+        scripts = [result.artifacts["reproducer"] for result in results]
+        for script in scripts:
+            with pytest.raises((AssertionError, RuntimeError), match=r"not close|no kernel"):
+                exec(script, {})
+    for script in scripts:
+        assert "import explore" not in script and f"torch {torch.__version__}" in script
+        assert (len(script) < 1600) == is_short
+        exec(script, {})  # passes once torch is mended
+
+
+def test_nan_is_refused_since_it_would_match_anything():
+    with pytest.raises(ValueError, match=r"grad_out has .* NaN"):
+        fp8.check_products(replace(TENSORS, grad_out=TENSORS.grad_out * torch.nan))
+
+
+def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
+    blocked = "IPython matplotlib pydantic click cloudpickle safetensors pycparser tvm transformers"
+    done = python(
+        f"import sys; sys.modules.update(dict.fromkeys({blocked.split()}))\n"
+        "from explore import host; host.devices = lambda: {'cpu': 'any'}\n"
+        "from explore.topics.fp8 import hardware\n"
+        "for r in [*hardware.checks(), *hardware.casts_on('cpu', None)]:\n"
+        "    print(r.verdict, r.evidence, 'GPU' in r.detail)"
+    )
+    expected = ["skipped none True"] * 14 + ["pass cpu False"] * 2
+    assert done.stdout.splitlines() == expected, done.stderr
+
+
+def test_the_hardware_checks_ask_the_gpu_for_all_that_cublas_has(monkeypatch):
+    """With a mock that computes on the CPU, which the evidence gives away."""
+    asked, run = [], products._Product.run
+
+    def mock(product):
+        asked.append(product.device)
+        return run(replace(product, device="cpu"))
+
+    monkeypatch.setattr(hardware, "gpu_obstacle", lambda: None)
+    monkeypatch.setattr(products._Product, "run", mock)
+    results = [r for r in hardware.checks() if r.check == "fp8/products"]
+    assert [(r.verdict, r.evidence) for r in results] == [("pass", "cpu")] * 12
+    assert asked == ["cuda"] * 12
+
+
+def test_a_device_whose_cast_differs_is_caught(monkeypatch):
+    monkeypatch.setattr(fp8, "fake_quantize", lambda x, fmt: x.half().float())
+    results = list(hardware.casts_on("cpu", None))
+    assert [r.verdict for r in results] == ["wrong"] * 2
+    with pytest.raises(AssertionError, match="expected"):
+        exec(results[0].artifacts["reproducer"], {})

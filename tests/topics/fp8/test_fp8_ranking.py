@@ -83,6 +83,10 @@ def test_what_cannot_be_ranked_is_refused():
     assert fp8.rank(replace(T, v=v), seqlens=[47], scalings="floor").best
     with pytest.raises(ValueError, match="overflows fp32"):
         fp8.rank(T.q * 1e25, T.k * 1e25, T.v, scalings="floor")
+    with pytest.raises(ValueError, match="nothing to judge"):
+        fp8.rank(T, seqlens=[0])
+    with pytest.raises(ValueError, match="recipe lacks QKV"):
+        fp8.rank(T, recipes={"dP": "e4m3"})
     with pytest.raises(ValueError, match="scalings is empty"):
         fp8.rank(T, scalings=[])
     with pytest.raises(ValueError, match=r"fp8\.capture"):
@@ -91,9 +95,32 @@ def test_what_cannot_be_ranked_is_refused():
 
 def test_the_figures_draw_what_they_are_given():
     ranking = fp8.rank(T, scalings=["floor", "mx_floor"])
-    heat = fp8.show_errors(ranking.ranked, rows="scaling", columns="recipe").figure.axes[0]
+    heat = ranking.show().figure.axes[0]
     assert heat.images[0].get_array().shape == (2, 3)
     assert heat.images[0].get_array()[0, 0] == error(ranking.best)
-    zeros = fp8.show_ranges(fp8.attention(T, grad_out=torch.zeros_like(T.q)))
+    zeros = fp8.attention(T, grad_out=torch.zeros_like(T.q)).show()
     assert zeros._repr_png_()[0].startswith(b"\x89PNG")
     assert "dP 0.00%" in zeros.alt
+
+
+def test_swapped_axes_are_pointed_out():
+    with pytest.warns(UserWarning, match="48 heads of 1 tokens.*transpose") as caught:
+        fp8.rank(tuple(x.transpose(1, 2)[:, :, :1] for x in T.named().values()), scalings="floor")
+    assert caught[0].filename == __file__
+
+
+def test_torchs_default_device_and_dtype_change_nothing():
+    def everything():
+        t = fp8.generate(mask="RANDOM", seq=20, head_dim=8, causal=True)
+        ranking = fp8.rank(t, recipes="default", scalings=["hadamard", "row"])
+        cast = fp8.fake_quantize(t.q, "e4m3", fp8.scale_for(t.q, "e4m3", "row")).tolist()
+        checks = fp8.flash3_table(16, heads=1) + fp8.check_products(t, device="cpu")
+        return ranking, fp8.attention(t).errors, cast, checks
+
+    usual = everything()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):  # as "cuda" would be
+            assert everything() == usual
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.topics import fp8
+from explore.topics.fp8 import formats
+from explore.topics.fp8.scaling import hadamard
 
-each_format = pytest.mark.parametrize("fmt", fp8.FORMATS)
+each_format = pytest.mark.parametrize("fmt", formats.FORMATS)
 
 
 def through(x, scaling, fmt="e4m3"):
@@ -97,7 +99,7 @@ def test_blocks_of_any_size_against_a_loop(shape, block):
 def test_tensor_and_row_scales_match_torchao(fmt):
     from torchao.float8.float8_utils import amax_to_scale
 
-    x, dtype = wide(300, 24), fp8.FORMATS[fmt].dtype
+    x, dtype = wide(300, 24), formats.FORMATS[fmt].dtype
     x[0] = 0
     amax = x.abs().amax(1, keepdim=True)
     assert torch.equal(fp8.scale_for(x, fmt, "row")[:, :1], amax_to_scale(amax, dtype, True))
@@ -112,7 +114,7 @@ def test_deepseek_blocks_match_torchao(fmt, scaling, block):
     from torchao.quantization.quant_primitives import _choose_scale_float8
 
     x = torch.randn(256, 384, generator=torch.Generator().manual_seed(0))
-    divisors = _choose_scale_float8(x, list(block), fp8.FORMATS[fmt].dtype)
+    divisors = _choose_scale_float8(x, list(block), formats.FORMATS[fmt].dtype)
     ours = fp8.scale_for(x, fmt, scaling)[:: block[0], :: block[1]]
     torch.testing.assert_close(1 / ours, divisors, rtol=3e-7, atol=0)
 
@@ -125,7 +127,7 @@ def test_mx_matches_torchao_bit_for_bit(fmt, scaling, mode):
 
     x = wide(200, 128)
     x[0, :32], x[1, 0] = 0, 448 * 2.0**60
-    divisors, data = to_mx(x, fp8.FORMATS[fmt].dtype, 32, ScaleCalculationMode[mode])
+    divisors, data = to_mx(x, formats.FORMATS[fmt].dtype, 32, ScaleCalculationMode[mode])
     scales = fp8.scale_for(x, fmt, scaling)
     assert torch.equal(-scales[:, ::32].log2() + 127, divisors.view(torch.uint8).float())
     assert torch.equal(fp8.quantize(x, fmt, scales).view(torch.uint8), data.view(torch.uint8))
@@ -151,12 +153,12 @@ def test_delayed_scaling_stays_finite_on_a_tiny_amax():
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 80, 96, 128])
 def test_hadamard_is_orthogonal(size):
-    h = fp8.hadamard(size)
+    h = hadamard(size)
     torch.testing.assert_close(h @ h.T, torch.eye(size))
 
 
 def test_hadamard_is_scipys_with_random_signs():
-    h = fp8.hadamard(64, seed=3) * 8
+    h = hadamard(64, seed=3) * 8
     assert np.array_equal(h * h[:, :1], scipy.linalg.hadamard(64))
     assert 16 < (h[:, 0] > 0).sum() < 48
 
@@ -176,3 +178,8 @@ def test_hadamard_is_scipys_with_random_signs():
 def test_bad_input_is_named(call, said):
     with pytest.raises(ValueError, match=said):
         call()
+
+
+def test_a_delayed_scale_is_for_the_format_that_is_asked_for():
+    delayed = fp8.Delayed()
+    assert [delayed.step(2.0, fmt) for fmt in ("e5m2", "e4m3", "e5m2")] == [1, 224, 28672]

@@ -3,10 +3,8 @@
 from explore.topics.fp8.capturing import ModelUnavailable, capture
 from explore.topics.fp8.casts import dequantize, fake_quantize, quantize
 from explore.topics.fp8.flash3 import flash3_table
-from explore.topics.fp8.formats import FORMATS, RECIPES
+from explore.topics.fp8.formats import RECIPES
 from explore.topics.fp8.harness import (
-    DATA,
-    MASKS,
     bmm_nt,
     check_results,
     generate,
@@ -18,15 +16,11 @@ from explore.topics.fp8.harness import (
 from explore.topics.fp8.loading import load
 from explore.topics.fp8.products import check_products
 from explore.topics.fp8.ranking import rank
-from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, hadamard, scale_for
-from explore.topics.fp8.showing import show_curves, show_errors, show_formats, show_ranges
+from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scale_for
 from explore.topics.fp8.simulation import attention
 from explore.topics.fp8.tensors import Tensors
 
 __all__ = [
-    "DATA",
-    "FORMATS",
-    "MASKS",
     "RECIPES",
     "SCALINGS",
     "Delayed",
@@ -42,7 +36,6 @@ __all__ = [
     "fake_quantize",
     "flash3_table",
     "generate",
-    "hadamard",
     "load",
     "matmul_nt",
     "pad",
@@ -50,9 +43,5 @@ __all__ = [
     "rank",
     "scale_for",
     "seqlens2mask",
-    "show_curves",
-    "show_errors",
-    "show_formats",
-    "show_ranges",
     "unpad",
 ]

@@ -12,12 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from explore import host
 from explore.errors import InputError, one_line
-from explore.topics.fp8.scaling import require_whole
+from explore.measure.progress import progress
+from explore.topics.fp8.arguments import on_cpu, require_whole
 from explore.topics.fp8.tensors import Tensors
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _MASK_EVERY = 7  # about the 15% that masked language models train with
-_HUB_SECONDS = 10
+_HUB_SECONDS = 5
 _PASSAGE = Path(__file__).with_name("passage.txt")
 
 
@@ -25,6 +26,7 @@ class ModelUnavailable(InputError):
     """The model cannot be had here: transformers is missing, or the hub does not serve it."""
 
 
+@on_cpu()
 def capture(
     model: str | os.PathLike[str], text: str | None = None, *, layer: int = -1, tokens: int = 512
 ) -> Tensors:
@@ -34,14 +36,25 @@ def capture(
     on the first `tokens` tokens of `text`, by default a page of prose, figures and code. dO is that
     of the mean cross-entropy. Code that comes with a model is never run.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"model must be a name on the hub, or a folder; found {type(model).__name__}. For a "
+            "model in memory, save_pretrained() it and its tokenizer into one folder."
+        )
     require_whole("tokens", tokens, 2)
     if text is not None and not isinstance(text, str):
         raise InputError(f"text must be one string; found {type(text).__name__}.")
     if absent := host.missing(["transformers"], "models"):
         raise ModelUnavailable(absent)
     name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
-    with _quiet(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        progress(f"fp8/capture: fetch {name}, then run it", 2) as step,
+        _quiet(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         network, tokenizer, masked = _fetch(name, layer)
+        step()
         layers = network.config.get_text_config().num_hidden_layers
         room = getattr(network.config, "max_position_embeddings", None) or tokens
         limit = min(tokens, room, tokenizer.model_max_length)

@@ -7,6 +7,7 @@ import torch
 
 from explore.errors import InputError
 from explore.topics.fp8 import loops
+from explore.topics.fp8.arguments import as_floats, as_tensor, described
 from explore.topics.fp8.formats import FORMATS, Format, format_of
 
 _FP32 = torch.finfo(torch.float32)
@@ -66,7 +67,7 @@ def round_trip(
     via_fp16: bool = False,
 ) -> torch.Tensor:
     """`fake_quantize` without checks, for contiguous CPU tensors of one shape and dtype."""
-    out = torch.empty(x.shape, dtype=x.dtype) if out is None else out
+    out = x.new_empty(x.shape) if out is None else out
     limit = limit or torch.finfo(x.dtype).max
     loops.fake_quantize(flat(x), flat_scale(scale, x), fmt, limit, flat(out), via_fp16)
     return out
@@ -82,35 +83,9 @@ def flat_scale(scale: float | torch.Tensor, x: torch.Tensor) -> Any:
     return np.float64(scale) if x.dtype == torch.float64 else np.float32(scale)
 
 
-def as_tensor(name: str, x: Any) -> torch.Tensor:
-    """A tensor, an array or plain numbers, as a tensor of real numbers outside autograd."""
-    if not isinstance(x, torch.Tensor):
-        try:
-            array = np.asarray(x)
-            if array.dtype.name.startswith(("bfloat", "float8")):  # JAX's, from ml_dtypes
-                array = array.astype(np.float32)
-            x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"{name} must hold numbers; found {described(x)}.") from None
-    if x.is_complex() or x.is_meta or x.is_quantized or x.layout != torch.strided:
-        raise InputError(f"{name} must be a dense tensor of real numbers; found {described(x)}.")
-    return torch.Tensor.detach(x).resolve_neg()
-
-
-def as_floats(name: str, x: Any) -> torch.Tensor:
-    tensor = as_tensor(name, x)
-    return tensor if tensor.is_floating_point() and tensor.element_size() > 1 else tensor.float()
-
-
 def require_fp8(name: str, x: Any) -> None:
     if not isinstance(x, torch.Tensor) or x.dtype not in _FP8_DTYPES:
         raise InputError(f"{name} must be an FP8 tensor, from quantize; found {described(x)}.")
-
-
-def described(x: Any) -> str:
-    if hasattr(x, "shape") and hasattr(x, "dtype"):
-        return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"
-    return type(x).__name__
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,21 @@
 """FlashAttention-3's Table 3 (arXiv 2407.08608), simulated: errors on data with outliers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
+from explore.measure.progress import progress
+from explore.measure.reproducers import script
+from explore.measure.sources import Source
 from explore.results import Metric, Result, Results
 from explore.topics.fp8 import flash
+from explore.topics.fp8.arguments import on_cpu, require_whole
 from explore.topics.fp8.casts import fake_quantize
 from explore.topics.fp8.exact import Exact, solve
 from explore.topics.fp8.formats import recipe_of
 from explore.topics.fp8.outcome import BACKEND
-from explore.topics.fp8.scaling import Scaling, require_whole, scale_for
+from explore.topics.fp8.scaling import Scaling, scale_for
 from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors
 
@@ -34,6 +39,7 @@ _FP8_SCALINGS = {
 _ROWS = 256
 
 
+@on_cpu()
 def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     """The RMSE of O against fp64 for each of the table's six methods, with the paper's beside it.
 
@@ -45,24 +51,29 @@ def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     require_whole("heads", heads, 1)
     rng = torch.Generator().manual_seed(seed)
     squares = dict.fromkeys(PAPER, 0.0)
-    for _ in range(heads):
-        shape = (3, 1, 1, seq, HEAD_DIM)
-        outliers = (
-            10 * torch.randn(shape, generator=rng) * (torch.rand(shape, generator=rng) < 1e-3)
-        )
-        q, k, v = torch.randn(shape, generator=rng) + outliers
-        inputs = Tensors(q, k, v)
-        exact = solve(inputs)
-        for method, out in _methods(inputs, exact).items():
-            squares[method] += float((out - exact.outputs["O"]).square().mean()) / heads
+    with progress("fp8/flash3_table", heads * len(PAPER)) as step:
+        for _ in range(heads):
+            inputs = _with_outliers(seq, rng)
+            exact = solve(inputs)
+            for method, out in _methods(inputs, exact):
+                squares[method] += float((out - exact.outputs["O"]).square().mean()) / heads
+                step()
     case = {"seq": seq, "heads": heads}
-    return Results(_judged(case, method, square**0.5) for method, square in squares.items())
+    return Results(_judged(case, seed, method, square**0.5) for method, square in squares.items())
 
 
-def _judged(case: dict[str, int], method: str, rmse: float) -> Result:
+def _with_outliers(seq: int, rng: torch.Generator) -> Tensors:
+    def draw(kind: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return kind((3, 1, 1, seq, HEAD_DIM), generator=rng, dtype=torch.float32)
+
+    outliers = 10 * draw(torch.randn) * (draw(torch.rand) < 1e-3)
+    return Tensors(*(draw(torch.randn) + outliers))
+
+
+def _judged(case: dict[str, int], seed: int, method: str, rmse: float) -> Result:
     ratio = rmse / PAPER[method]
     close = abs(ratio - 1) <= TOLERANCE
-    return Result(
+    result = Result(
         "fp8/flash3_table",
         {**case, "method": method},
         BACKEND,
@@ -71,19 +82,26 @@ def _judged(case: dict[str, int], method: str, rmse: float) -> Result:
         {"rmse": Metric(rmse, better="lower"), "paper": Metric(PAPER[method])},
         f"{ratio:.2f} times the paper's figure",
     )
+    if result.verdict != "wrong":
+        return result
+    source = Source()
+    source.write(torch)  # so that its version is named
+    lines = [
+        "from explore.topics import fp8",
+        f"table = fp8.flash3_table({case['seq']}, heads={case['heads']}, seed={seed})",
+        f"rmse = table.where(method={method!r})[0].metrics['rmse'].value",
+        f"assert abs(rmse / {PAPER[method]!r} - 1) <= {TOLERANCE}, rmse",
+    ]
+    return replace(result, artifacts={"reproducer": script(result, source, lines)})
 
 
-def _methods(inputs: Tensors, exact: Exact) -> dict[str, torch.Tensor]:
+def _methods(inputs: Tensors, exact: Exact) -> Iterator[tuple[str, torch.Tensor]]:
+    yield "fp16 baseline", _unfused(inputs, _half)
+    yield "fp16 flash", flash.run(inputs, _Half())["O"]
+    yield "FP8 baseline", _unfused(inputs, _per_tensor)
     recipe = recipe_of("default") | {"O": None}  # FlashAttention-3 writes O in 16 bits
-    return {
-        "fp16 baseline": _unfused(inputs, _half),
-        "fp16 flash": flash.run(inputs, _Half())["O"],
-        "FP8 baseline": _unfused(inputs, _per_tensor),
-        **{
-            method: _half(Caster(inputs, exact, recipe, scaling).run()["O"])
-            for method, scaling in _FP8_SCALINGS.items()
-        },
-    }
+    for method, scaling in _FP8_SCALINGS.items():
+        yield method, _half(Caster(inputs, exact, recipe, scaling).run()["O"])
 
 
 def _half(x: torch.Tensor) -> torch.Tensor:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
-from explore.errors import InputError, nearest
+from explore.errors import InputError, one_of
+from explore.topics.fp8.arguments import look_up
 
-T = TypeVar("T")
 Recipe = Mapping[str, str | None]
 
 
@@ -50,15 +49,6 @@ RECIPES: dict[str, dict[str, str | None]] = {
 }
 
 
-def look_up(kind: str, name: object, table: Mapping[str, T]) -> T:
-    """The entry called `name`, in any letter case."""
-    for known, entry in table.items():
-        if isinstance(name, str) and known.casefold() == name.casefold():
-            return entry
-    hint = nearest(str(name), table)
-    raise InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(table)}.")
-
-
 def format_of(fmt: str) -> Format:
     return look_up("format", fmt, FORMATS)
 
@@ -82,8 +72,4 @@ def recipe_of(recipe: str | Recipe | None) -> dict[str, str | None]:
 
 def require_tensor_names(where: str, given: Mapping[str, object]) -> None:
     for name in given:
-        if name not in TENSORS:
-            hint = nearest(str(name), TENSORS)
-            raise InputError(
-                f"Unknown tensor {name!r} in {where}.{hint} Known: {', '.join(TENSORS)}."
-            )
+        one_of(f"tensor in {where}:", name, TENSORS)

@@ -1,16 +1,24 @@
 """The fused-attention test harness: its masks, data, packing, products and pass mark."""
 
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from explore.errors import InputError
-from explore.topics.fp8.casts import as_floats, as_tensor, described, require_fp8
-from explore.topics.fp8.formats import look_up
-from explore.topics.fp8.scaling import require_whole
-from explore.topics.fp8.tensors import Tensors, lengths_of, whole_numbers
+from explore.topics.fp8.arguments import (
+    as_floats,
+    as_tensor,
+    described,
+    look_up,
+    on_cpu,
+    require_whole,
+    whole_numbers,
+)
+from explore.topics.fp8.casts import require_fp8
+from explore.topics.fp8.tensors import Tensors, lengths_of
 
 _LISTED = 10
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
@@ -21,12 +29,13 @@ MASKS: dict[str, Callable[[int, int, torch.Generator], torch.Tensor]] = {
     "LINEAR": lambda b, s, rng: 1 + torch.arange(b) * (s - 1) // max(b - 1, 1),
 }
 DATA: dict[str, Callable[[Sequence[int], torch.Generator], torch.Tensor]] = {
-    "NORMAL": lambda shape, rng: torch.randn(shape, generator=rng),
+    "NORMAL": lambda shape, rng: torch.randn(shape, generator=rng, dtype=torch.float32),
     "SMALLINT": lambda shape, rng: torch.randint(-2, 3, shape, generator=rng),
     "ONES": lambda shape, rng: torch.ones(shape),
 }
 
 
+@on_cpu()
 def generate(
     data: str = "NORMAL",
     mask: str = "FULL",
@@ -38,7 +47,7 @@ def generate(
     causal: bool = False,
     seed: int = 0,
 ) -> Tensors:
-    """Q, K, V and dO from one of `DATA`, with lengths from one of `MASKS`."""
+    """Q, K, V and dO from NORMAL, SMALLINT or ONES, with FULL, RANDOM or LINEAR lengths."""
     draw, lengths = look_up("data", data, DATA), look_up("mask", mask, MASKS)
     sizes = {"batch": batch, "heads": heads, "seq": seq, "head_dim": head_dim}
     for name, size in sizes.items():
@@ -52,6 +61,7 @@ def generate(
 def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
     """Bool `[b, 1, s, s]`, true where both query and key are real. s defaults to the longest."""
     seq = max(whole_numbers("seqlens", seqlens), default=0) if seq is None else seq
+    require_whole("seq", seq, 0)
     real = torch.arange(seq) < torch.tensor(lengths_of(seqlens, seq))[:, None]
     mask = real[:, None, :, None] & real[:, None, None, :]
     return mask.to(seqlens.device) if isinstance(seqlens, torch.Tensor) else mask
@@ -59,7 +69,10 @@ def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
 
 def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
     """`[total, ...]` to zero-filled `[b, s, ...]`. s defaults to the longest sequence."""
-    x, lengths = x if isinstance(x, torch.Tensor) else as_tensor("x", x), _steps(cu_seqlens)
+    x, lengths = (
+        x if isinstance(x, torch.Tensor) else as_tensor("x", x),
+        sequence_lengths(cu_seqlens),
+    )
     longest = max(lengths)
     require_whole("seq", longest if seq is None else seq, longest)
     if x.shape[:1] != (sum(lengths),):
@@ -72,14 +85,17 @@ def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
 
 def unpad(x: Any, cu_seqlens: Any) -> torch.Tensor:
     """`[b, s, ...]` to `[total, ...]`."""
-    x, lengths = x if isinstance(x, torch.Tensor) else as_tensor("x", x), _steps(cu_seqlens)
+    x, lengths = (
+        x if isinstance(x, torch.Tensor) else as_tensor("x", x),
+        sequence_lengths(cu_seqlens),
+    )
     if x.ndim < 2 or len(x) != len(lengths) or x.shape[1] < max(lengths):
         expected = f"[{len(lengths)}, {max(lengths)} or more, ...]"
         raise InputError(f"x must be {expected} by cu_seqlens; found {list(x.shape)}.")
     return torch.cat([x[i, :length] for i, length in enumerate(lengths)])
 
 
-def _steps(cu_seqlens: Any) -> list[int]:
+def sequence_lengths(cu_seqlens: Any) -> list[int]:
     ends = whole_numbers("cu_seqlens", cu_seqlens)
     lengths = [end - start for start, end in itertools.pairwise(ends)]
     if not lengths or ends[0] != 0 or min(lengths) < 0:
@@ -123,7 +139,7 @@ def check_results(
     a, b = (as_floats(name, x).to("cpu", torch.float32) for name, x in (("out", out), ("ref", ref)))
     if a.shape != b.shape:
         raise InputError(f"out must have the shape of ref, {list(b.shape)}; found {described(a)}.")
-    if not epsilon >= 0:
+    if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
         raise InputError(f"epsilon must be zero or more; found {epsilon!r}.")
     size, gap = a.abs() + b.abs(), (a - b).abs()
     error = torch.where(size <= epsilon, gap, gap / size)

@@ -1,37 +1,24 @@
 """Q, K, V and dO from a .safetensors, .npz or .pt file. Nothing in a file is ever executed."""
 
+import json
 import os
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from explore.errors import InputError, nearest, one_line
-from explore.topics.fp8.casts import as_tensor, described
-from explore.topics.fp8.formats import look_up
+from explore.errors import InputError, one_line
+from explore.topics.fp8.arguments import look_up, on_cpu
+from explore.topics.fp8.entries import from_entries
 from explore.topics.fp8.tensors import Tensors
 
-_NAMES = {
-    "q": ("q", "query", "queries", "query_states"),
-    "k": ("k", "key", "keys", "key_states"),
-    "v": ("v", "value", "values", "value_states"),
-    "grad_out": ("grad_out", "dO", "dout", "d_out", "grad_output", "grad_o"),
-    "qkv": ("qkv",),
-    "seqlens": ("seqlens",),
-    "causal": ("causal", "is_causal"),
-    "softmax_scale": ("softmax_scale", "sm_scale"),
-}
-_OUTPUTS = ("o", "out", "output", "attn_output", "dq", "dk", "dv")
-_HEAD_AXIS = {"bhsd": 1, "bshd": 2}
-_LISTED = 12
-_DEEPEST = 6
 
-
+@on_cpu()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -40,8 +27,9 @@ def load(
 ) -> Tensors:
     """Read q, k, v (or a packed qkv `[b, s, 3, h, d]`) and, if it is there, grad_out.
 
-    Entries called `causal`, `seqlens` and `softmax_scale` are read too. `keys` names the entries
-    where the usual names do not, as in {"q": "layer3.xq"}. `layout` is "bhsd" or "bshd".
+    `causal`, `softmax_scale`, and `seqlens`, `cu_seqlens` or `attention_mask` are read too. `keys`
+    names the entries where the usual names do not, and {"q": "layer3.q"} chooses a whole layer.
+    `layout` is "bhsd" or "bshd".
     """
     file = Path(path).expanduser()
     if not file.is_file():
@@ -64,10 +52,17 @@ def load(
 def _read_safetensors(file: Path) -> dict[str, Any]:
     import safetensors.torch
 
-    return safetensors.torch.load_file(file)
+    entries: dict[str, Any] = {}
+    with safetensors.safe_open(file, "pt") as opened:
+        for name, text in (opened.metadata() or {}).items():  # where scalars go, as text
+            try:
+                entries[name] = json.loads(text.lower())
+            except ValueError:
+                entries[name] = text
+    return entries | safetensors.torch.load_file(file)
 
 
-def _read_npz(file: Path) -> dict[str, Any]:
+def _read_npz(file: Path) -> Any:
     entries: dict[str, Any] = {}
     with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         for name in archive.files:
@@ -77,6 +72,8 @@ def _read_npz(file: Path) -> dict[str, Any]:
                 if "allow_pickle" not in str(error):
                     raise
                 entries[name] = np.empty((), dtype=object)  # an error only if it is asked for
+    if list(entries) == [f"arr_{i}" for i in range(len(entries))]:  # np.savez(path, q, k, v)
+        return list(entries.values())
     return entries
 
 
@@ -104,91 +101,3 @@ _READERS: dict[str, Callable[[Path], Any]] = {
     ".pt": _read_pt,
     ".pth": _read_pt,
 }
-
-
-def from_entries(
-    stored: Any, name: str, keys: Mapping[str, str | None] | None = None, layout: str = "bhsd"
-) -> Tensors:
-    head_axis = look_up("layout", layout, _HEAD_AXIS)
-    if isinstance(stored, tuple | list) and len(stored) in (3, 4):
-        stored = dict(zip(_NAMES, stored, strict=False))
-    if not isinstance(stored, Mapping):
-        raise InputError(f"Expected a dict with q, k, v and grad_out; found {described(stored)}.")
-    entries = dict(_flattened(stored))
-    chosen = _choose(entries, keys or {})
-    parts = {role: as_tensor(repr(key), entries[key]) for role, key in chosen.items()}
-    if (packed := parts.pop("qkv", None)) is not None:
-        if packed.ndim != 5 or packed.shape[2] != 3:
-            expected = "[batch, seq, 3, heads, head_dim]"
-            raise InputError(f"qkv must be {expected}; found {list(packed.shape)}.")
-        parts |= dict(zip("qkv", packed.unbind(2), strict=True))
-        head_axis = 2
-    if "grad_out" not in parts and "grad_out" not in (keys or {}):
-        _require_no_stray_gradient(entries, set(chosen.values()), parts["q"].shape)
-    options: dict[str, Any] = {"seqlens": parts.pop("seqlens", None)}
-    for role in {"causal", "softmax_scale"} & set(parts):
-        if (value := parts.pop(role)).numel() != 1:
-            raise InputError(f"{role} must be a single value; found {described(value)}.")
-        options[role] = value.item()
-    options |= {role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in parts.items()}
-    return Tensors(**options, name=name)
-
-
-def _flattened(stored: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    for key, value in stored.items():
-        if isinstance(value, Mapping) and len(path) < _DEEPEST:
-            yield from _flattened(value, (*path, str(key)))
-        elif value is not None:
-            yield ".".join((*path, str(key))), value
-
-
-def _last_part(key: str) -> str:
-    return re.split(r"[./]", key)[-1].casefold()
-
-
-def _choose(entries: Mapping[str, Any], keys: Mapping[str, str | None]) -> dict[str, str]:
-    """Which entry plays each role."""
-    chosen = {}
-    for role, key in keys.items():
-        if role not in _NAMES:
-            raise InputError(f"keys may name {', '.join(_NAMES)}; found {role!r}.")
-        if key is not None:
-            if key not in entries:
-                hint = nearest(str(key), entries)
-                raise InputError(f"There is no {key!r}.{hint} Found: {_listing(entries)}.")
-            chosen[role] = key
-    for role, names in _NAMES.items():
-        matches = [key for key in entries if _last_part(key) in map(str.casefold, names)]
-        unwanted = "qkv" in keys if role in ("q", "k", "v") else role == "qkv" and "q" in chosen
-        if role in keys or unwanted or not matches:
-            continue
-        if len(matches) > 1:
-            raise InputError(
-                f"Several entries could be {role}: {_listing({m: entries[m] for m in matches})}. "
-                f"Choose with fp8.load(path, keys={{{role!r}: {matches[0]!r}, ...}})."
-            )
-        chosen[role] = matches[0]
-    if "qkv" not in chosen and (absent := [role for role in "qkv" if role not in chosen]):
-        raise InputError(
-            f"Nothing is called {' or '.join(absent)}. Expected q, k, v and optionally grad_out, "
-            f"or a packed qkv. Found: {_listing(entries)}. For other names, use "
-            f"fp8.load(path, keys={{{absent[0]!r}: name}})."
-        )
-    return chosen
-
-
-def _require_no_stray_gradient(entries: Mapping[str, Any], used: set[str], shape: Any) -> None:
-    """Ranking the forward pass alone must not be the silent result of an unusual name."""
-    for key, x in entries.items():
-        if key not in used and _last_part(key) not in _OUTPUTS and getattr(x, "shape", 0) == shape:
-            raise InputError(
-                f"Nothing is called grad_out or dO, but {key!r} has the shape of q. Found: "
-                f"{_listing(entries)}. Use fp8.load(path, keys={{'grad_out': {key!r}}}), or None "
-                "in its place for the forward pass alone."
-            )
-
-
-def _listing(entries: Mapping[str, Any]) -> str:
-    listed = [f"{key!r} ({described(x)})" for key, x in list(entries.items())[:_LISTED]]
-    more = f" and {len(entries) - _LISTED:,} more" if len(entries) > _LISTED else ""
-    return (", ".join(listed) or "nothing") + more

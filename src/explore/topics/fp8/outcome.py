@@ -1,14 +1,17 @@
 """What one simulated attention call returns, and how it shows itself."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import torch
 
+from explore.figures import Picture
 from explore.results import Metric, Result
 from explore.results.model import Evidence
+from explore.results.tables import Table
+from explore.topics.fp8 import showing
 
 BACKEND = "fp8-attention"
 _FORWARD_SCALES = (("d", "QKV"), ("d", "S"), ("q", "S"), ("q", "O"))
@@ -68,6 +71,10 @@ class Attention:
         """The errors as a `measured`, `simulated` Result, for `sweep` and `record`."""
         return measured(check, case, self.errors, "; ".join(self._remarks()))
 
+    def show(self) -> Picture:
+        """A histogram of each cast tensor's scaled magnitudes, against both formats' ranges."""
+        return showing.ranges(self.tensors)
+
     def _remarks(self) -> list[str]:
         zero = [name for name, x in self.exact.items() if not x.any()]
         remarks = [f"absolute error for {', '.join(zero)}: the exact value is zero"] * bool(zero)
@@ -81,8 +88,8 @@ class Attention:
         errors = ", ".join(f"{name} {error:.3g}" for name, error in self.errors.items())
         return "; ".join([f"Simulated. Relative L2 error against fp64: {errors}", *self._remarks()])
 
-    def _rows(self) -> list[list[str]]:
-        rows = [["tensor", "format", "cast", "amax", "scale", "saturated", "flushed", "error"]]
+    def _table(self) -> Table:
+        rows = []
         for name, r in self.tensors.items():
             cast = "yes" if r.cast else "no"
             shares = [
@@ -90,13 +97,14 @@ class Attention:
             ]
             figures = [f"{r.amax:.3g}", f"{r.scale:.6g}", *shares, f"{r.error:.3g}"]
             rows.append([name, r.format or "fp32", cast, *figures])
-        return rows
+        header = ["tensor", "format", "cast", "amax", "scale", "saturated", "flushed", "error"]
+        return Table(header, rows)
 
     def __repr__(self) -> str:
-        return f"{self._summary()}.\n{text_table(self._rows())}"
+        return f"{self._summary()}.\n{self._table()}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(self._summary())}.</p>{html_table(self._rows())}"
+        return f"<p>{escape(self._summary())}.</p>{self._table().html()}"
 
 
 def mean_error(errors: Mapping[str, float]) -> float:
@@ -109,16 +117,3 @@ def measured(
     figures = {"error": mean_error(errors), **errors}
     metrics = {name: Metric(value, better="lower") for name, value in figures.items()}
     return Result(check, dict(case), BACKEND, "simulated", "measured", metrics, detail)
-
-
-def text_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def html_table(rows: Sequence[Sequence[str]]) -> str:
-    def line(tag: str, row: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-
-    body = "".join(line("td", row) for row in rows[1:])
-    return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>"

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from html import escape
@@ -12,18 +13,24 @@ from typing import Any
 import numpy as np
 
 from explore.errors import InputError
+from explore.figures import Picture
 from explore.measure.progress import progress
 from explore.results import Result, Results
+from explore.results.tables import Table
+from explore.topics.fp8 import showing
+from explore.topics.fp8.arguments import on_cpu
+from explore.topics.fp8.entries import from_entries
 from explore.topics.fp8.exact import solve
-from explore.topics.fp8.formats import REAL_CASTS, RECIPES, Recipe, recipe_of
-from explore.topics.fp8.loading import from_entries, load
-from explore.topics.fp8.outcome import html_table, mean_error, measured, text_table
+from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, Recipe, recipe_of
+from explore.topics.fp8.loading import load
+from explore.topics.fp8.outcome import mean_error, measured
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
 from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors, gather
 
 _FORWARD_CASTS = ("QKV", "expP", "O")
 _SHOWN = 5
+_FEW_HEADS = 16  # more than these, and more than there are tokens, suggests swapped axes
 _NUDGES = tuple(2 ** (-n / 6) for n in range(1, 6))  # across one doubling, and never saturating
 
 
@@ -73,24 +80,26 @@ class Ranking:
             f"{len(self.ranked)}{ties}. Its simulated {what} is {error:.3g}. {blame}"
         )
 
-    def _tables(self, limit: int | None = None) -> tuple[list[list[str]], list[list[str]]]:
-        def table(results: Iterable[Result], keys: list[str]) -> list[list[str]]:
-            return [[*keys, *self.best.metrics]] + [
-                [
-                    *(str(r.case[key]) for key in keys),
-                    *(f"{m.value:.4f}" for m in r.metrics.values()),
-                ]
-                for r in results
-            ]
+    def show(self) -> Picture:
+        """The errors as a heat map, with the best scaling and recipe first."""
+        return showing.errors(self.ranked)
 
-        return table(self.ranked[:limit], ["recipe", "scaling"]), table(self.left_out, ["without"])
+    def _table(self, results: Iterable[Result], *keys: str) -> Table:
+        rows = [
+            [*(str(r.case[key]) for key in keys), *(f"{m.value:.4f}" for m in r.metrics.values())]
+            for r in results
+        ]
+        return Table([*keys, *self.best.metrics], rows)
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.summary, *map(text_table, self._tables())])
+        whole = self._table(self.ranked, "recipe", "scaling")
+        return f"{self.summary}\n\n{whole}\n\n{self._table(self.left_out, 'without')}"
 
     def _repr_html_(self) -> str:
-        top, left_out = map(html_table, self._tables(_SHOWN))
-        whole = html_table(self._tables()[0])
+        top, whole = (
+            self._table(self.ranked[:n], "recipe", "scaling").html() for n in (_SHOWN, None)
+        )
+        left_out = self._table(self.left_out, "without").html()
         return (
             f"<p>{escape(self.summary)}</p>{top}"
             f"<details><summary>All {len(self.ranked)}, best first</summary>{whole}</details>"
@@ -98,6 +107,7 @@ class Ranking:
         )
 
 
+@on_cpu()
 def rank(
     q: Any,
     k: Any = None,
@@ -118,15 +128,20 @@ def rank(
     """
     if isinstance(q, str | os.PathLike):
         q = load(q)
-    elif isinstance(q, Mapping):
+    elif isinstance(q, Mapping) or (isinstance(q, tuple | list) and k is None):
         q = from_entries(q, Tensors.name)
     options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale, "name": name}
     inputs = gather(q, k, v, grad_out, **options)
     formats = {label: recipe_of(r) for label, r in _labelled("recipes", recipes, RECIPES).items()}
     rules = {label: _settled(s) for label, s in _labelled("scalings", scalings, SCALINGS).items()}
-    _require_finite(inputs)
+    inputs.require_judgeable()
+    if (heads := inputs.q.shape[1]) > max(seq := inputs.q.shape[2], _FEW_HEADS):
+        warnings.warn(
+            f"Ranking {heads} heads of {seq} tokens. If your tensors are [batch, seq, heads, "
+            "head_dim], transpose(1, 2) them, or use fp8.load(path, layout='bshd').",
+            stacklevel=3,
+        )
     casts = _FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS
-    exact = solve(inputs)
     known: dict[tuple[Any, ...], dict[str, float]] = {}
 
     def errors(recipe: Recipe, scaling: str, nudge: float = 1.0) -> dict[str, float]:
@@ -136,8 +151,8 @@ def rank(
             known[key] = exact.errors(caster.run())
         return known[key]
 
-    with progress("fp8/rank", len(formats) * len(rules) + len(casts)) as step:
-        ranked = []
+    with progress("fp8/rank", len(formats) * len(rules) + len(casts) + len(_NUDGES)) as step:
+        exact, ranked = solve(inputs), []
         for recipe, scaling in itertools.product(formats, rules):
             case = {"tensors": inputs.name, "recipe": recipe, "scaling": scaling}
             ranked.append(measured("fp8/rank", case, errors(formats[recipe], scaling)))
@@ -152,7 +167,10 @@ def rank(
                 without = errors(winner | {cast: None}, str(best["scaling"]))
                 left_out.append(measured("fp8/leave_one_out", best | {"without": cast}, without))
             step()
-        nudged = [mean_error(errors(winner, str(best["scaling"]), nudge)) for nudge in _NUDGES]
+        nudged = []
+        for nudge in _NUDGES:
+            nudged.append(mean_error(errors(winner, str(best["scaling"]), nudge)))
+            step()
     return Ranking(
         Results(ranked), Results(sorted(left_out, key=_order)), float(np.std(nudged, ddof=1))
     )
@@ -169,27 +187,24 @@ def _order(result: Result) -> tuple[bool, float]:
 def _labelled(kind: str, given: Any, stock: Mapping[str, Any]) -> Mapping[str, Any]:
     if given is None:
         return stock
-    if isinstance(given, Mapping) and "QKV" in given:  # one recipe, not a dict of them
+    if isinstance(given, Mapping) and _is_one_recipe(given):  # one recipe, not a dict of them
         return {"yours": given}
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = [given]
     if not isinstance(given, Mapping):
-        given = {f"yours {i}" if isinstance(x, Mapping) else x: x for i, x in enumerate(given, 1)}
+        given = {
+            f"yours {i}" if isinstance(x, Mapping) else str(x): x for i, x in enumerate(given, 1)
+        }
     if not given:
         raise InputError(f"{kind} is empty. Name some of {', '.join(stock)}, or leave it out.")
     return {str(label): entry for label, entry in given.items()}
+
+
+def _is_one_recipe(given: Mapping[Any, Any]) -> bool:
+    return "QKV" in given or any(str(value).lower() in FORMATS for value in given.values())
 
 
 def _settled(scaling: str | Scaling | Delayed) -> Scaling | Delayed:
     if isinstance(scaling, Delayed):
         return scaling if scaling.amaxes else scaling.steady
     return scaling_of(scaling)
-
-
-def _require_finite(inputs: Tensors) -> None:
-    for name, x in inputs.named().items():
-        if count := sum(int((~part.isfinite()).sum()) for part in inputs.unpadded(x)):
-            raise InputError(
-                f"{name} has {count:,} values that are NaN or infinite in fp32, so no recipe has "
-                "an error to rank. If they are padding, give seqlens."
-            )

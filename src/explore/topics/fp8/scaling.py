@@ -1,7 +1,6 @@
 """From an amax to a scale: the rules, the blocks that they apply to, and delayed scaling."""
 
 import math
-import numbers
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from explore.errors import InputError
-from explore.topics.fp8.casts import as_floats
-from explore.topics.fp8.formats import Format, format_of, look_up
+from explore.topics.fp8.arguments import as_floats, look_up, require_whole
+from explore.topics.fp8.formats import Format, format_of
 
 Floats = NDArray[np.float32]
 Block = tuple[int | None, int | None]
@@ -68,13 +67,6 @@ RULES: dict[str, Callable[[Floats, Format], Floats]] = {
 }
 
 
-def require_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= value <= most:
-        span = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
-        raise InputError(f"{name} must be a whole number {span}; found {value!r}.")
-
-
 @dataclass(frozen=True)
 class Scaling:
     """How scales are chosen from the data in hand.
@@ -127,19 +119,20 @@ class Delayed:
         self.history, self.margin = int(history), margin
         self.steady = Scaling("exact", margin=margin)  # what it settles to, on unchanging data
         self.amaxes: dict[str, deque[float]] = {}
-        self._scales: dict[str, float] = {}
+        self._in_force: dict[str, float] = {}  # the last amax that gave a usable scale
 
     def __repr__(self) -> str:
         return f"Delayed(history={self.history}, margin={self.margin})"
 
     def step(self, amax: float, fmt: str, name: str = "x") -> float:
         """The scale for this step of the tensor `name`, 1 at first. Then `amax` is recorded."""
-        form, scale = format_of(fmt), self._scales.get(name, 1.0)
+        form, scale = format_of(fmt), 1.0
+        if name in self._in_force:
+            scale = float(scales_from(self._in_force[name], form, self.steady)[0])
         window = self.amaxes.setdefault(name, deque(maxlen=self.history))
         window.append(abs(float(amax)))
-        upcoming, usable = scales_from(np.max(window), form, self.steady)
-        if usable:
-            self._scales[name] = float(upcoming)
+        if scales_from(largest := float(np.max(window)), form, self.steady)[1]:
+            self._in_force[name] = largest
         return scale
 
 

@@ -10,6 +10,7 @@ import torch
 
 from explore.errors import InputError
 from explore.topics.fp8 import flash, loops
+from explore.topics.fp8.arguments import described, on_cpu, require_positive
 from explore.topics.fp8.casts import flat, flat_scale, round_trip
 from explore.topics.fp8.exact import Exact, joint_amax, solve
 from explore.topics.fp8.formats import (
@@ -36,6 +37,7 @@ _VIA_FP16 = ("S", "dP")
 _WITHOUT_DROPOUT = {"S": "D", "dS": "dD"}
 
 
+@on_cpu()
 def attention(
     q: Any,
     k: Any = None,
@@ -56,7 +58,7 @@ def attention(
     fixes those of the tensors that it names. `causal` is off unless a `Tensors` says otherwise.
     """
     inputs = gather(q, k, v, grad_out, causal=causal, seqlens=seqlens, softmax_scale=softmax_scale)
-    formats, fixed = recipe_of(recipe), _checked(scales or {})
+    formats, fixed = recipe_of(recipe), _checked({} if scales is None else scales)
     chosen = scaling if isinstance(scaling, Delayed) else scaling_of(scaling)
     exact = solve(inputs)
     caster = MeasuringCaster(inputs, exact, formats, chosen, fixed)
@@ -76,12 +78,14 @@ def attention(
 
 
 def _checked(scales: Mapping[str, float]) -> dict[str, float]:
+    if not isinstance(scales, Mapping):
+        raise InputError(f"scales must be a dict, as in {{'dP': 1024}}; found {described(scales)}.")
     require_tensor_names("scales", scales)
-    fixed = {name: float(torch.tensor(float(q), dtype=torch.float32)) for name, q in scales.items()}
-    for name, scale in fixed.items():
-        if not 0 < scale < math.inf:
-            found = scales[name]
-            raise InputError(f"The scale of {name} must be positive and finite; found {found!r}.")
+    fixed = {}
+    for name, scale in scales.items():
+        wide = require_positive(f"The scale of {name}", scale)
+        narrow = torch.tensor(wide, dtype=torch.float32)
+        fixed[name] = require_positive(f"The scale of {name}, in fp32,", narrow)
     return fixed
 
 

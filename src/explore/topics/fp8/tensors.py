@@ -1,14 +1,12 @@
 """The inputs of one attention call, checked once and kept together."""
 
-import math
-import numbers
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from explore.errors import InputError
-from explore.topics.fp8.casts import as_floats, as_tensor, described
+from explore.topics.fp8.arguments import as_floats, described, require_positive, whole_numbers
 
 _AXES = "[batch, heads, seq, head_dim]"
 
@@ -37,11 +35,13 @@ class Tensors:
         batch, _, seq, _ = self.q.shape
         if self.seqlens is not None:
             object.__setattr__(self, "seqlens", lengths_of(self.seqlens, seq, batch))
-        if self.causal not in (True, False):
-            raise InputError(f"causal must be True or False; found {self.causal!r}.")
-        scale = self.softmax_scale
-        if scale is not None and not (isinstance(scale, numbers.Real) and 0 < scale < math.inf):
-            raise InputError(f"softmax_scale must be a positive number; found {scale!r}.")
+        is_mask = getattr(self.causal, "ndim", 0) > 0
+        if is_mask or self.causal not in (True, False):
+            found = described(self.causal) if is_mask else repr(self.causal)
+            raise InputError(f"causal must be True or False; found {found}.")
+        if self.softmax_scale is not None:
+            scale = require_positive("softmax_scale", self.softmax_scale)
+            object.__setattr__(self, "softmax_scale", scale)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in self.named().items())
@@ -63,6 +63,17 @@ class Tensors:
     def unpadded(self, x: torch.Tensor) -> list[torch.Tensor]:
         """Each sequence of x `[b, h, s, d]`, cut to its length."""
         return [x[i, :, :length] for i, length in enumerate(self.lengths)]
+
+    def require_judgeable(self) -> None:
+        """Without tokens, or with NaN among them, any kernel would look as good as any other."""
+        if not any(self.lengths):
+            raise InputError("Every length in seqlens is 0, so there is nothing to judge.")
+        for name, x in self.named().items():
+            if count := sum(int((~part.isfinite()).sum()) for part in self.unpadded(x)):
+                raise InputError(
+                    f"{name} has {count:,} values that are NaN or infinite in fp32, so there is no "
+                    "error to judge. If they are padding, give seqlens."
+                )
 
     def _check_shapes(self) -> None:
         for name, x in self.named().items():
@@ -96,14 +107,6 @@ def gather(q: Any, k: Any, v: Any, grad_out: Any, **options: Any) -> Tensors:
     if k is not None or v is not None:
         raise InputError("A Tensors holds k and v already. Pass it alone, or pass q, k and v.")
     return replace(q, grad_out=q.grad_out if grad_out is None else grad_out, **given)
-
-
-def whole_numbers(name: str, values: Any) -> list[int]:
-    row = as_tensor(name, values)
-    if row.ndim != 1 or row.dtype == torch.bool or not (row.double() % 1 == 0).all():
-        found = row.tolist() if row.numel() <= 8 else described(row)
-        raise InputError(f"{name} must be a flat list of whole numbers; found {found}.")
-    return [int(value) for value in row.tolist()]
 
 
 def lengths_of(seqlens: Any, seq: int, batch: int | None = None) -> list[int]:

@@ -1,0 +1,58 @@
+"""The topic's GPU paths: its FP8 products, and its casts of tensors that live on the GPU."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from explore.measure import compare, sweep
+from explore.measure.comparison import Comparison
+from explore.measure.reproducers import script
+from explore.measure.sources import Source
+from explore.results import Result
+from explore.results.model import FINDINGS
+from explore.topics import fp8
+from explore.topics.fp8.formats import FORMATS
+from explore.topics.fp8.products import cuda_obstacle, gpu_obstacle, products_on
+
+
+def checks() -> Iterator[Result]:
+    obstacle = gpu_obstacle()
+    tensors = fp8.generate(batch=1, heads=1, seq=512, head_dim=64)
+    for recipe in ("default", "all_e5m2"):
+        yield from products_on(tensors, recipe, {"cuda": obstacle})
+    yield from casts_on("cuda", cuda_obstacle())
+
+
+def casts_on(device: str, obstacle: str | None) -> Iterator[Result]:
+    for fmt, form in FORMATS.items():
+        blank = Result("fp8/device_cast", {"fmt": fmt}, f"torch:{device}", "none", "skipped")
+        if obstacle:
+            yield replace(blank, detail=obstacle)
+            continue
+        case = {"fmt": fmt, "dtype": form.dtype, "device": device}
+        (result,) = sweep(device_cast, [case], check=blank.check, backend=blank.backend)
+        result = replace(result, case=blank.case)
+        if result.verdict in FINDINGS:
+            source = Source()
+            source.write(torch)
+            lines = [
+                "from explore import compare\nfrom explore.topics import fp8\n",
+                inspect.getsource(device_cast).replace(" -> Comparison", ""),
+                f"found = device_cast({fmt!r}, {form.dtype}, {device!r})\nassert found.ok, found",
+            ]
+            artifacts = result.artifacts | {"reproducer": script(result, source, lines)}
+            result = replace(result, artifacts=artifacts)
+        yield result
+
+
+def device_cast(fmt: str, dtype: torch.dtype, device: str) -> Comparison:
+    """The device's cast against explore's: every code and midpoint, and their neighbours."""
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    x = torch.cat([codes, (codes[1:] + codes[:-1]) / 2])
+    x = torch.cat([x, x.nextafter(2 * x), x.nextafter(x / 2)]).to(device)
+    largest = torch.finfo(dtype).max
+    theirs = x.clamp(-largest, largest).to(dtype).float()
+    ours = [fp8.fake_quantize(x, fmt), fp8.dequantize(fp8.quantize(x, fmt))]
+    return compare([theirs, theirs], ours, rtol=0, atol=0)
