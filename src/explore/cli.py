@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from explore.errors import InputError
+from explore.words import plural
 
 _out = click.option(
     "--out",
@@ -227,7 +228,6 @@ def list_cache() -> None:
 def clear(names: tuple[str, ...]) -> None:
     """Remove these environments, or all of them. One that a run is using stays."""
     from explore.batch.toolchains import cache
-    from explore.report.words import plural
 
     removed, in_use = cache.clear(names)
     for each in in_use:
@@ -257,12 +257,12 @@ def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None
 @_out
 def render(since: str | None, out: Path) -> None:
     """Rebuild every page from the stored runs. It needs no toolchain."""
-    from explore.report import baselines, site, words
+    from explore.report import baselines, site
 
     count, unreadable = site.render_all(out, baselines.parse_since(since, out))
     for why in unreadable:
         click.echo(f"Passed over: {why}", err=True)
-    click.echo(f"Rendered {words.plural(count, 'run')}. Report: {out / 'index.html'}")
+    click.echo(f"Rendered {plural(count, 'run')}. Report: {out / 'index.html'}")
 
 
 @main.command()

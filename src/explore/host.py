@@ -117,7 +117,8 @@ def git_commit(folder: Path) -> str | None:
     """The commit checked out at `folder`, with "-dirty" if tracked files differ from it."""
     git = ("git", "--no-optional-locks", "-C", str(folder))
     commit = _output(*git, "rev-parse", "--verify", "HEAD")
-    if commit and _output(*git, "status", "--porcelain", "--untracked-files=no"):
+    # Not `git status`, which also lists a notebook that has only been run and saved.
+    if commit and _output(*git, "diff", "--shortstat", "HEAD", "--"):
         return f"{commit}-dirty"
     return commit
 

@@ -73,6 +73,7 @@ def _ourselves_with(extra: str) -> list[str]:
     origin = json.loads((ours and ours.read_text("direct_url.json")) or "{}")
     url = origin.get("url", Path(__file__).resolve().parents[2].as_uri())
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # pip before 24 insists on a host
         return [f"{DISTRIBUTION}[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     if not url.startswith("file:"):
         return [f"{DISTRIBUTION}[{extra}] @ {url}"]

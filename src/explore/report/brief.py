@@ -6,17 +6,9 @@ from urllib.parse import quote
 
 from explore.report import versions
 from explore.report.summary import Card, Line, Summary
-from explore.report.words import (
-    STANDING_WORDS,
-    STATUS_WORDS,
-    aligned,
-    day,
-    plural,
-    printable,
-    some,
-    when,
-)
+from explore.report.wording import STANDING_WORDS, STATUS_WORDS, aligned, day, printable, when
 from explore.results import views
+from explore.words import plural, some
 
 MAX_LINES = 25  # in each list; the page has them all
 _MAX_CHARACTERS = 400

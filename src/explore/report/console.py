@@ -9,9 +9,10 @@ from explore.batch.notebooks import Notebook
 from explore.batch.store import Execution, Run
 from explore.batch.toolchains.cache import Cached
 from explore.report.summary import Summary
-from explore.report.words import aligned, day, plural, printable, some
+from explore.report.wording import aligned, day, printable
 from explore.results import views
 from explore.results.model import case_text
+from explore.words import plural, some
 
 if TYPE_CHECKING:  # it brings papermill, which listing notebooks does not need
     from explore.batch.bisection import Search

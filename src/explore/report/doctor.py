@@ -10,7 +10,7 @@ from explore import host, packages
 from explore.batch.notebooks import Notebook, Part
 from explore.batch.toolchains.wishes import TOOLCHAINS
 from explore.errors import how_it_ended
-from explore.report.words import aligned, printable
+from explore.report.wording import aligned, printable
 
 _PROBE_SECONDS = 60
 _PROBE = "import pkgutil, sys; print('\\n' + (pkgutil.resolve_name(sys.argv[1])() or 'fine'))"

@@ -13,11 +13,12 @@ from pygments.formatters import HtmlFormatter
 
 from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
-from explore.report import outputs, prose, trends, versions, words
+from explore.report import outputs, prose, trends, versions, wording
 from explore.report.history import digest_of
 from explore.report.summary import Summary, linker
 from explore.results import Result, legend, views
 from explore.results.model import case_text
+from explore.words import plural, some
 
 
 @dataclass(frozen=True)
@@ -134,11 +135,11 @@ def _environment() -> jinja2.Environment:
         legend=legend,
         results_table=lambda results: Markup(views.html(results)),
         case_text=case_text,
-        plural=words.plural,
-        some=words.some,
-        status_words=words.STATUS_WORDS,
-        standing_words=words.STANDING_WORDS,
+        plural=plural,
+        some=some,
+        status_words=wording.STATUS_WORDS,
+        standing_words=wording.STANDING_WORDS,
         syntax_colours=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
     )
-    environment.filters.update(day=words.day, when=words.when)
+    environment.filters.update(day=wording.day, when=wording.when)
     return environment

@@ -17,9 +17,10 @@ from explore.report.baselines import Past, Since, past_of
 from explore.report.changes import LOSSES, REGRESSIONS, Change, Kind, changes_between
 from explore.report.findings import Finding, Standing
 from explore.report.history import Digest, History, Trace, hardware_of, setting_of
-from explore.report.words import day, plural, some
+from explore.report.wording import day
 from explore.results import Result, views
 from explore.results.model import FINDINGS, case_text, identity
+from explore.words import plural, some
 
 _GAP = 1.5  # times the plan's period
 _NOTED_RUNS = 52

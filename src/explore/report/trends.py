@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from explore.report.history import Digest, case_id, is_timed
 from explore.report.summary import Card
-from explore.report.words import day
+from explore.report.wording import day
 from explore.results import Result
 from explore.results.legend import VERDICT_LOOKS
 

@@ -1,4 +1,4 @@
-"""Counts, dates and statuses as the pages, the Markdown and the console all word them."""
+"""Tables, dates and statuses as the pages, the Markdown and the console all word them."""
 
 import re
 from collections.abc import Sequence
@@ -18,15 +18,6 @@ STANDING_WORDS = {
     "expired": "Was known until",
     "known": "Known until",
 }
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some(items: Sequence[str], most: int) -> str:
-    more = f", and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
