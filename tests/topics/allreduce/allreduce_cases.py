@@ -12,6 +12,24 @@ _HEADS = {
     "metal": "kernel void k(device float* A [[ buffer(0) ]], device float* B [[buffer(1)]], "
     "uint index [[thread_index_in_threadgroup]]) { int t = index;",
 }
+MOCK_CUPY = """
+import types
+from numpy import asarray, asarray as asnumpy, full
+
+limits = dict(MaxThreadsPerBlock=1024, MaxBlockDimX=1024, MaxBlockDimY=1024, MaxBlockDimZ=64)
+cuda = types.SimpleNamespace(
+    Device=lambda: types.SimpleNamespace(id=0, attributes=limits),
+    runtime=types.SimpleNamespace(getDeviceProperties=lambda _: {"name": b"Mock GPU"}),
+)
+
+def RawKernel(code, name):
+    assert f"{name}(float*" in code and "#include" not in code
+    def launch(grid, block, arguments):
+        a, b = arguments
+        assert (grid, block, a.dtype, b.dtype) == ((1,), a.shape[:0:-1], "float32", "float32")
+        b[...] = a.max(-1) if "max(" in code else a.sum(-1)
+    return launch
+"""
 
 
 def written(body, threads=8, target="cuda", before="", shape=None):

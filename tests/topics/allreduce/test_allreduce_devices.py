@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from allreduce_cases import written
+from allreduce_cases import MOCK_CUPY, written
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -109,6 +109,69 @@ def test_an_opencl_driver_that_compiles_nothing_is_passed_over_or_explained():
     assert (choose().verdict, "no OpenCL device" in choose().detail) == ("skipped", True)
 
 
+def test_conda_s_pocl_replaces_the_system_s_and_other_drivers_stay(tmp_path, monkeypatch):
+    system, ours = tmp_path / "system", tmp_path / "conda/etc/OpenCL/vendors"
+    for file in (system / "pocl.icd", system / "nvidia.icd", ours / "pocl.icd"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"lib{file.stem}.so\n")
+    monkeypatch.setattr(opencl, "_SYSTEM_DRIVERS", system)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "a venv layered over it"))
+
+    def offered(base, **variables):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "base_prefix", str(tmp_path / base))
+            patch.setattr(os, "environ", variables)
+            opencl._offer_drivers_of_this_environment()
+        return variables.get("OCL_ICD_VENDORS"), variables.get("OCL_ICD_FILENAMES")
+
+    assert offered("conda") == (str(ours), "libnvidia.so")
+    assert offered("conda", OCL_ICD_VENDORS="mine") == ("mine", None)
+    assert offered("no conda") == (None, None)
+
+
+AS_PEOPLE_WRITE_IT = """\
+#include <cuda_runtime.h>
+#include <cfloat>
+%s
+__inline__ __device__ float largest(float v) {  // not __global__
+  for (int step = 16; step > 0; step >>= 1) v = fmaxf(v, __shfl_xor_sync(0xffffffff, v, step));
+  return v;
+}
+%s rows(const float* in, float* out) {
+  uint t = threadIdx.x;
+  float v = largest(fmaxf(t %% 2 ? -FLT_MAX : -INFINITY, in[t]));
+  if (t == 0) *out = v;
+}
+%s
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC exists for Linux only")
+def test_a_cuda_file_as_people_write_it_is_simulated_and_compiled():
+    ways = [
+        ("", "__global__ void", ""),
+        ("", "void __global__", ""),
+        ('extern "C" {', "__global__ void", "}"),
+    ]
+    kernels = [
+        allreduce.Kernel((1, 1, 32), "max", "cuda", AS_PEOPLE_WRITE_IT % way, "warp")
+        for way in ways
+    ]
+    for given_together in (kernels, kernels[1]):
+        results = allreduce.check(given_together, executors=["simulator", "nvrtc"])
+        assert set(results.counts()) == {"measured", "pass"}, results
+
+
+def test_a_metal_thread_position_may_be_a_scalar_in_a_block_of_one_axis():
+    source = """kernel void k(device float* A [[buffer(0)]], device float* B [[buffer(1)]],
+        uint t [[thread_position_in_threadgroup]]) { if (t == 3) *B = A[t]; }"""
+    kernel = allreduce.Kernel((1, 1, 4), "sum", "metal", source, "copy")
+    tensor = pytest.importorskip("torch").arange(4.0, requires_grad=True).bfloat16()
+    assert allreduce.simulate(kernel, tensor.view(1, 1, 4)).output.item() == 3
+    with pytest.raises(allreduce.NotModelled):
+        allreduce.simulate(replace(kernel, shape=(1, 2, 4)))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC exists for Linux only")
 def test_nvrtc_reports_each_kernel_of_a_batch_as_it_does_alone():
     shapes = [(1, 1, 8), (4, 1, 201), (1, 1, 48)]
@@ -127,24 +190,6 @@ def test_nvrtc_reports_each_kernel_of_a_batch_as_it_does_alone():
     assert re.search(rf"\({line}\).*C_ptr", bad.detail)
 
 
-MOCK_CUPY = """
-import types
-from numpy import asarray, asarray as asnumpy, full
-
-limits = dict(MaxThreadsPerBlock=1024, MaxBlockDimX=1024, MaxBlockDimY=1024, MaxBlockDimZ=64)
-cuda = types.SimpleNamespace(
-    Device=lambda: types.SimpleNamespace(id=0, attributes=limits),
-    runtime=types.SimpleNamespace(getDeviceProperties=lambda _: {"name": b"Mock GPU"}),
-)
-
-def RawKernel(code, name):
-    assert f"{name}(float*" in code and "#include" not in code
-    def launch(grid, block, arguments):
-        a, b = arguments
-        assert (grid, block, a.dtype, b.dtype) == ((1,), a.shape[:0:-1], "float32", "float32")
-        b[...] = a.max(-1) if "max(" in code else a.sum(-1)
-    return launch
-"""
 ON_A_BARE_HOST = """
 import sys
 sys.modules.update(dict.fromkeys(["tvm", "cloudpickle", "matplotlib", "pyopencl", "IPython"]))
@@ -236,6 +281,8 @@ def test_saving_never_loses_an_edit_and_loading_names_what_is_wrong(tmp_path):
         allreduce.save(kernel, tmp_path)
     with pytest.raises(InputError, match="Two different kernels"):
         allreduce.save([kernel, mended], tmp_path, overwrite=True)
+    with pytest.raises(InputError, match="Name a folder"):
+        allreduce.save(kernel, path)
     assert allreduce.load(tmp_path) == [mended]
 
     for text, message in [

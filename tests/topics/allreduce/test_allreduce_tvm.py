@@ -2,6 +2,7 @@
 
 import functools
 import re
+import signal
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import pytest
 
 from explore.errors import InputError
 from explore.topics import allreduce
-from explore.topics.allreduce import compiler
+from explore.topics.allreduce import compiler, edits
 from explore.topics.allreduce.devices import opencl
 from explore.topics.allreduce.devices.launching import Ran, run_batches
 
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.needs("tvm")
 
 @functools.cache
 def generated(target, ops=("sum", "max")):
-    return [allreduce.generate(shape, op, target) for op in ops for shape in allreduce.SHAPES]
+    return allreduce.generate_all(ops=ops, targets=target)
+
+
+planted = functools.cache(allreduce.planted_faults)
 
 
 def shape_of(result):
@@ -88,16 +92,16 @@ def test_the_simulator_is_bit_identical_to_pocl_on_all_opencl_kernels():
 @pytest.mark.parametrize(
     ("fault", "values", "kind", "on_line"),
     [
-        ("mask omits the caller", "pass", "mask", "__shfl_down_sync(mask_ptr_1"),
-        ("lane past the end of the row", "wrong", "undefined", ", 8, 32)"),
-        ("missing barrier", "pass", "race", "+ 64)]"),
-        ("divergent barrier", "pass", "barrier", "__syncthreads"),
-        ("short staging buffer", "wrong", "bounds", "red_buf_staging_ptr[(("),
-        ("zero identity", "wrong", None, None),
+        ("apache/tvm#17082", "pass", "mask", "__shfl_down_sync(mask_ptr_1"),
+        ("apache/tvm#12274", "wrong", "undefined", ", 8, 32)"),
+        ("is deleted", "pass", "race", "+ 64)]"),
+        ("only the first thread", "pass", "barrier", "__syncthreads"),
+        ("array of three", "wrong", "bounds", "red_buf_staging_ptr[(("),
+        ("starts from 0", "wrong", None, None),
     ],
 )
 def test_a_planted_fault_is_caught_and_its_original_is_clean(fault, values, kind, on_line):
-    kernel = allreduce.plant(fault)
+    (kernel,) = [k for about, k in planted().items() if fault in about]
     verdicts = [result.verdict for result in allreduce.check(kernel, executors="simulator")]
     assert verdicts == [values, "hazard" if kind else "pass"]
     if kind:
@@ -147,6 +151,34 @@ def test_a_shape_that_tvm_fails_on_costs_only_its_own_result(monkeypatch):
     assert results.counts() == {"error": 1, "pass": 2}
 
 
+def test_an_interrupt_inside_tvm_stops_the_sweep_and_is_no_finding(monkeypatch):
+    def interrupting(self, module, info):
+        signal.raise_signal(signal.SIGINT)
+
+    watcher = type("Watcher", (), {"ir": "", "run_after_pass": interrupting})
+    instrument = compiler.load_tvm().instrument.pass_instrument
+    monkeypatch.setattr(compiler, "_watcher", lambda: instrument(watcher))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            allreduce.sweep([(1, 1, 2)], executors="simulator")
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def test_a_fault_with_no_place_in_another_release_s_source_is_left_out(monkeypatch):
+    def renaming(old, new):
+        def generate(*point):
+            kernel = compiler.generate(*point)
+            return replace(kernel, source=re.sub(old, new, kernel.source))
+
+        monkeypatch.setattr(edits, "generate", generate)
+        return len(allreduce.planted_faults())
+
+    assert renaming(r"(?<![AB])_ptr", "") == 6  # as TVM 0.25 names its buffers
+    assert renaming("staging", "partial") == 5
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_metal_callback_is_tried_both_ways_and_the_earlier_one_is_restored(fails, monkeypatch):
     tvm, calls = compiler.load_tvm(), []
@@ -181,7 +213,13 @@ def test_the_metal_callback_is_tried_both_ways_and_the_earlier_one_is_restored(f
         (lambda: allreduce.sweep(executors="simulater"), "Did you mean 'simulator'"),
         (lambda: allreduce.sweep(device="gpu"), "Unknown device"),
         (lambda: allreduce.sweep(seed=-1), "seed"),
-        (lambda: allreduce.simulate(allreduce.plant("zero identity"), [1.0]), r"\[1, 1, 1, 8\]"),
+        (lambda: allreduce.sweep(lane=16), "Did you mean 'lanes'"),
+        (lambda: allreduce.sweep(timeout=None), "positive number of seconds"),
+        (lambda: allreduce.generate_all(48), "shapes is a list"),
+        (
+            lambda: allreduce.simulate(allreduce.generate((1, 1, 8), "max", "cuda"), [1.0]),
+            r"\[1, 1, 1, 8\]",
+        ),
     ],
 )
 def test_bad_input_is_named(call, message):
@@ -196,10 +234,11 @@ def test_the_figures_describe_what_they_draw_and_source_stays_text():
     assert "CUDA warp 1, CUDA tree 1, CUDA multi-warp 1" in allreduce.show_strategies(kernels).alt
     assert "CUDA pass 2, CUDA hazard 1" in allreduce.show_verdicts(results).alt
     most = kernels[1].source.count("__syncthreads")
-    assert f"up to {most} barriers" in allreduce.show_costs(results).alt
+    assert f"tree up to {most} barriers, multi-warp up to 2 " in allreduce.show_costs(results).alt
     assert allreduce.show_errors(results)._repr_png_()[0].startswith(b"\x89PNG")
     shown = repr(allreduce.show_hazard(kernels[1], allreduce.mend(kernels[1])))
     assert re.search(r"> +float w_8_0", shown)
     assert re.search(r"\+ +__syncwarp\(0xffffu\)", shown)
+    assert "red_buf0_ptr[threadIdx.x] = w_8_0;" in repr(allreduce.show_source(kernels[1]))
     marked = replace(kernels[0], source=kernels[0].source + "// <script>")
     assert "<script>" not in allreduce.show_source({"<script>": marked})._repr_html_()

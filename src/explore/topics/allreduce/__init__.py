@@ -1,16 +1,18 @@
 """Is the GPU code that TVM generates for a cross-thread reduction right, and free of races?"""
 
-from explore.topics.allreduce.checking import check, sweep
-from explore.topics.allreduce.compiler import check_metal_callback, generate, script
-from explore.topics.allreduce.edits import FAULTS, mend, plant
+from explore.topics.allreduce.callback import check_metal_callback
+from explore.topics.allreduce.checking import check
+from explore.topics.allreduce.compiler import generate, script
+from explore.topics.allreduce.edits import mend, planted_faults
+from explore.topics.allreduce.files import load, save
 from explore.topics.allreduce.findings import NotModelled, StepLimit
-from explore.topics.allreduce.kernels import SHAPES, Kernel, load, save
+from explore.topics.allreduce.kernels import SHAPES, Kernel
 from explore.topics.allreduce.maps import show_costs, show_errors, show_strategies, show_verdicts
 from explore.topics.allreduce.showing import show_hazard, show_lanes, show_source
 from explore.topics.allreduce.simulation import simulate
+from explore.topics.allreduce.sweeping import generate_all, sweep
 
 __all__ = [
-    "FAULTS",
     "SHAPES",
     "Kernel",
     "NotModelled",
@@ -18,9 +20,10 @@ __all__ = [
     "check",
     "check_metal_callback",
     "generate",
+    "generate_all",
     "load",
     "mend",
-    "plant",
+    "planted_faults",
     "save",
     "script",
     "show_costs",

@@ -1,39 +1,35 @@
-"""`check` and `sweep`: kernels through every executor that can take them."""
+"""`check`: kernels through every executor that can take them."""
 
+import contextlib
 import functools
-import itertools
 import math
 import numbers
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from explore import host
-from explore.errors import InputError
+from explore.errors import InputError, one_of
 from explore.measure.progress import progress
-from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
-from explore.results.model import MAX_CASES
-from explore.topics.allreduce import compiler, simulation
+from explore.results.model import FINDINGS, plain_case
+from explore.topics.allreduce import reproducers, simulation
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
 from explore.topics.allreduce.devices.launching import DidNotRun, Outcome, run_batches
 from explore.topics.allreduce.findings import MAX_STEPS
 from explore.topics.allreduce.judging import inputs, judge
 from explore.topics.allreduce.kernels import (
-    OPS,
-    SHAPES,
     TARGETS,
     Kernel,
     Shape,
     as_kernels,
-    as_shape,
-    one_of,
+    case_of,
 )
 
 EXECUTORS = ("simulator", "device", "nvrtc")
-_RUNTIMES: dict[str, Any] = {"cuda": cuda, "metal": metal, "opencl": opencl}
+RUNTIMES: dict[str, Any] = {"cuda": cuda, "metal": metal, "opencl": opencl}
 _BATCH = 82  # kernels to a program and a process
 
 
@@ -48,11 +44,11 @@ class _Options:
     timeout: float = 60.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "executors", _choices("executor", self.executors, EXECUTORS))
+        object.__setattr__(self, "executors", choices("executor", self.executors, EXECUTORS))
         simulation.require_model(self.lanes, self.max_steps)
         if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
             raise InputError(f"seed must be a whole number, zero or more, not {self.seed!r}.")
-        if not 0 < self.timeout < 1e6:
+        if not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout < 1e6):
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.device != "auto" or host.DEVICE_VARIABLE in os.environ:
             chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"))
@@ -60,11 +56,22 @@ class _Options:
 
     def blank(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
         check = "/".join(filter(None, ("allreduce", self.name, question)))
-        case = {"d1": shape[0], "d2": shape[1], "d3": shape[2], "op": op, "target": target}
-        return Result(check, case, backend, "none", "skipped")  # type: ignore[arg-type]
+        return Result(check, case_of(shape, op, target), backend, "none", "skipped")
 
     def blank_for(self, question: str, backend: str, kernel: Kernel) -> Result:
         return self.blank(question, backend, kernel.shape, kernel.op, kernel.target)
+
+    def leading_to(self, result: Result) -> dict[str, Any]:
+        """The arguments of `check` that give this result, and few others."""
+        if result.backend == nvrtc.NAME:
+            return {"executors": "nvrtc"}
+        if result.backend.startswith("simulator"):
+            wanted = {"executors": "simulator", "lanes": self.lanes, "max_steps": self.max_steps}
+        else:
+            wanted = {"executors": "device", "device": self.device, "timeout": self.timeout}
+        wanted["seed"] = self.seed
+        # As plain values, since NumPy's numbers are accepted too.
+        return {k: v for k, v in plain_case(wanted).items() if v != getattr(_Options, k)}
 
 
 def check(
@@ -88,36 +95,13 @@ def check(
     return _check(as_kernels(kernel), options)
 
 
-def sweep(
-    shapes: Iterable[Sequence[int]] | None = None,
-    *,
-    ops: str | Iterable[str] = OPS,
-    targets: str | Iterable[str] = tuple(TARGETS),
-    **options: Any,
-) -> Results:
-    """Generate and `check` every combination. By default, the 164 shapes of TVM's own test."""
-    settled = _Options(**options)
-    listed = SHAPES if shapes is None else list(itertools.islice(shapes, MAX_CASES + 1))
-    if listed and isinstance(listed[0], numbers.Integral):
-        raise InputError(f"shapes is a list of shapes. For one, write [{tuple(listed)}].")
-    chosen = _choices("target", targets, TARGETS), _choices("op", ops, OPS)
-    if not 0 < len(listed) * math.prod(map(len, chosen)) <= MAX_CASES:
-        raise InputError(f"A sweep takes from 1 to {MAX_CASES:,} kernels.")
-    points = list(itertools.product(*chosen, dict.fromkeys(map(as_shape, listed))))
-
-    compiler.load_tvm()
-    kernels, errors = [], []
-    with progress("allreduce: generate", len(points)) as step:
-        for target, op, shape in points:
-            try:
-                kernels.append(compiler.generate(shape, op, target))
-            except Exception as error:
-                errors.append(failed(settled.blank("generate", "tvm", shape, op, target), error))
-            step()
-    return _check(kernels, settled) + errors
+def read_options(given: Mapping[str, Any]) -> _Options:
+    for name in given:
+        one_of("option", name, [field.name for field in fields(_Options)])
+    return _Options(**given)
 
 
-def _choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+def choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
     chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
     if not chosen:
         raise InputError(f"Name at least one {what}. Known: {', '.join(known)}.")
@@ -137,21 +121,24 @@ def _check(kernels: list[Kernel], options: _Options) -> Results:
             (batch, pool.submit(nvrtc.usage, [kernels[i] for i in batch]))
             for batch in _batches(by_target["cuda"] if "nvrtc" in options.executors else [])
         ]
-        with progress("allreduce: check", rounds * len(kernels)) as step:
+        total = rounds * len(kernels) + sum(len(batch) for batch, _ in compiling)
+        with progress("allreduce: check", total) as step:
             for i, kernel in enumerate(kernels) if "simulator" in options.executors else ():
                 found[i], risky[i] = _simulate(kernel, options, no_parser)
                 step()
             for target, indices in by_target.items() if "device" in options.executors else ():
-                for i, outcome in _launch(target, indices, kernels, risky, options):
-                    found[i].append(_device_result(kernels[i], outcome, options))
+                with contextlib.closing(_launch(target, indices, kernels, risky, options)) as ran:
+                    for i, outcome in ran:
+                        found[i].append(_device_result(kernels[i], outcome, options))
+                        step()
+            for batch, future in compiling:
+                for i, usage in zip(batch, future.result(), strict=True):
+                    found[i].append(_resources(kernels[i], usage, options))
                     step()
-        for batch, future in compiling:
-            for i, usage in zip(batch, future.result(), strict=True):
-                found[i].append(_resources(kernels[i], usage, options))
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
     return Results(
-        _in_context(result, kernel)
+        _finished(result, kernel, options)
         for kernel, results in zip(kernels, found, strict=True)
         for result in results
     )
@@ -176,8 +163,8 @@ def _launch(
     kernels: list[Kernel],
     risky: list[bool],
     options: _Options,
-) -> Iterator[tuple[int, Outcome]]:
-    runtime = _RUNTIMES[target]
+) -> Generator[tuple[int, Outcome], None, None]:
+    runtime = RUNTIMES[target]
     if indices and (why_not := runtime.absent(options.device)):
         return ((i, DidNotRun("skipped", why_not)) for i in indices)
     # What may hang, or write outside its memory, must not share a process with other kernels.
@@ -189,7 +176,7 @@ def _launch(
 
 
 def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:
-    blank = options.blank_for("values", _RUNTIMES[kernel.target].NAME, kernel)
+    blank = options.blank_for("values", RUNTIMES[kernel.target].NAME, kernel)
     if isinstance(outcome, DidNotRun):
         return _unfinished(blank, outcome, kernel)
     result = judge(replace(blank, evidence=outcome.evidence), kernel, options.seed, outcome.outputs)
@@ -210,6 +197,13 @@ def _resources(kernel: Kernel, usage: nvrtc.Usage | DidNotRun, options: _Options
 def _unfinished(blank: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
     kept = {} if outcome.verdict == "skipped" else {"log": outcome.log, "source": kernel.source}
     return replace(blank, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
+
+
+def _finished(result: Result, kernel: Kernel, options: _Options) -> Result:
+    result = _in_context(result, kernel)
+    if result.verdict not in FINDINGS:
+        return result
+    return reproducers.of_check(result, kernel, options.leading_to(result))
 
 
 def _in_context(result: Result, kernel: Kernel) -> Result:

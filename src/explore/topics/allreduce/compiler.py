@@ -1,19 +1,16 @@
-"""Every call into TVM's compiler. Written against apache-tvm 0.27.0.post1."""
+"""Every call into TVM's compiler. Seen on apache-tvm 0.25, 0.26 and 0.27."""
 
 import contextlib
 import functools
 import os
-import shutil
-import sys
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from explore import host
-from explore.errors import InputError
-from explore.measure.sweeps import failed
-from explore.results import Result, Results
-from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, one_of
+from explore.errors import InputError, one_of
+from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, strategy_with
 
 METAL_CALLBACK = "tvm_callback_metal_compile"
 _SCRIPT = """\
@@ -51,18 +48,33 @@ def generate(shape: Sequence[int], op: str, target: str, *, warp_size: int | Non
     one_of("warp_size", warp_size, (None, 1, 16, 32, 64))
     options = {} if warp_size is None else {"thread_warp_size": warp_size}
     watcher = _watcher()()
-    with load_tvm().transform.PassContext(instruments=[watcher]):
+    with _interrupt_deferred(), load_tvm().transform.PassContext(instruments=[watcher]):
         built = build(sizes, op, target, host_kind="c", **options)
     source = str(built.mod.imports[0].inspect_source())
     return Kernel(sizes, op, target, source, _strategy(watcher.ir), watcher.ir)
 
 
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """TVM would turn a KeyboardInterrupt in one of its Python callbacks into a RuntimeError."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arrived: held.append(arrived))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 def _strategy(ir: str) -> str:
     if not ir:
         raise RuntimeError("This TVM ran no LowerThreadAllreduce pass, so its strategy is unknown.")
-    if "tvm_warp_shuffle" in ir:
-        return "multi-warp" if "tvm_storage_sync" in ir else "warp"
-    return "tree" if "tvm_storage_sync" in ir else "copy"
+    return strategy_with("tvm_warp_shuffle" in ir, "tvm_storage_sync" in ir)
 
 
 @functools.cache
@@ -134,35 +146,3 @@ def metal_library(source: str) -> bytearray:
     if (library := xcode.compile_metal(source, sdk="macosx")) is None:
         raise RuntimeError("`xcrun metal` did not compile this source. Is Xcode installed?")
     return bytearray(library)
-
-
-def check_metal_callback(shape: Sequence[int] = (1, 1, 2), op: str = "sum") -> Results:
-    """Compile for Metal without and with a compile callback. What was registered is restored."""
-    d1, d2, d3 = as_shape(shape)
-    one_of("op", op, OPS)
-    has_xcode = sys.platform == "darwin" and shutil.which("xcrun") is not None
-    received: list[str] = []
-
-    def callback(source: str, target: Any) -> bytearray:
-        received.append(source)
-        return metal_library(source) if has_xcode else bytearray(source.encode())
-
-    results = []
-    for registered in (False, True):
-        case = {"d1": d1, "d2": d2, "d3": d3, "op": op, "target": "metal", "callback": registered}
-        blank = Result("allreduce/metal_compile", case, "tvm:metal", "compiled", "pass")  # type: ignore[arg-type]
-        with metal_callback(callback if registered else None):
-            try:
-                source = generate(shape, op, "metal").source
-            except Exception as error:
-                results.append(failed(blank, error))
-                continue
-        if len(received) != registered or not all(text in source for text in received):
-            detail = f"expected one call with the kernel's source, and got {len(received)} calls"
-            results.append(replace(blank, verdict="wrong", detail=detail))
-        elif registered:
-            then = "xcrun compiled it" if has_xcode else "with no Xcode here, it built nothing"
-            results.append(replace(blank, detail=f"the callback got the source once; {then}"))
-        else:
-            results.append(replace(blank, detail="TVM kept the source, to compile at run time"))
-    return Results(results)

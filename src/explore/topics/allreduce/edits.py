@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from explore.errors import InputError
+from explore.errors import one_of
 from explore.topics.allreduce.compiler import generate
-from explore.topics.allreduce.kernels import Kernel, Shape, as_kernels, one_of
+from explore.topics.allreduce.kernels import Kernel, Shape, as_kernels
 from explore.topics.allreduce.simulation import LANES
 
 # The end of a tree: the first few threads of a warp, in steps through temporaries called w_*.
@@ -37,7 +37,7 @@ def mend(kernel: Kernel, *, lanes: int = 32) -> Kernel:
 
 
 @dataclass(frozen=True)
-class Fault:
+class _Fault:
     about: str
     shape: Shape
     op: str
@@ -45,58 +45,61 @@ class Fault:
     replacement: str
 
 
-FAULTS = {
-    "mask omits the caller": Fault(
+_FAULTS = (
+    _Fault(
         "An old TVM bug (apache/tvm#17082): the second round's mask is shifted by the row.",
         (1, 4, 64),
         "sum",
-        r"(mask_ptr_1\[0\] = )__activemask\(\);",
+        r"(mask(?:_ptr)?_1\[0\] = )__activemask\(\);",
         r"\1(__activemask() & ((uint)(3 << (((int)threadIdx.y) * 2))));",
     ),
-    "lane past the end of the row": Fault(
+    _Fault(
         "An old TVM bug (apache/tvm#12274): a row of 12 combines lanes 12 to 15 too.",
         (1, 1, 12),
         "max",
         r"if \(\(\(int\)threadIdx\.x\) < 4\) \{",
         "{",
     ),
-    "missing barrier": Fault(
+    _Fault(
         "The barrier after the load into shared memory is deleted.",
         (1, 2, 100),
         "sum",
         r"(= A_ptr\[.*\n) *__syncthreads\(\);\n",
         r"\1",
     ),
-    "divergent barrier": Fault(
+    _Fault(
         "A barrier is put where only the first thread of each row goes.",
         (1, 2, 64),
         "sum",
         r"( *)(B_ptr\[.*\n)",
         r"\1__syncthreads();\n\1\2",
     ),
-    "short staging buffer": Fault(
+    _Fault(
         "Four warps stage their results in an array of three.",
         (1, 1, 128),
         "sum",
-        r"(float red_buf_staging_ptr)\[4\]",
+        r"(float red_buf_staging(?:_ptr)?)\[4\]",
         r"\1[3]",
     ),
-    "zero identity": Fault(
+    _Fault(
         "The maximum starts from 0, where it should start from the lowest float.",
         (1, 1, 8),
         "max",
         r"= (A_ptr\[.*\]);",
         r"= max(0.0f, \1);",
     ),
-}
+)
 
 
-def plant(fault: str) -> Kernel:
-    """TVM's CUDA kernel with one of the `FAULTS` put in."""
-    one_of("fault", fault, FAULTS)
-    chosen = FAULTS[fault]
-    kernel = generate(chosen.shape, chosen.op, "cuda")
-    source, edits = re.subn(chosen.pattern, chosen.replacement, kernel.source, count=1)
-    if not edits:
-        raise InputError(f"This TVM's source has no place for the fault {fault!r}.")
-    return replace(kernel, source=source)
+def planted_faults() -> dict[str, Kernel]:
+    """TVM's CUDA kernels with a fault put in each, by a sentence that says which.
+
+    A fault is left out if this TVM's source has no place for it.
+    """
+    planted = {}
+    for fault in _FAULTS:
+        kernel = generate(fault.shape, fault.op, "cuda")
+        source, edits = re.subn(fault.pattern, fault.replacement, kernel.source, count=1)
+        if edits:
+            planted[fault.about] = replace(kernel, source=source)
+    return planted

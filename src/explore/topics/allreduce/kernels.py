@@ -1,19 +1,15 @@
-"""A generated kernel, the grid of shapes, the targets, and kernels as files. Needs no TVM."""
+"""A generated kernel, the grid of shapes, and the targets. Needs no TVM."""
 
-import codecs
 import itertools
-import json
 import math
 import numbers
-import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from explore.errors import InputError, nearest
-from explore.files import write_atomically
+from explore.errors import InputError, one_of
+from explore.results.model import Plain
 
 Shape = tuple[int, int, int]
 MAX_THREADS = 16_384
@@ -40,9 +36,6 @@ TARGETS = {
     "metal": Target(".metal", 256),
     "opencl": Target(".cl", 256),
 }
-_LABEL = "// explore.topics.allreduce: "
-_LABEL_LINE = re.compile(rf"(?m)^[ \t]*{re.escape(_LABEL)}(.*)$")
-_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -83,11 +76,14 @@ def as_shape(shape: Any) -> Shape:
     return d1, d2, d3
 
 
-def one_of(what: str, value: Any, known: Collection[Any]) -> None:
-    if value not in list(known):
-        names = list(map(str, known))
-        hint = nearest(value, names) if isinstance(value, str) and value not in names else ""
-        raise InputError(f"Unknown {what} {value!r}.{hint} Known: {', '.join(names)}.")
+def strategy_with(shuffles: bool, barriers: bool) -> str:
+    if shuffles:
+        return "multi-warp" if barriers else "warp"
+    return "tree" if barriers else "copy"
+
+
+def case_of(shape: Shape, op: str, target: str) -> dict[str, Plain]:
+    return {"d1": shape[0], "d2": shape[1], "d3": shape[2], "op": op, "target": target}
 
 
 def as_kernels(kernels: Kernel | Iterable[Kernel]) -> list[Kernel]:
@@ -98,65 +94,3 @@ def as_kernels(kernels: Kernel | Iterable[Kernel]) -> list[Kernel]:
             "For your own text, use dataclasses.replace(kernel, source=text)."
         )
     return listed
-
-
-def save(
-    kernels: Kernel | Iterable[Kernel], folder: str | os.PathLike[str], *, overwrite: bool = False
-) -> list[Path]:
-    """Write each kernel's source, as in `sum_1x1x48.cu`. A last comment line says what it is."""
-    texts: dict[Path, str] = {}
-    for kernel in as_kernels(kernels):
-        name = f"{kernel.op}_{'x'.join(map(str, kernel.shape))}{TARGETS[kernel.target].suffix}"
-        label = {key: getattr(kernel, key) for key in ("shape", "op", "target", "strategy")}
-        path, text = Path(folder) / name, f"{kernel.source}\n{_LABEL}{json.dumps(label)}\n"
-        if texts.setdefault(path, text) != text:
-            raise InputError(f"Two different kernels would both be {path}. Use a folder for each.")
-        if not overwrite and path.exists() and _read(path) != text:
-            raise InputError(f"{path} exists and differs. Pass overwrite=True to replace it.")
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for path, text in texts.items():
-        write_atomically(path, text)
-    return list(texts)
-
-
-def load(path: str | os.PathLike[str]) -> list[Kernel]:
-    """The kernels that `save` wrote, edited or not, from one file or a whole folder."""
-    path, suffixes = Path(path), [target.suffix for target in TARGETS.values()]
-    if not path.exists():
-        raise InputError(f"There is no file or folder {path}.")
-    if not path.is_dir():
-        return [_load_file(path)]
-    files = [f for f in sorted(path.iterdir()) if f.suffix.lower() in suffixes and f.name[0] != "."]
-    if not files:
-        raise InputError(f"{path} has no {', '.join(suffixes)} file.")
-    return [_load_file(file) for file in files]
-
-
-def _load_file(path: Path) -> Kernel:
-    text = _read(path)
-    labels = list(_LABEL_LINE.finditer(text))
-    if not labels:
-        example = '{"shape": [1, 1, 48], "op": "sum", "target": "cuda", "strategy": "tree"}'
-        raise InputError(
-            f"{path} does not say what it computes. Add a line like: {_LABEL}{example}"
-        )
-    label = labels[-1]
-    before, after = text[: label.start()], text[label.end() :]
-    try:
-        source = before + after if after.strip() else before.removesuffix("\n")
-        return Kernel(source=source, **json.loads(label[1]))
-    except (ValueError, TypeError) as error:
-        line = before.count("\n") + 1
-        raise InputError(f"{path}, line {line}: this label cannot be read. {error}") from None
-
-
-def _read(path: Path) -> str:
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, the limit for a kernel.")
-    raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:  # outside ASCII there are only comments
-        text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)

@@ -12,7 +12,7 @@ from explore.figures import SERIES, Picture, canvas
 from explore.results import Result
 from explore.results.legend import VERDICT_LOOKS
 from explore.results.model import VERDICTS
-from explore.topics.allreduce.kernels import STRATEGIES, Kernel, Shape
+from explore.topics.allreduce.kernels import STRATEGIES, Kernel, Shape, as_kernels, strategy_with
 
 Cell = tuple[str, Shape]  # a target and a shape
 _TITLES = {"cuda": "CUDA", "metal": "Metal", "opencl": "OpenCL"}
@@ -22,7 +22,7 @@ _STRATEGY_COLOURS = dict(zip(STRATEGIES, (SERIES[4], SERIES[0], SERIES[2], SERIE
 
 
 def show_strategies(kernels: Iterable[Kernel]) -> Picture:
-    chosen = {(kernel.target, kernel.shape): kernel.strategy for kernel in kernels}
+    chosen = {(kernel.target, kernel.shape): kernel.strategy for kernel in as_kernels(kernels)}
     return _labelled(chosen, _STRATEGY_COLOURS, "TVM's strategy")
 
 
@@ -48,35 +48,37 @@ def show_errors(results: Iterable[Result]) -> Picture:
 
 
 def show_costs(results: Iterable[Result]) -> Picture:
-    """Block-wide barriers and shuffles against d3, for the block with the fewest rows."""
-    counted = _by_cell(r for r in results if "barriers" in r.metrics)
-    curves: dict[str, dict[int, Result]] = defaultdict(dict)
-    for (target, shape), found in sorted(counted.items(), key=lambda item: math.prod(item[0][1])):
-        curves[target].setdefault(shape[2], found[0])
-    lengths = sorted({shape[2] for _, shape in counted})
+    """Block-wide barriers and shuffles against d3, with a mark for each strategy that occurs."""
+    counts = defaultdict(set)
+    for (_, shape), found in _by_cell(r for r in results if "barriers" in r.metrics).items():
+        for result in found:
+            barriers, shuffles = (result.metrics[name].value for name in ("barriers", "shuffles"))
+            counts[strategy_with(shuffles > 0, barriers > 0)].add((shape[2], barriers, shuffles))
     with canvas(3.2) as figure:
-        panels = figure.subplots(1, 2, sharey=True)
-        for axes, metric in zip(panels, ("barriers", "shuffles"), strict=True):
-            for (target, curve), marker in zip(sorted(curves.items()), "os^", strict=False):
-                points = sorted(
-                    (lengths.index(n), r.metrics[metric].value) for n, r in curve.items()
-                )
-                style = {"marker": marker, "fillstyle": "none", "linewidth": 1}
-                axes.plot(*zip(*points, strict=True), label=_TITLES[target], **style)
-            title = "Block-wide barriers" if metric == "barriers" else "Shuffles"
+        panels = figure.subplots(1, 2, sharex=True, sharey=True)
+        for strategy, marker in zip(STRATEGIES, "os^x", strict=True):
+            if strategy in counts:
+                lengths, *executed = zip(*sorted(counts[strategy]), strict=True)
+                for axes, heights in zip(panels, executed, strict=True):
+                    style = {"color": _STRATEGY_COLOURS[strategy], "label": strategy}
+                    axes.plot(lengths, heights, marker, fillstyle="none", mew=1.6, **style)
+        for axes, title in zip(panels, ("Block-wide barriers", "Shuffles"), strict=True):
             axes.set(title=title, xlabel="d3 (threads in a row)")
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
             axes.yaxis.get_major_locator().set_params(integer=True)
-            _ticks(axes.xaxis, lengths, rotation=90)
         panels[0].set_ylabel("executed in one launch")
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    most = max(r.metrics["barriers"].value for curve in curves.values() for r in curve.values())
-    return Picture(figure, f"Barriers and shuffles against row length: up to {most} barriers.")
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    most = (f"{name} up to {max(b for _, b, _ in seen)} barriers" for name, seen in counts.items())
+    return Picture(figure, f"Barriers and shuffles against row length: {', '.join(most)}.")
 
 
 def _by_cell(results: Iterable[Result]) -> dict[Cell, list[Result]]:
     cells = defaultdict(list)
     for result in results:
         case: dict[str, Any] = result.case
+        if not {"target", "d1", "d2", "d3"} <= case.keys():
+            raise InputError(f"{result.check} is no result of allreduce.check or allreduce.sweep.")
         cells[case["target"], (case["d1"], case["d2"], case["d3"])].append(result)
     if not cells:
         raise InputError("There is nothing to draw: none of these results has what it shows.")

@@ -10,11 +10,14 @@ import numpy as np
 from explore.errors import InputError
 from explore.figures import SERIES, Picture, SideBySide, canvas
 from explore.results.legend import VERDICT_LOOKS
-from explore.topics.allreduce.kernels import Kernel
+from explore.topics.allreduce.kernels import Kernel, as_kernels
 from explore.topics.allreduce.simulation import simulate
+from explore.words import plural
 
 _MOST_LANES = 32
 _CONTEXT = 2  # lines around a hazard
+# Casts that TVM repeats on every line, and that hide what the line does.
+_CASTS = re.compile(r"(?<!if )(?<!\w)\((?:\(volatile [\w ]+\*\)(\w+)|\(int\)(threadIdx\.[xyz]))\)")
 _DEFINITION = re.compile(r'(?m)^(?:extern "C" __global__|__kernel|kernel) [^;{]*\{')
 
 
@@ -57,8 +60,10 @@ def show_lanes(kernel: Kernel) -> Picture:
     return Picture(figure, alt)
 
 
-def show_source(kernels: Mapping[str, Kernel]) -> SideBySide:
-    """Each kernel's function with its line numbers. Shuffles and barriers stand out."""
+def show_source(kernels: Kernel | Mapping[str, Kernel]) -> SideBySide:
+    """A kernel's function, or several by title, without TVM's casts. Each sync is marked."""
+    if not isinstance(kernels, Mapping):
+        kernels = {f"{k.strategy}: {k.target} {k.op} at {k.shape}": k for k in as_kernels(kernels)}
     listings = {}
     for title, kernel in kernels.items():
         found = _DEFINITION.search(kernel.source)
@@ -81,11 +86,11 @@ def show_hazard(kernel: Kernel, edited: Kernel | None = None, *, lanes: int = 32
         added = set(range(1, len(texts[1]) + 1)) - set(moved.values())
         span = moved.get(first, first), moved.get(last, last)
         left = len(simulate(edited, lanes=lanes).hazards)
-        title = f"After the edit, simulated again: {left} hazard{'s' * (left != 1)}"
+        title = f"After the edit, simulated again: {plural(left, 'hazard')}"
         listings[title] = _numbered(edited, *span, dict.fromkeys(added, "+"))
     return SideBySide(listings, r"^ *\d+ [>+]")
 
 
 def _numbered(kernel: Kernel, first: int, last: int, signs: Mapping[int, str]) -> str:
-    lines = enumerate(kernel.source.split("\n")[first - 1 : last], first)
+    lines = enumerate(_CASTS.sub(r"\1\2", kernel.source).split("\n")[first - 1 : last], first)
     return "\n".join(f"{n:>3} {signs.get(n, ' ')}{text}" for n, text in lines)

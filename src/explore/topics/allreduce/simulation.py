@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from explore import host
-from explore.errors import InputError
+from explore.errors import InputError, one_of
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
 from explore.topics.allreduce.findings import MAX_STEPS, Hazard, NotModelled, Simulation, StepLimit
 from explore.topics.allreduce.judging import inputs, judge
-from explore.topics.allreduce.kernels import Kernel, as_kernels, one_of
+from explore.topics.allreduce.kernels import Kernel, as_kernels
 
 LANES = (16, 32, 64)
 _CAUSES = {
@@ -36,6 +36,8 @@ def simulate(
     require_model(lanes, max_steps)
     if why := host.missing(["pycparser"]):
         raise InputError(why)
+    if hasattr(data, "detach"):  # a torch tensor, of any dtype and on any device
+        data = data.detach().float().cpu()  # type: ignore[union-attr]
     given = inputs(kernel, 0)[0] if data is None else np.asarray(data, np.float32)
     if given.shape not in (kernel.shape, (1, *kernel.shape)):
         raise InputError(f"This kernel takes {[1, *kernel.shape]}, not {list(given.shape)}.")

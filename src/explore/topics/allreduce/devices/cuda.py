@@ -7,24 +7,46 @@ from explore import host
 from explore.topics.allreduce.devices.launching import Launch, Outcome, Ran, entry_point, refusal
 
 NAME = "cupy:cuda"
-_HEADERS = re.compile(r"(?ms)^#ifdef __CUDACC_RTC__\n.*?^#endif$")
-_INTEGERS = (
-    "typedef int int32_t; typedef unsigned uint32_t; "
-    "typedef long long int64_t; typedef unsigned long long uint64_t;"
+_TVM_HEADERS = re.compile(r"(?ms)^#ifdef __CUDACC_RTC__\n.*?^#endif$")
+_USUAL_HEADERS = re.compile(
+    r'(?m)^[ \t]*#[ \t]*include[ \t]*[<"]'
+    r"(?:(?:cuda|cuda_runtime|device_launch_parameters|float|limits|math|stdint|stdio)\.h"
+    r'|c(?:float|limits|math|stdint|stdio))[>"]'
 )
+_INTEGERS = (
+    "typedef int int32_t; typedef unsigned uint32_t; typedef unsigned uint; "
+    "typedef long long int64_t; typedef unsigned long long uint64_t;\n"
+)
+_LIMITS = {
+    "FLT_MAX": "3.402823466e+38f",
+    "FLT_MIN": "1.175494351e-38f",
+    "INFINITY": "__int_as_float(0x7f800000)",
+    "INT_MAX": "2147483647",
+    "UINT_MAX": "0xffffffffu",
+}
+_PRELUDE = "".join(f"#ifndef {k}\n#define {k} {v}\n#endif\n" for k, v in _LIMITS.items())
+_KERNEL_OR_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|(?:void\s+)?__global__\b", re.DOTALL)
 
 
 def standalone(source: str) -> str:
-    """TVM's source without its includes, which NVRTC finds only in a full toolkit.
+    """The source without the includes that NVRTC finds only in a full toolkit.
 
-    Every line keeps its number.
+    Its kernel gets C linkage, so that it is found by name. Every line keeps its number.
     """
-    return _HEADERS.sub(lambda found: _INTEGERS + "\n" * found[0].count("\n"), source, count=1)
+
+    def unmangled(found: re.Match[str]) -> str:
+        return found[0] if found[0].startswith("/") else f'extern "C" {found[0]}'
+
+    text = _TVM_HEADERS.sub(lambda found: "\n" * found[0].count("\n"), source, count=1)
+    text = _USUAL_HEADERS.sub("", text)
+    if not re.search(r'extern\s*"C"', text):
+        text = _KERNEL_OR_COMMENT.sub(unmangled, text)
+    return f"{_INTEGERS}{_PRELUDE}#line 1\n{text}"
 
 
 def absent(device: str) -> str | None:
     if "cuda" not in host.devices():
-        return "there is no NVIDIA GPU here; allreduce.save() takes the kernels to a host with one"
+        return "there is no NVIDIA GPU here; run this on a host with one, and with CuPy"
     if device not in ("auto", "cuda"):
         return f"the device is {device}; choose cuda or auto"
     if importlib.util.find_spec("cupy") is None:
@@ -43,10 +65,8 @@ def run(launches: list[Launch], device: str) -> list[Outcome]:
         if refused := refusal(kernel, name, limits["MaxThreadsPerBlock"], axes):
             outcomes.append(refused)
             continue
-        compiled, outputs = (
-            cupy.RawKernel(standalone(kernel.source), entry_point(kernel.source)),
-            [],
-        )
+        compiled = cupy.RawKernel(standalone(kernel.source), entry_point(kernel.source))
+        outputs = []
         for data in inputs:
             output = cupy.full(data.shape[:-1], float("nan"), dtype="float32")
             compiled((1,), kernel.shape[::-1], (cupy.asarray(data), output))

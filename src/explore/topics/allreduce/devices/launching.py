@@ -6,7 +6,7 @@ import importlib.util
 import math
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from explore import host
@@ -16,7 +16,10 @@ from explore.topics.allreduce.judging import Floats
 from explore.topics.allreduce.kernels import Kernel
 
 Launch = tuple[Kernel, Sequence[Floats]]  # a kernel, and the inputs to run it on
-_ENTRY = re.compile(r"\b(?:__global__|__kernel|kernel)\b[^;{]*?\bvoid\b[^;{]*?\b(?!__)(\w+)\s*\(")
+_ENTRY = re.compile(
+    r"\b(?:void\s+__global__|(?:__global__|__kernel|kernel)\b[^;{]*?\bvoid)\b"
+    r"[^;{]*?\b(?!__)(\w+)\s*\("
+)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DEFINED = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)")
 
@@ -72,7 +75,7 @@ def run_batches(
     *,
     jobs: int | None,
     timeout: float,
-) -> Iterator[tuple[int, Outcome]]:
+) -> Generator[tuple[int, Outcome], None, None]:
     """Each launch's outcome, by its key. A failed batch is halved until the culprit is alone."""
     while batches:
         calls = [functools.partial(run, list(batch.values())) for batch in batches]

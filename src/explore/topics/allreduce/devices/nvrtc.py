@@ -50,7 +50,7 @@ def usage(kernels: Sequence[Kernel]) -> list[Usage | DidNotRun]:
         return [found[entry] for entry in entries]
     if len(kernels) > 1:
         return usage(kernels[: len(kernels) // 2]) + usage(kernels[len(kernels) // 2 :])
-    unnamed = f'NVRTC compiled no extern "C" kernel called {entries[0]}'
+    unnamed = f"NVRTC compiled no kernel called {entries[0]}"
     return [DidNotRun("error", complaint[0].strip() if complaint else unnamed, log)]
 
 

@@ -18,6 +18,7 @@ from explore.topics.allreduce.devices.launching import (
 )
 
 NAME = "opencl"
+_SYSTEM_DRIVERS = Path("/etc/OpenCL/vendors")
 _FIX = (
     "Install PoCL: `apt install pocl-opencl-icd`, or `conda install -c conda-forge pocl-cpu`. "
     "PyPI's build of it cannot compile for a processor newer than its LLVM 14"
@@ -65,11 +66,12 @@ def run(launches: list[Launch], device: str) -> list[Outcome]:
 
 def _offer_drivers_of_this_environment() -> None:
     """PyPI's pyopencl has a loader of its own, which does not look where conda puts drivers."""
-    ours = Path(sys.prefix, "etc/OpenCL/vendors")
+    # The base, since a venv may be layered over the conda environment.
+    ours = Path(sys.base_prefix, "etc/OpenCL/vendors")
     if any(ours.glob("pocl*.icd")) and not {"OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"} & {*os.environ}:
         os.environ["OCL_ICD_VENDORS"] = str(ours)
         # The system's drivers stay, but not its PoCL: beside conda's, it corrupts the heap.
-        system = sorted(Path("/etc/OpenCL/vendors").glob("*.icd"))
+        system = sorted(_SYSTEM_DRIVERS.glob("*.icd"))
         if others := [file.read_text().strip() for file in system if "pocl" not in file.name]:
             os.environ["OCL_ICD_FILENAMES"] = ":".join(others)
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # a driver keeps its own

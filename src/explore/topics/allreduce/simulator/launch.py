@@ -105,6 +105,9 @@ def _metal_input(
     }
     if attribute in vectors and getattr(declared.type, "names", None) == ["uint3"]:
         return block.launch[vectors[attribute]]
+    if attribute in vectors and block.launch["blockDim"][0].data[0] == len(block.threads):
+        # A scalar stands for x, where the block has no other axis.
+        return block.launch[vectors[attribute]][0].to(machine.scalar_type(declared))
     if attribute in numbers:
         return Number(numbers[attribute]).to(machine.scalar_type(declared))
     raise NotModelled(f"this use of [[{attribute}]]")

@@ -18,7 +18,8 @@ SHARED, KERNEL = "_Atomic", "_Noreturn"
 
 _EVERYWHERE = (
     "true 1; false 0; bool _Bool; constexpr const; alignas(n); __attribute__(a); __restrict; "
-    "__restrict__; FLT_MAX 0x1.fffffep127f; FLT_MIN 0x1p-126f; INFINITY (1.0f/0.0f); "
+    "__restrict__; __inline; __inline__; "
+    "FLT_MAX 0x1.fffffep127f; FLT_MIN 0x1p-126f; INFINITY (1.0f/0.0f); "
     "INT_MAX 2147483647; UINT_MAX 0xffffffffu"
 )
 _KEYWORDS = {
@@ -49,6 +50,7 @@ _TYPE_NAMES = {
 }
 _TYPE_NAME = re.compile(rf"\b(?:{'|'.join(_TYPE_NAMES)})\b")
 _NOT_C = re.compile(r'extern\s*"C"|using\s+namespace\s+metal\s*;|\b(?:metal|mem_flags)::')
+_LINKAGE = re.compile(r'extern\s*"C"\s*\{')
 _ATTRIBUTE = re.compile(r"\[(\[[^][]*\])\]")  # Metal's [[buffer(0)]] parses as an array's length
 _MODELLED = (
     "ArrayDecl ArrayRef Assignment BinaryOp Break Case Cast Compound Constant Continue Decl "
@@ -90,7 +92,7 @@ class _Lexer(c_lexer.CLexer):  # type: ignore[misc]
 def parse(source: str, target: str) -> Program:
     if reserved := re.search(rf"\b({SHARED}|{KERNEL})\b", source):
         raise NotModelled(f"`{reserved[0]}`")
-    text = preprocess(source, _MACROS[target])
+    text = _without_linkage_blocks(preprocess(source, _MACROS[target]))
     text = _NOT_C.sub(lambda found: "\n" * found[0].count("\n"), text)
     if target == "metal":
         text = _ATTRIBUTE.sub(r"\1", text)
@@ -121,6 +123,19 @@ def parse(source: str, target: str) -> Program:
         if getattr(node, "name", None) and not isinstance(node.type, c_ast.FuncDecl)
     ]
     return Program(target, kernels[0], functions, declarations)
+
+
+def _without_linkage_blocks(text: str) -> str:
+    """`extern "C" { ... }` loses its braces."""
+    if not _LINKAGE.search(text):
+        return text
+    characters, linkage = list(text), []
+    for brace in re.finditer(r'(extern\s*"C"\s*)?[{}]', text):
+        if opens := brace[0].endswith("{"):
+            linkage.append(bool(brace[1]))
+        if linkage and (linkage[-1] if opens else linkage.pop()):
+            characters[brace.end() - 1] = " "
+    return "".join(characters)
 
 
 def _shorten_thread_indices(text: str, target: str) -> str:

@@ -1,0 +1,62 @@
+"""TVM's kernels on each GPU runtime of this host. Tested against mocks only."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from explore.errors import InputError
+from explore.results import Result
+from explore.topics.allreduce.checking import RUNTIMES, check
+from explore.topics.allreduce.edits import mend
+from explore.topics.allreduce.files import load
+from explore.topics.allreduce.kernels import Kernel
+from explore.topics.allreduce.sweeping import generate_all
+
+_BRING_THEM = (
+    'Where TVM is, run: python -c "from explore.topics import allreduce as a; '
+    "a.save(a.generate_all(), 'kernels')\" and copy that folder here. Then add: --kernels kernels"
+)
+_COPY = "kernel void copy(global float* A, global float* B) { *B = *A; }"
+
+
+def checks(kernels: Path | None = None) -> Iterator[Result]:
+    """`kernels` is what `save` wrote. Without it, TVM generates the whole grid here."""
+    saved = None if kernels is None else load(kernels)
+    for target, runtime in RUNTIMES.items():
+        why_not = _no_opencl_gpu() if target == "opencl" else runtime.absent("auto")
+        chosen = [] if why_not else _kernels(target, saved)
+        if not chosen:
+            why_not = why_not or f"neither TVM nor a saved {target} kernel is here. {_BRING_THEM}"
+            blank = Result("allreduce/values", {"target": target}, runtime.NAME, "none", "skipped")
+            yield replace(blank, detail=why_not)
+            continue
+        yield from check(chosen, executors="device")
+        if target == "cuda":  # an edit of Metal source would need Xcode
+            mended = [edit for kernel in chosen if (edit := mend(kernel)) != kernel]
+            yield from check(mended, name="mended", executors="device")
+
+
+def probe_opencl() -> str | None:
+    """For `explore doctor`: why no OpenCL driver here runs a kernel, or None if one does."""
+    result = _copy_with_opencl()
+    return None if result.verdict == "pass" else result.detail
+
+
+def _kernels(target: str, saved: list[Kernel] | None) -> list[Kernel]:
+    if given := [kernel for kernel in saved or [] if kernel.target == target]:
+        return given
+    try:
+        return generate_all(targets=target)
+    except (InputError, ImportError):
+        return []
+
+
+def _copy_with_opencl() -> Result:
+    return check(Kernel((1, 1, 1), "sum", "opencl", _COPY, "copy"), executors="device")[0]
+
+
+def _no_opencl_gpu() -> str | None:
+    result = _copy_with_opencl()
+    if result.evidence == "cpu":
+        return "OpenCL has only the CPU here; install the OpenCL driver of a GPU"
+    return None if result.evidence == "accelerator" else result.detail
