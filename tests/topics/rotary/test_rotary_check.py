@@ -7,19 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rotary_faults import FAULTS, backwards, naive, overruns
 
 from explore.topics import rotary
 
 QUICK = {"device": "cpu", "dtypes": "float32"}
 FAR = "offsets past 2^31"
-
-
-def naive(x1, x2, cos, sin, out1, out2, conj):
-    """Right, with every step rounded to the dtype."""
-    sin = -sin if conj else sin
-    first, second = x1 * cos - x2 * sin, x1 * sin + x2 * cos
-    out1.copy_(first)
-    out2.copy_(second)
 
 
 def test_right_kernels_pass_every_case():
@@ -30,75 +23,6 @@ def test_right_kernels_pass_every_case():
         assert results.counts() == {"pass": 216}
         assert {result.evidence for result in results} == {"cpu"}
     assert len({tuple(result.case.values()) for result in results}) == 216
-
-
-def ignores_conj(*call):
-    naive(*call[:6], False)
-
-
-def backwards(*call):
-    naive(*call[:6], not call[6])
-
-
-def swaps(x1, x2, cos, sin, out1, out2, conj):
-    naive(x1, x2, cos, sin, out2, out1, conj)
-
-
-def returns(x1, x2, cos, sin, out1, out2, conj):
-    return x1 * cos - x2 * sin, x1 * sin + x2 * cos
-
-
-def writes_early(x1, x2, cos, sin, out1, out2, conj):
-    sin = -sin if conj else sin
-    out1.copy_(x1 * cos - x2 * sin)
-    out2.copy_(x1 * sin + x2 * cos)
-
-
-def drops_the_tail(*call):
-    naive(*(t[..., :-1] for t in call[:6]), call[6])
-
-
-def rounds_to_half(x1, x2, cos, sin, *rest):
-    naive(x1, x2, cos.half().float(), sin.half().float(), *rest)
-
-
-def assumes_contiguous(*call):
-    naive(*(t.as_strided(t.shape, torch.empty(t.shape).stride()) for t in call[:6]), call[6])
-
-
-def squares(x1, x2, cos, sin, *rest):
-    naive(x1, x2, cos * cos, sin, *rest)
-
-
-def a_little_large(x1, x2, cos, sin, *rest):
-    naive(x1, x2, 1.001 * cos, 1.001 * sin, *rest)
-
-
-def overruns(*call):
-    naive(*call)
-    out2 = call[5]
-    end = sum((size - 1) * stride for size, stride in zip(out2.shape, out2.stride(), strict=True))
-    out2.as_strided((), (), out2.storage_offset() + end + 1).neg_()
-
-
-def scribbles_on_sin(x1, x2, cos, sin, out1, out2, conj):
-    naive(x1, x2, cos, sin.neg_() if conj else sin, out1, out2, False)
-
-
-FAULTS = {
-    ignores_conj: ("wrong", "conj has no effect", {"conj": True}),
-    backwards: ("wrong", "flipped sign", {}),
-    swaps: ("wrong", "swapped outputs", {}),
-    returns: ("wrong", "outputs not written", {}),
-    writes_early: ("wrong", "write before read", {"outputs": "in place"}),
-    drops_the_tail: ("wrong", "elements skipped", {}),
-    rounds_to_half: ("wrong", "low-precision arithmetic", {}),
-    assumes_contiguous: ("wrong", "wrong strides", {"layout": "halves"}),
-    squares: ("wrong", "unknown", {}),
-    a_little_large: ("wrong", "unknown", {}),
-    overruns: ("hazard", "stray write", {}),
-    scribbles_on_sin: ("hazard", "stray write", {"conj": True}),
-}
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
@@ -191,6 +115,8 @@ def test_exceptions_and_crashes_are_verdicts():
         ({"kernel": lambda x, positions: x}, "too many positional arguments"),
         ({"dtypes": ["bfloat"]}, "Did you mean 'bfloat16'"),
         ({"dtypes": []}, "at least one dtype"),
+        ({"dtypes": None}, "Known: float32"),
+        ({"seed": None}, "seed must be a whole number"),
         ({"layouts": "half"}, "Did you mean 'halves'"),
         ({"shapes": (2, 8, 4, 32)}, "shapes is a list of"),
         ({"shapes": [(9999, 9999, 99, 99)]}, "over 16,777,216 elements"),
@@ -206,3 +132,6 @@ def test_the_table_of_causes_keeps_text_as_text():
     html = rotary.show_causes({"<script>": results})._repr_html_()
     assert "&lt;script&gt;" in html
     assert "<b>flipped sign</b>" in html
+    assert "no results" in repr(rotary.show_causes({"none": results[:0]}))
+    with pytest.raises(TypeError, match="a dict of names"):
+        rotary.show_causes(results)

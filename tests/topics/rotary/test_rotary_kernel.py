@@ -230,6 +230,10 @@ for interleaved in (False, True):
     x1, x2 = (y[..., 0:8:2], y[..., 1:8:2]) if interleaved else (y[..., :4], y[..., 4:8])
     rotary.apply_rotary(x1, x2, on_device[0][:, None], on_device[1][:, None], x1, x2, False)
     torch.testing.assert_close(y.cpu(), expected)
+
+from explore.topics.rotary import hardware
+found = hardware._against_the_cpu("CPU", interleaved=True)
+assert (found.ok, found.evidence) == (True, "cpu")
 """
 
 

@@ -204,3 +204,23 @@ def test_nothing_to_rotate():
 def test_bad_shapes_to_rotate(shape, message):
     with pytest.raises(ValueError, match=message):
         rotary.rotate(torch.ones(shape), *rotary.cos_sin(range(5), 8))
+
+
+def test_forward_mode_derivatives_pass_through():
+    x, tangent = torch.randn(2, 3, 2, 8)
+    cos, sin = rotary.cos_sin(range(3), 8)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, tangent.clone())
+        turned = rotary.rotate(dual, cos, sin)
+        halves = dual[..., :4], dual[..., 4:]
+        rotary.apply_rotary(*halves, cos[:, None], sin[:, None], *halves, False)
+        found = [torch.autograd.forward_ad.unpack_dual(t).tangent for t in (turned, dual)]
+    torch.testing.assert_close(found, [rotary.rotate(tangent, cos, sin)] * 2)  # it is linear
+
+
+def test_a_config_that_gives_its_rotated_width_as_gpt_j_does():
+    def first_16(x, positions):
+        return rotary.rotate(x, *rotary.cos_sin(positions, 16))
+
+    config = {"model_type": "gptj", "rotary_dim": 16}
+    assert rotary.diagnose(first_16, 64, scaling=config, device="cpu").counts() == {"pass": 3}

@@ -1,10 +1,13 @@
 """Running a benchmark file that was written for Hugging Face's `kernels`, with a fair timing."""
 
 import contextlib
+import importlib.util
 import inspect
 import os
 import random
+import re
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -20,11 +23,18 @@ from explore import host
 from explore.errors import InputError, one_line
 from explore.measure import compare, race, runtimes
 from explore.measure.comparison import error_metrics
+from explore.measure.literals import arguments
+from explore.measure.sources import Source
 from explore.measure.sweeps import failed
 from explore.measure.timing import MIN_ROUNDS
 from explore.results import Result, Results
-from explore.topics.rotary import triton_internals
-from explore.topics.rotary.checking import DEVICES, Kernel, excuse_the_interpreter, find_kernel
+from explore.topics.rotary import reproducers, triton_internals
+from explore.topics.rotary.arguments import (
+    Kernel,
+    find_kernel,
+    read_device,
+)
+from explore.topics.rotary.calling import excuse_the_interpreter
 from explore.topics.rotary.judging import ROUNDINGS, judge_whole
 from explore.topics.rotary.kernel import apply_rotary, eager
 from explore.topics.rotary.operands import Operands
@@ -47,7 +57,7 @@ def run_benchmark(
     (`method`, `kernel`). A workload that is wrong is not timed.
     """
     fn, path = find_kernel(kernel), Path(path).expanduser()
-    device = host.pick_device(device, among=DEVICES)
+    device = read_device(device)
     if rounds < MIN_ROUNDS:
         raise ValueError(f"rounds must be {MIN_ROUNDS} or more to give an interval, not {rounds}")
     if not path.is_file():
@@ -67,7 +77,29 @@ def run_benchmark(
                     results += _run(kind(), workload, _Recorder(kernel, fn), case, device, rounds)
             except (Exception, SystemExit) as error:
                 results.append(failed(case, error))
-    return Results(results)
+    options = {"device": device, "rounds": rounds}
+    return reproducers.by_calling_again(
+        results,
+        "run_benchmark",
+        lambda source: f"benchmark, {arguments([fn], options, source.write)}",
+        setup=lambda source: _writing_out(path, source),
+    )
+
+
+def _writing_out(path: Path, source: Source) -> list[str]:
+    """Lines that make a copy of the file, as `benchmark`, for a reproducer."""
+    text = importlib.util.decode_source(path.read_bytes())
+    text = re.sub(r"\A((?:.*\n)?)[ \t]*#.*coding[:=].*", r"\1#", text)  # the copy is UTF-8
+    folder = f"{source.write(tempfile)}.mkdtemp()"
+    return [
+        f"benchmark = {source.write(Path)}({folder}, {path.name!r})",
+        "benchmark.write_text(",
+        *(f"    {line!r}" for line in text.splitlines(keepends=True)),
+        '    "",',
+        '    encoding="utf-8",',
+        ")",
+        f"{source.write(sys)}.path.append({str(path.resolve().parent)!r})  # for its neighbours",
+    ]
 
 
 @contextlib.contextmanager

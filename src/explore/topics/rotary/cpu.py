@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from explore.topics.rotary.geometry import Ints, loop_nest
-from explore.topics.rotary.operands import Operands, dtype_name, strides_of
+from explore.topics.rotary.operands import Operands, strides_of
+from explore.words import dtype_name
 
 _FEWEST_PAIRS_TO_SHARE = 1 << 17  # with less to do, waking threads costs more than it saves
 _SMALLEST_TASK, _LARGEST_TASK = 1 << 14, 1 << 18  # pairs

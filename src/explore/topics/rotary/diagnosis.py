@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import host
+from explore.measure.literals import arguments
 from explore.measure.sweeps import function_name, sweep
 from explore.results import Result, Results
-from explore.topics.rotary.checking import (
-    DEVICES,
-    attempt,
-    excuse_the_interpreter,
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import (
+    read_device,
     read_dtypes,
+    read_seed,
+    read_whole,
     require_callable,
 )
+from explore.topics.rotary.calling import attempt, excuse_the_interpreter
 from explore.topics.rotary.guards import Arena
 from explore.topics.rotary.judging import exactly, judged
 from explore.topics.rotary.model import Model, Observation
 from explore.topics.rotary.rope import require_even
-from explore.topics.rotary.scaling import Scaling, read_scaling
+from explore.topics.rotary.scaling import Scaling, entries, read_scaling
 from explore.topics.rotary.suspects import name_the_fault
 
 _CONTEXT = 8192  # long enough for fp16, whose integers are exact up to 2048, to show
@@ -53,24 +54,33 @@ def diagnose(
     `cause` names the fault if it is wrong, or is "unknown".
     """
     require_callable(fn, 2, "fn must be a function (x, positions) that returns the rotated x")
-    _require_between("head_dim", head_dim, 2, _WIDEST_HEAD)
+    head_dim = read_whole("head_dim", head_dim, 2, _WIDEST_HEAD)
     rule = read_scaling(scaling, base)
-    rotary_dim = int(head_dim * rule.partial_rotary_factor) if rotary_dim is None else rotary_dim
+    if rotary_dim is None:
+        rotary_dim = int(rule.rotary_dim or head_dim * rule.partial_rotary_factor)
     require_even("rotary_dim", rotary_dim)
-    _require_between("rotary_dim", rotary_dim, 2, head_dim)
-    right = Model(rotary_dim, bool(interleaved), rule)
-    context = _usual_context(right.scaling) if context is None else context
-    _require_between("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
-    device = host.pick_device(device, among=DEVICES)
+    right = Model(read_whole("rotary_dim", rotary_dim, 2, head_dim), bool(interleaved), rule)
+    context = _usual_context(rule) if context is None else context
+    context = read_whole("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
+    device, seed = read_device(device), read_seed(seed)
     blank = Result(f"rotary/{name or function_name(fn)}", {}, f"torch:{device}", "none", "skipped")
     run = functools.partial(_examine, fn, right, blank, head_dim, context, device, seed)
     cases = [{"dtype": dtype} for dtype in read_dtypes(dtypes)]
-    return sweep(run, cases, check=blank.check, backend=blank.backend)
-
-
-def _require_between(name: str, value: Any, low: int, high: int) -> None:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+    given = {
+        "rotary_dim": right.rotary_dim,
+        "base": rule.rope_theta,
+        "interleaved": right.interleaved,
+        "scaling": entries(scaling) or None,
+        "context": context,
+        "device": device,
+        "seed": seed,
+    }
+    return reproducers.by_calling_again(
+        sweep(run, cases, check=blank.check, backend=blank.backend),
+        "diagnose",
+        lambda source: arguments([fn, head_dim], given, source.write),
+        lambda result: {"dtypes": result.case["dtype"]},
+    )
 
 
 def _usual_context(scaling: Scaling) -> int:
@@ -118,7 +128,10 @@ def _examine(
         original = x.clone()
         result, y = attempt(blank, fn, x.detach(), positions.to(device, copy=True))
         if result.verdict != "pass":
-            hint = f"With {probe}, at positions up to {context - 2:,} (set by context): "
+            hint = (
+                f"With {probe} of {list(x.shape)} (the last is head_dim), "
+                f"at positions up to {context - 2:,} (set by context): "
+            )
             return replace(result, detail=hint + result.detail)
         if problem := _unusable(y, x):
             return replace(result, verdict="wrong", cause="unknown", detail=problem)

@@ -20,6 +20,10 @@ class NoRoomError(Exception):
     pass
 
 
+def guard_size(reach: int) -> int:
+    return -(-max(reach, _SMALLEST_GUARD) // 128) * 128  # keeps data aligned
+
+
 class Arena:
     """`data` is `[rows, size]`, and lies between guards that are each at least `reach` long.
 
@@ -39,7 +43,7 @@ class Arena:
         far: bool = False,
     ) -> None:
         self.name, self._size = name, size
-        self._guard = guard = -(-max(reach, _SMALLEST_GUARD) // 128) * 128  # keeps data aligned
+        self._guard = guard = guard_size(reach)
         window, self._below = size + 2 * guard, 2 if far else 0
         if far:
             memory = _untouched(4 * FAR_STRIDE + window, dtype, device)

@@ -87,6 +87,15 @@ class Case:
     dtype: torch.dtype
     conj: bool
 
+    @property
+    def reach(self) -> int:
+        """A kernel that ignores broadcasting reads as much of cos as there is of x."""
+        return 2 * math.prod(self.shape)
+
+    @property
+    def make_outputs(self) -> Callable[..., Pair]:
+        return LAYOUTS[self.layout].x if self.outputs == "separate" else _contiguous
+
 
 def scenarios(layouts: list[str], shapes: list[Shape] | None) -> list[tuple[str, Shape, str]]:
     """Each layout with each kind of output. The awkward shapes go through the first layout only."""
@@ -107,9 +116,7 @@ def lay_out(case: Case, device: str, seed: int) -> tuple[Operands, list[Arena]]:
     def allocator(name: str) -> Allocate:
         def new(*sizes: int, far: bool = False) -> Tensor:
             size = math.prod(sizes[2:] if far else sizes)
-            # A kernel that ignores broadcasting reads as much of cos as there is of x.
-            reach = 2 * math.prod(case.shape)
-            arenas.append(Arena(name, size, reach, case.dtype, device, random, far))
+            arenas.append(Arena(name, size, case.reach, case.dtype, device, random, far))
             return arenas[-1].data.view(sizes)
 
         return new
@@ -121,8 +128,7 @@ def lay_out(case: Case, device: str, seed: int) -> tuple[Operands, list[Arena]]:
     cos.copy_(angles.cos().to(case.dtype))
     sin.copy_(angles.sin().to(case.dtype))
     if case.outputs != "in place":
-        make = layout.x if case.outputs == "separate" else _contiguous
-        first, second = make(allocator("out1 or out2"), *case.shape)
+        first, second = case.make_outputs(allocator("out1 or out2"), *case.shape)
         out = first.fill_(math.nan), second.fill_(math.nan)
     for arena in arenas:
         arena.remember()

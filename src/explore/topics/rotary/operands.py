@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from explore.topics.rotary.geometry import (
     Ints,
@@ -13,6 +14,7 @@ from explore.topics.rotary.geometry import (
     repeats_itself,
     views_meet,
 )
+from explore.words import dtype_name
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -29,10 +31,6 @@ class Operands(NamedTuple):
 NAMES = Operands._fields
 _OUTPUTS = (4, 5)
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def dtype_name(dtype: torch.dtype | str) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -88,6 +86,8 @@ def in_plain_memory(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
     if torch._C._len_torch_dispatch_stack():  # make_fx and the like; private, seen on torch 2.9
+        return False
+    if forward_ad._current_level >= 0:  # a tensor may carry a tangent; as private
         return False
     try:
         for t in tensors:

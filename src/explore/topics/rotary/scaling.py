@@ -33,6 +33,7 @@ class Scaling:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     partial_rotary_factor: float = 1.0  # the share of a head that turns
+    rotary_dim: float = 0  # the same as a width, in GPT-J and its like
 
     def frequencies(self, rotary_dim: int, length: float = 0) -> Floats:
         """Radians a token for each pair. Only `dynamic` depends on the sequence's `length`."""
@@ -97,7 +98,7 @@ _MODEL_KEYS = {"rope_scaling", "rope_parameters", "model_type", "hidden_size"}
 
 def read_scaling(config: Any, base: float | None) -> Scaling:
     """From a model's config (an object or a dict), its `rope_scaling` or `rope_parameters`."""
-    given = _entries(config)
+    given = entries(config)
     kind = _kind(given)
     for key in [key for key in given if key not in _KEYS]:
         warnings.warn(f"The scaling's {key!r} is ignored.{nearest(str(key), _KEYS)}", stacklevel=3)
@@ -130,7 +131,7 @@ def read_scaling(config: Any, base: float | None) -> Scaling:
     return Scaling(kind, truncate=truncate, **{k: v for k, v in values.items() if k in _FIELDS})
 
 
-def _entries(config: Any) -> dict[str, Any]:
+def entries(config: Any) -> dict[str, Any]:
     """The keys that bear on RoPE, in one flat dict with no None."""
     if config is None:
         return {}
@@ -142,7 +143,7 @@ def _entries(config: Any) -> dict[str, Any]:
             f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
         )
     if isinstance(config.get("text_config"), Mapping):
-        return _entries(config["text_config"])
+        return entries(config["text_config"])
     present = {key: value for key, value in config.items() if value is not None}
     if not _MODEL_KEYS & config.keys():
         if nested := [key for key, value in present.items() if isinstance(value, Mapping)]:
@@ -154,9 +155,10 @@ def _entries(config: Any) -> dict[str, Any]:
     outer = {
         "rope_theta": present.get("rope_theta", present.get("rotary_emb_base")),
         "partial_rotary_factor": present.get("partial_rotary_factor", present.get("rotary_pct")),
+        "rotary_dim": present.get("rotary_dim"),
         _LONGEST: present.get(_LONGEST),
     }
-    inner = _entries(present.get("rope_scaling") or present.get("rope_parameters"))
+    inner = entries(present.get("rope_scaling") or present.get("rope_parameters"))
     merged = outer | inner | {_ORIGINAL: present.get(_ORIGINAL, inner.get(_ORIGINAL))}
     return {key: value for key, value in merged.items() if value is not None}
 

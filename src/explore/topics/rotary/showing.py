@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from html import escape
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Results
+from explore.results.tables import Cell, Table
 from explore.results.views import chip, worst_first
 from explore.topics.rotary.workloads import FLOOR
 
@@ -19,6 +20,8 @@ _GREY = "#8b939c"
 def show_pairs(cos: Tensor, sin: Tensor) -> Picture:
     """Where four of the pairs point at each position, from tables `[seq, pairs]`."""
     seq, pairs = cos.shape
+    if seq < 2:
+        raise ValueError("show_pairs needs two positions or more, to show a turn.")
     shown = list(dict.fromkeys(i * pairs // 8 for i in range(4)))
     with canvas(2.6) as figure:
         for axes, pair in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
@@ -88,38 +91,24 @@ def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
     return Picture(figure, f"Error against position. {'; '.join(said)}.")
 
 
-@dataclass(frozen=True, repr=False)
-class _Causes:
-    rows: Mapping[str, Results]
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{name}: {_causes(results)}" for name, results in self.rows.items())
-
-    def _repr_html_(self) -> str:
-        def row(name: str, results: Results) -> list[str]:
-            worst, several = worst_first(results)[0], len(results) > 1
-            count = f"{results.counts()[worst.verdict]} of {len(results)}" * several
-            detail = "" if several and worst.verdict == "pass" else worst.detail
-            return [
-                f"{chip(worst.verdict)}<br><small>{count}</small>",
-                escape(name),
-                f"<b>{escape(_causes(results))}</b><br><small>{escape(detail)}</small>",
-            ]
-
-        def line(tag: str, cells: list[str]) -> str:
-            style = 'style="text-align:left;vertical-align:top"'
-            return "<tr>" + "".join(f"<{tag} {style}>{cell}</{tag}>" for cell in cells) + "</tr>"
-
-        head = line("th", ["verdict", "function", "diagnosis"])
-        body = "".join(line("td", row(*entry)) for entry in self.rows.items())
-        return f'<table class="cases"><thead>{head}</thead><tbody>{body}</tbody></table>'
-
-
-def _causes(results: Results) -> str:
-    failing = [result for result in worst_first(results) if result.verdict != "pass"]
-    return ", ".join(dict.fromkeys(r.cause or r.verdict for r in failing)) or "no fault"
-
-
-def show_causes(diagnoses: Mapping[str, Results]) -> object:
+def show_causes(diagnoses: Mapping[str, Results]) -> Table:
     """A row for each function that `check` or `diagnose` examined: its verdict and its causes."""
-    return _Causes(dict(diagnoses))
+    if not isinstance(diagnoses, Mapping):
+        raise TypeError('show_causes takes a dict of names to Results, as in {"mine": results}.')
+    rows = [_causes(str(name), results) for name, results in diagnoses.items()]
+    return Table(["verdict", "function", "diagnosis"], rows)
+
+
+def _causes(name: str, results: Results) -> list[str | Cell]:
+    if not (ranked := worst_first(results)):
+        return ["", name, "no results"]
+    worst, several = ranked[0], len(ranked) > 1
+    failing = dict.fromkeys(r.cause or r.verdict for r in ranked if r.verdict != "pass")
+    causes = ", ".join(failing) or "no fault"
+    count = f"{results.counts()[worst.verdict]}&nbsp;of&nbsp;{len(ranked)}" * several
+    detail = "" if several and worst.verdict == "pass" else worst.detail
+    return [
+        Cell(worst.verdict, f"{chip(worst.verdict)}<br><small>{count}</small>"),
+        name,
+        Cell(causes, f"<b>{escape(causes)}</b><br><small>{escape(detail)}</small>"),
+    ]

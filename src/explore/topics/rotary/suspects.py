@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from explore.topics.rotary.model import Model, Observation
-from explore.topics.rotary.operands import dtype_name
 from explore.topics.rotary.scaling import Scaling
+from explore.words import dtype_name, listed
 
 Guesses = Iterator[tuple[Model, str]]
 _FURTHEST_OFFSET = 4096
@@ -119,7 +119,7 @@ def _precision(*required: str) -> Callable[[Model, Observation], Guesses]:
         for count, narrow in itertools.product(range(1, len(stages) + 1), _NARROW):
             for narrowed in itertools.combinations(stages, count):
                 if narrowed[0] in required:
-                    said = f"It holds its {_listed(narrowed)} in {dtype_name(narrow)}."
+                    said = f"It holds its {listed(narrowed)} in {dtype_name(narrow)}."
                     yield replace(model, narrow=narrow, narrowed=narrowed), said
 
     return guesses
@@ -178,7 +178,3 @@ def _roundings(value: float) -> list[float]:
     if not 0 < value < math.inf:
         return []
     return list(dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 10)))
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

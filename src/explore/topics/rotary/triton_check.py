@@ -11,10 +11,15 @@ import torch
 from explore import host
 from explore.measure.sweeps import Job, failed, run_apart
 from explore.results import Metric, Result, Results
-from explore.topics.rotary import triton_internals
-from explore.topics.rotary.checking import check, read_dtypes
-from explore.topics.rotary.operands import DTYPES, Operands, dtype_name
+from explore.topics.rotary import reproducers, triton_internals
+from explore.topics.rotary.arguments import (
+    read_dtypes,
+    read_seed,
+)
+from explore.topics.rotary.checking import check
+from explore.topics.rotary.operands import DTYPES, Operands
 from explore.topics.rotary.rope import halves
+from explore.words import dtype_name
 
 _CAPABILITY = 90
 _INTERPRETED = Result("rotary/triton", {}, "triton:interpreter", "none", "skipped")
@@ -26,18 +31,27 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
 
     The results are `simulated` and `compiled`. On a GPU, `check(apply_rotary)` runs it for real.
     """
-    chosen = read_dtypes(dtypes)
+    chosen, seed = read_dtypes(dtypes), read_seed(seed)
     if why := host.missing(["triton"], "triton"):
         return Results(replace(blank, detail=why) for blank in (_INTERPRETED, _COMPILED))
     work = [
-        Job(_INTERPRETED, functools.partial(_interpret, chosen, seed)),
-        Job(_COMPILED, functools.partial(_compile, chosen)),
+        Job(replace(blank, case={"dtype": dtype_name(dtype)}), functools.partial(run, dtype))
+        for blank, run in (
+            (_INTERPRETED, functools.partial(_interpret, seed)),
+            (_COMPILED, _compile),
+        )
+        for dtype in chosen
     ]
     # Triton picks interpreting or compiling when it is imported, so each has its own process.
-    return run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"])
+    return reproducers.by_calling_again(
+        run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"]),
+        "check_triton",
+        lambda source: f"seed={seed}",
+        lambda result: {"dtypes": result.case["dtype"]},
+    )
 
 
-def _interpret(dtypes: list[torch.dtype], seed: int) -> list[Result]:
+def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:
     os.environ["TRITON_INTERPRET"] = "1"
     from explore.topics.rotary import gpu
 
@@ -45,7 +59,7 @@ def _interpret(dtypes: list[torch.dtype], seed: int) -> list[Result]:
         if arguments[0].numel():  # as in apply_rotary
             gpu.launch(Operands(*arguments[:6]), arguments[6])
 
-    results = check(triton, device="cpu", dtypes=dtypes, seed=seed)
+    results = check(triton, device="cpu", dtypes=dtype, seed=seed)
     # Nothing is launched on an empty tensor, so those cases say nothing of this kernel.
     launched = [r for r in results if (r.verdict, r.evidence) != ("pass", "cpu")]
     # The kernel converts bf16 by itself, so the interpreter's faults are no excuse for it.
@@ -59,12 +73,8 @@ def _interpret(dtypes: list[torch.dtype], seed: int) -> list[Result]:
     ]
 
 
-def _compile(dtypes: list[torch.dtype]) -> list[Result]:
+def _compile(dtype: torch.dtype) -> list[Result]:
     os.environ["TRITON_INTERPRET"] = "0"
-    return [_compile_one(dtype) for dtype in dtypes]
-
-
-def _compile_one(dtype: torch.dtype) -> Result:
     from explore.topics.rotary import gpu
 
     blank = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
@@ -74,11 +84,11 @@ def _compile_one(dtype: torch.dtype) -> Result:
     try:
         compiled = triton_internals.compile_launch(gpu.rotary_kernel, arguments, _CAPABILITY)
     except Exception as error:
-        return failed(blank, error)
+        return [failed(blank, error)]
     ptx = compiled.asm["ptx"]
     stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
     narrowest = min(int(lanes or 1) * int(bits) for lanes, bits in stores)
-    return replace(
+    compiles = replace(
         blank,
         verdict="pass",
         evidence="compiled",
@@ -89,3 +99,4 @@ def _compile_one(dtype: torch.dtype) -> Result:
         detail=f"compiles for strided halves in place, with {narrowest}-bit stores",
         artifacts={"PTX": ptx},
     )
+    return [compiles]

@@ -8,11 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import host
-from explore.errors import nearest
+from explore.errors import one_of
 from explore.measure import race
+from explore.measure.literals import arguments
 from explore.results import Metric, Result, Results
-from explore.topics.rotary.checking import attempt, find_kernel, read_dtypes
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import (
+    Kernel,
+    find_kernel,
+    read_device,
+    read_dtypes,
+    read_seed,
+)
+from explore.topics.rotary.calling import attempt
 from explore.topics.rotary.judging import judge_whole
 from explore.topics.rotary.kernel import apply_rotary, eager, rotated
 from explore.topics.rotary.operands import Operands
@@ -47,11 +55,32 @@ def time_workload(
         ("layout", layout, _LAYOUTS),
         *(("rival", rival, _RIVALS) for rival in rivals),
     ]:
-        if name not in known:
-            raise ValueError(
-                f"Unknown {kind} {name!r}.{nearest(name, known)} Known: {', '.join(known)}."
-            )
-    device = host.pick_device(device, among=("cuda", "cpu"))
+        one_of(kind, name, known)
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "layout": layout,
+        "rivals": tuple(rivals),
+        "device": read_device(device, among=("cuda", "cpu")),
+        "rounds": rounds,
+        "seed": read_seed(seed),
+    }
+    return reproducers.by_calling_again(
+        _verify_and_time(workload, fn, **options),
+        "time_workload",
+        lambda source: arguments([workload, fn], options, source.write),
+    )
+
+
+def _verify_and_time(
+    workload: str,
+    fn: Kernel,
+    dtype: torch.dtype,
+    layout: str,
+    rivals: tuple[str, ...],
+    device: str,
+    rounds: int,
+    seed: int,
+) -> Results:
     batch, seq, heads, dim = shape = WORKLOADS[workload]
     random = torch.Generator().manual_seed(seed)
     memory = torch.randn(batch, seq, heads, 2 * dim, generator=random).to(device, dtype)
@@ -64,7 +93,7 @@ def time_workload(
     cos, sin = (t[:, None].to(device) for t in cos_sin(range(seq), 2 * dim, dtype=dtype))
     operands = Operands(x1, x2, cos, sin, x1, x2)
 
-    case = {"workload": workload, "layout": layout, "dtype": dtype}
+    case: dict[str, Any] = {"workload": workload, "layout": layout, "dtype": dtype}
     blank = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
     before = x1.clone(), x2.clone()
     verified, _ = attempt(blank, fn, *operands, False)

@@ -1,0 +1,99 @@
+"""What the checks take from their caller, read once, with a clear error for a mistake."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from explore import host
+from explore.errors import InputError, one_of
+from explore.measure.sweeps import function_name
+from explore.topics.rotary.layouts import Shape
+from explore.topics.rotary.operands import DTYPES, NAMES
+from explore.words import dtype_name
+
+Kernel = Callable[..., Any]
+DEVICES = ("cuda", "mps", "cpu")
+MOST_ELEMENTS = 1 << 24
+
+
+def find_kernel(kernel: Any) -> Kernel:
+    fn: Kernel = getattr(kernel, "apply_rotary", kernel)
+    expected = f"a function ({', '.join(NAMES)}, conj), or a module that has one as apply_rotary"
+    if hasattr(fn, "__getitem__") and hasattr(fn, "arg_names"):
+        raise TypeError(f"This is a bare Triton kernel. Launch it from {expected}.")
+    require_callable(fn, len(NAMES) + 1, f"kernel must be {expected}")
+    return fn
+
+
+def require_callable(fn: Any, arguments: int, expected: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{expected}, not {type(fn).__name__}.")
+    try:
+        inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).bind(
+            *[None] * arguments
+        )
+    except ValueError:  # a compiled extension need not have a signature
+        pass
+    except TypeError as error:
+        raise TypeError(f"{expected}. Calling {function_name(fn)} so fails: {error}.") from None
+
+
+def read_device(device: str | torch.device, among: Sequence[str] = DEVICES) -> str:
+    chosen = host.pick_device(str(device), among=among)
+    if why := out_of_reach(chosen):
+        raise InputError(f"{why}, or choose the device cpu.")
+    return chosen
+
+
+def out_of_reach(device: str) -> str | None:
+    """Why torch cannot use a GPU that the machine has, or None."""
+    if device == "cpu" or getattr(torch, device).is_available():
+        return None
+    return (
+        f"torch {torch.__version__} cannot use this machine's {device} device. Install a build "
+        "for it and its driver (https://pytorch.org/get-started/locally/)"
+    )
+
+
+def read_names(kind: str, names: str | Iterable[str], known: Iterable[str]) -> list[str]:
+    chosen = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    if not chosen:
+        raise InputError(f"Give at least one {kind}. Known: {', '.join(known)}.")
+    for name in chosen:
+        one_of(kind, name, known)
+    return chosen
+
+
+def read_dtypes(dtypes: Any) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in DTYPES}
+    listed = dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else [dtypes]
+    return [known[name] for name in read_names("dtype", map(dtype_name, listed), known)]
+
+
+def read_seed(seed: Any) -> int:
+    return read_whole("seed", seed, 0, 2**64 - 1)
+
+
+def read_whole(name: str, value: Any, low: int, high: int) -> int:
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+    return int(value)
+
+
+def read_shapes(shapes: Sequence[Sequence[int]] | None) -> list[Shape] | None:
+    if shapes is None:
+        return None
+    for shape in shapes or [()]:
+        if not (
+            isinstance(shape, Sequence)
+            and len(shape) == 4
+            and all(isinstance(size, numbers.Integral) and size >= 0 for size in shape)
+        ):
+            raise ValueError(f"shapes is a list of (batch, seq, heads, dim), not {shapes!r}.")
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise ValueError(f"The shape {shape} has over {MOST_ELEMENTS:,} elements. Use fewer.")
+    return list(dict.fromkeys(tuple(map(int, shape)) for shape in shapes))

@@ -1,0 +1,71 @@
+"""The rotary kernel and `rotate` on each accelerator of this host. It has never run on one."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from explore import host
+from explore.measure import Comparison, compare, grid, sweep
+from explore.results import Result
+from explore.topics import rotary
+from explore.topics.rotary.arguments import out_of_reach
+
+_WHERE = {
+    "cuda": "a host with an NVIDIA GPU",
+    "mps": "a Mac with Apple silicon",
+    "tpu": "a TPU host",
+    "neuron": "a Trainium or Inferentia host",
+}
+_XLA = ("tpu", "neuron")
+
+
+def checks() -> Iterator[Result]:
+    for device in _WHERE:
+        on_xla = device in _XLA
+        check = "rotary/rotate" if on_xla else "rotary/apply_rotary"
+        backend = f"torch-xla:{device.upper()}" if on_xla else f"torch:{device}"
+        if why_not := _in_the_way(device):
+            yield Result(check, {}, backend, "none", "skipped", detail=why_not)
+        elif on_xla:
+            run = functools.partial(_against_the_cpu, device.upper())
+            yield from sweep(run, grid(interleaved=[False, True]), check=check, backend=backend)
+        else:
+            yield from _on_gpu(device)
+
+
+def probe_cuda() -> str | None:
+    """For `explore doctor`: why torch cannot use the GPU, or None if it can."""
+    return out_of_reach("cuda")
+
+
+def _in_the_way(device: str) -> str | None:
+    if device not in host.devices():
+        return f"there is no {device} device here; run this on {_WHERE[device]}"
+    if device in _XLA:
+        return host.missing(["torch-xla" if device == "tpu" else "torch-neuronx"])
+    if device == "cuda" and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed. Run: pip install triton"
+    return out_of_reach(device)
+
+
+def _on_gpu(device: str) -> Iterator[Result]:
+    yield from rotary.check(rotary.apply_rotary, device=device)
+    yield from rotary.diagnose(_rope, name="rotate", device=device)
+    if device == "cuda":
+        yield from rotary.time_workload("large", device=device)
+
+
+def _rope(x: Tensor, positions: Tensor, interleaved: bool = False) -> Tensor:
+    return rotary.rotate(x, *rotary.cos_sin(positions, x.shape[-1]), interleaved=interleaved)
+
+
+def _against_the_cpu(device_type: str, interleaved: bool) -> Comparison:
+    os.environ["PJRT_DEVICE"] = device_type
+    importlib.import_module("torch_xla")
+    x = torch.randn(2, 16, 4, 64, generator=torch.Generator().manual_seed(0))
+    turned = _rope(x.to("xla"), torch.arange(16).to("xla"), interleaved)
+    return compare(turned, _rope(x, torch.arange(16), interleaved))

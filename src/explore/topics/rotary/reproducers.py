@@ -1,0 +1,154 @@
+"""A finding as a script: with torch alone for `check`, and else as the same call again."""
+
+import faulthandler
+import math
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explore.measure.literals import arguments
+from explore.measure.reproducers import script
+from explore.measure.sources import Source
+from explore.results import Result, Results
+from explore.results.model import FINDINGS
+from explore.topics.rotary.guards import guard_size
+from explore.topics.rotary.judging import ROUNDINGS
+from explore.topics.rotary.layouts import FAR, LAYOUTS, Case
+
+_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported\n\n'
+_OPENING = """\
+random, memory = torch.Generator().manual_seed({seed}), []
+
+def new(size):  # with room on each side, where a stray write does no harm
+    values = torch.randn(size + 2 * {guard}, dtype={wide}, generator=random)
+    memory.append(values.to({device!r}, {dtype}))
+    return memory[-1]
+"""
+_ROTATIONS = """\
+angles = {tau} * torch.rand(cos.shape, dtype=torch.float64, generator=random)
+cos.copy_(angles.cos().to(cos.dtype))
+sin.copy_(angles.sin().to(sin.dtype))"""
+_ENDINGS = {
+    "wrong": """\
+a, b, c, s = (t.to("cpu", torch.float64, copy=True) for t in (x1, x2, cos, {sign}sin))
+{call}
+limits = torch.finfo(x1.dtype)
+for name, out, p, q in [("out1", out1, a * c, -b * s), ("out2", out2, a * s, b * c)]:
+    error = (out.cpu().double() - (p + q)).abs()
+    allowed = {roundings} * limits.eps * (p.abs() + q.abs() + limits.smallest_normal)
+    assert (error <= allowed).all(), f"{{name}} is off by up to {{error.max()}}"
+""",
+    "hazard": """\
+before, outputs = [t.clone() for t in memory], (out1.clone(), out2.clone())
+{call}
+out1.copy_(outputs[0])  # so that whatever still differs is no output
+out2.copy_(outputs[1])
+torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
+""",
+}
+
+
+def by_calling_again(
+    results: Iterable[Result],
+    name: str,
+    given: Callable[[Source], str],
+    narrowing: Callable[[Result], dict[str, Any]] = lambda result: {},
+    *,
+    setup: Callable[[Source], list[str]] = lambda source: [],
+) -> Results:
+    """Each finding gets a script that calls `rotary.<name>` and looks at its own case.
+
+    `given` writes the arguments that all share, and `narrowing` adds those of one result.
+    """
+    results, shared = Results(results), Source()
+    if not any(result.verdict in FINDINGS for result in results):
+        return results
+    topic = shared.write(sys.modules[__package__])
+    first, common = setup(shared), given(shared)
+
+    def with_script(result: Result) -> Result:
+        source = shared.copy()
+        passed = ", ".join(filter(None, [common, arguments((), narrowing(result), source.write)]))
+        lines = [
+            *first,
+            f"results = {topic}.{name}({passed})",
+            f"for result in results.where({arguments((), result.case, source.write)}):",
+            f"    assert result.verdict != {result.verdict!r}, result.detail",
+        ]
+        return _attach(result, source, lines)
+
+    return Results(with_script(r) if r.verdict in FINDINGS else r for r in results)
+
+
+def of_check(
+    results: Results, cases: list[Case], fn: Any, device: str, seed: int, timeout: float | None
+) -> Results:
+    """`results` are those of `cases`, in order."""
+    if not any(result.verdict in FINDINGS for result in results):
+        return results
+    shared = Source()
+    shared.write(torch)  # first, so that it has its own name
+    kernel = shared.write(fn)
+
+    def with_script(result: Result, case: Case) -> Result:
+        source = shared.copy()
+        if case.layout == FAR:  # laying it out without filling the memory takes more than torch
+            options = {"device": device, "dtypes": case.dtype, "layouts": FAR, "seed": seed}
+            options |= {"timeout": timeout} if result.verdict == "timeout" else {}
+            return by_calling_again(
+                [result], "check", lambda source: arguments([fn], options, source.write)
+            )[0]
+        call = f"kernel(x1, x2, cos, sin, out1, out2, {case.conj})"
+        call += "\ntorch.cuda.synchronize()" * (device == "cuda")
+        ending = _ENDINGS.get(result.verdict, "{call}\n")
+        ending = ending.format(call=call, sign="-" * case.conj, roundings=ROUNDINGS)
+        body = textwrap.indent(f"{_laying_out(case, device, seed)}\n\n{ending}", "    ")
+        lines = ["@torch.no_grad()", "def reproduce(kernel):", body, ""]
+        if result.verdict == "timeout":
+            lines.append(f"{source.write(faulthandler)}.dump_traceback_later({timeout}, exit=True)")
+        return _attach(result, source, [*lines, f"reproduce({kernel})"])
+
+    return Results(
+        with_script(result, case) if result.verdict in FINDINGS else result
+        for result, case in zip(results, cases, strict=True)
+    )
+
+
+def _laying_out(case: Case, device: str, seed: int) -> str:
+    """What `lay_out` does, as source that draws the same numbers."""
+    guard, wide = guard_size(case.reach), torch.promote_types(case.dtype, torch.float32)
+    opening = _OPENING.format(seed=seed, guard=guard, wide=wide, device=device, dtype=case.dtype)
+
+    def pair(make: Callable[..., tuple[Tensor, Tensor]], *names: str) -> list[str]:
+        wholes: list[Tensor] = []
+
+        def new(*sizes: int) -> Tensor:
+            wholes.append(torch.empty(sizes, device="meta"))
+            return wholes[-1]
+
+        lines = []
+        for index, (name, view) in enumerate(zip(names, make(new, *case.shape), strict=True)):
+            whole = f"new({wholes[index].numel()})" if index < len(wholes) else "memory[-1]"
+            place = f"{tuple(view.shape)}, {view.stride()}, {guard} + {view.storage_offset()}"
+            lines.append(f"{name} = {whole}.as_strided({place})")
+        return lines
+
+    layout = LAYOUTS[case.layout]
+    lines = [opening, *pair(layout.x, "x1", "x2"), *pair(layout.tables, "cos", "sin")]
+    lines.append(_ROTATIONS.format(tau=math.tau))
+    if case.outputs == "in place":
+        return "\n".join([*lines, "out1, out2 = x1, x2"])
+    outputs = pair(case.make_outputs, "out1", "out2")
+    return "\n".join([*lines, *(f"{line}.fill_(torch.nan)" for line in outputs)])
+
+
+def _attach(result: Result, source: Source, lines: list[str]) -> Result:
+    heading, _, body = script(result, source, lines).partition("\n\n")
+    top = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
+    return replace(result, artifacts=result.artifacts | {"reproducer": f"{heading}\n\n{top}{body}"})

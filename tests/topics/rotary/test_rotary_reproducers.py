@@ -1,0 +1,142 @@
+"""Each finding's script shows it again, and stops doing so when the kernel is right."""
+
+import functools
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from rotary_faults import FAULTS, naive, squares
+
+from explore.measure.isolation import run_isolated
+from explore.results.model import FINDINGS
+from explore.topics import rotary
+
+QUICK = {"device": "cpu", "dtypes": "float32"}
+SMALL = {"shapes": [(2, 3, 2, 8)]}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(text, **names):
+        (tmp_path / "script.py").write_text(text, encoding="utf-8")
+        return runpy.run_path(tmp_path / "script.py", names)
+
+    return run
+
+
+def scripts(results):
+    found = [result.artifacts["reproducer"] for result in results if result.verdict in FINDINGS]
+    assert found
+    assert not any("INCOMPLETE" in text for text in found)
+    return found
+
+
+def with_kernel(text, name):
+    return f"{text.rpartition('reproduce(')[0]}reproduce({name})"
+
+
+def test_in_a_new_process_with_torch_alone(tmp_path):
+    text = scripts(rotary.check(squares, layouts="halves", **SMALL, **QUICK))[0]
+    assert f"torch {torch.__version__}" in text
+    (tmp_path / "bug.py").write_text(f"import sys; sys.modules['explore'] = None\n{text}")
+    done = subprocess.run([sys.executable, "bug.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert "AssertionError: out1 is off by up to" in done.stderr
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+def test_it_fails_for_the_faulty_kernel_and_passes_for_a_right_one(fault, run):
+    found = scripts(rotary.check(fault, layouts=["contiguous", "halves"], **SMALL, **QUICK))
+    for text in (found[0], found[-1]):
+        with pytest.raises(AssertionError):
+            run(text)
+        run(with_kernel(text, "right"), right=naive)
+
+
+def refuses(*call):
+    raise KeyError("no")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_the_kernel_gets_the_very_tensors_that_check_gave_it(dtype, run):
+    seen = []
+
+    def spy(*call):
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in call[:6]]
+        values = [t.nan_to_num(9).tolist() for t in call[:6]]
+        seen.append((layouts, values, call[4] is call[0], call[6]))
+        refuses()
+
+    layouts = [name for name in rotary.layouts.LAYOUTS if "2^31" not in name]
+    results = rotary.check(spy, device="cpu", dtypes=dtype, layouts=layouts, seed=5, **SMALL)
+    given = seen.copy()
+    seen.clear()
+    for result in results:
+        text = result.artifacts["reproducer"]
+        with pytest.raises(KeyError):
+            run(with_kernel(text[text.index("@torch.no_grad") :], "spy"), spy=spy, torch=torch)
+    assert seen == given
+
+
+def test_a_crash_and_a_hang(tmp_path):
+    def fragile(*call):
+        time.sleep(60) if call[6] else os.kill(os.getpid(), signal.SIGSEGV)
+
+    results = rotary.check(fragile, layouts="contiguous", timeout=0.5, **SMALL, **QUICK)[:2]
+    assert [result.verdict for result in results] == ["crash", "timeout"]
+    for text, shown in zip(scripts(results), ["Segmentation fault", "Timeout"], strict=True):
+        (tmp_path / "bug.py").write_text(text)
+        call = functools.partial(runpy.run_path, tmp_path / "bug.py")
+        ((_, reply, _),) = run_isolated([call], preload=["torch"], timeout=30)
+        assert (reply.ending, shown in reply.log) == ("crash", True)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+class Config:
+    def to_dict(self):
+        return {"rope_scaling": LLAMA3, "rope_theta": 5e5, "max_position_embeddings": 512}
+
+
+def unscaled(x, positions):
+    return rotary.rotate(x, *rotary.cos_sin(positions, 16, base=5e5))
+
+
+@pytest.mark.parametrize(
+    "find",
+    [
+        lambda: rotary.diagnose(unscaled, 32, rotary_dim=16, scaling=Config(), seed=3, **QUICK),
+        lambda: rotary.check(squares, layouts="offsets past 2^31", **QUICK),
+        lambda: rotary.time_workload("base", squares, layout="halves", device="cpu"),
+    ],
+)
+def test_the_other_checks_are_called_again(find, run):
+    results = find()
+    with pytest.raises(AssertionError) as shown:
+        run(scripts(results)[0])
+    assert str(shown.value) == results[0].detail
+
+
+BENCHMARK = """\
+# coding: latin-1
+import torch
+from kernels.benchmark import Benchmark
+
+class Gr\xf6sse(Benchmark):
+    def benchmark_one(self):
+        self.kernel.apply_rotary(*torch.full((6, 4), 0.5), False)
+"""
+
+
+@pytest.mark.needs("kernels")
+def test_a_benchmark_file_travels_inside_the_script(tmp_path, run):
+    (tmp_path / "b.py").write_text(BENCHMARK, encoding="latin-1")
+    (text,) = scripts(rotary.run_benchmark(tmp_path / "b.py", squares, device="cpu"))
+    (tmp_path / "b.py").unlink()
+    with pytest.raises(AssertionError, match="values differ"):
+        run(text)
