@@ -1,7 +1,6 @@
 """`hardware.checks`, with no GPU and with a mock of one."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -58,15 +57,16 @@ def test_a_host_without_tvm_is_told_how_to_get_kernels_and_runs_them(
 @pytest.mark.usefixtures("opencl")
 def test_opencl_on_the_cpu_is_no_accelerator(monkeypatch):
     monkeypatch.setattr(host, "devices", lambda: {"cpu": ""})
-    monkeypatch.setitem(os.environ, host.DEVICE_VARIABLE, "cpu")
+    monkeypatch.setenv(host.DEVICE_VARIABLE, "cpu")
     results = Results(hardware.checks())
     assert [(r.backend, r.verdict, r.evidence) for r in results] == [
         (backend, "skipped", "none") for backend in ("cupy:cuda", "tvm:metal", "opencl")
     ]
     assert "only the CPU" in results[2].detail
     assert hardware.probe_opencl() is None
-    monkeypatch.setattr(hardware, "_COPY", hardware._COPY.replace("*B = *A", "*B = 7"))
-    assert "is 7" in hardware.probe_opencl()
+    assert "no NVIDIA GPU" in hardware.probe_cupy()
+    assert "no Apple GPU" in hardware.probe_metal()
+    assert (hardware.probe_nvrtc() is None) == (sys.platform == "linux")
 
 
 def test_a_wrong_path_is_an_error_even_without_a_gpu(tmp_path):

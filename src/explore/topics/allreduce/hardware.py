@@ -1,5 +1,6 @@
 """TVM's kernels on each GPU runtime of this host. Tested against mocks only."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from explore.errors import InputError
 from explore.results import Result
 from explore.topics.allreduce.checking import RUNTIMES, check
+from explore.topics.allreduce.compiler import generate
 from explore.topics.allreduce.edits import mend
 from explore.topics.allreduce.files import load
 from explore.topics.allreduce.kernels import Kernel
@@ -16,7 +18,10 @@ _BRING_THEM = (
     'Where TVM is, run: python -c "from explore.topics import allreduce as a; '
     "a.save(a.generate_all(), 'kernels')\" and copy that folder here. Then add: --kernels kernels"
 )
-_COPY = "kernel void copy(global float* A, global float* B) { *B = *A; }"
+_COPIES = {
+    "cuda": "__global__ void copy(float* A, float* B) { *B = *A; }",
+    "opencl": "kernel void copy(global float* A, global float* B) { *B = *A; }",
+}
 
 
 def checks(kernels: Path | None = None) -> Iterator[Result]:
@@ -36,12 +41,6 @@ def checks(kernels: Path | None = None) -> Iterator[Result]:
             yield from check(mended, name="mended", executors="device")
 
 
-def probe_opencl() -> str | None:
-    """For `explore doctor`: why no OpenCL driver here runs a kernel, or None if one does."""
-    result = _copy_with_opencl()
-    return None if result.verdict == "pass" else result.detail
-
-
 def _kernels(target: str, saved: list[Kernel] | None) -> list[Kernel]:
     if given := [kernel for kernel in saved or [] if kernel.target == target]:
         return given
@@ -51,12 +50,29 @@ def _kernels(target: str, saved: list[Kernel] | None) -> list[Kernel]:
         return []
 
 
-def _copy_with_opencl() -> Result:
-    return check(Kernel((1, 1, 1), "sum", "opencl", _COPY, "copy"), executors="device")[0]
+def _try_one(target: str, executor: str = "device") -> Result:
+    """The smallest kernel. Metal's runtime takes only what TVM built."""
+    if target in _COPIES:
+        kernel = Kernel((1, 1, 1), "sum", target, _COPIES[target], "copy")
+    else:
+        kernel = generate((1, 1, 2), "sum", target)
+    return check(kernel, executors=executor)[0]
 
 
 def _no_opencl_gpu() -> str | None:
-    result = _copy_with_opencl()
+    result = _try_one("opencl")
     if result.evidence == "cpu":
         return "OpenCL has only the CPU here; install the OpenCL driver of a GPU"
     return None if result.evidence == "accelerator" else result.detail
+
+
+def _probe(target: str, executor: str = "device") -> str | None:
+    result = _try_one(target, executor)
+    return None if result.verdict in ("pass", "measured") else result.detail
+
+
+# For `explore doctor`: each returns what is in the way, or None.
+probe_opencl = functools.partial(_probe, "opencl")
+probe_cupy = functools.partial(_probe, "cuda")
+probe_metal = functools.partial(_probe, "metal")
+probe_nvrtc = functools.partial(_probe, "cuda", "nvrtc")
