@@ -25,9 +25,7 @@ print(json.dumps([r.to_dict() for r in hardware.checks(*map(pathlib.Path, sys.ar
 
 
 @pytest.mark.needs("tvm")
-def test_a_host_without_tvm_is_told_how_to_get_kernels_and_runs_them(
-    tmp_path, monkeypatch
-):
+def test_a_host_without_tvm_is_told_how_to_get_kernels_and_runs_them(tmp_path, monkeypatch):
     def on_the_host(cupy, *arguments):
         (tmp_path / "cupy.py").write_text(cupy)
         command = [sys.executable, "-B", "-c", ON_A_BARE_HOST, *arguments]

@@ -3,10 +3,10 @@
 import functools
 import os
 import runpy
-import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from rotary_faults import FAULTS, naive, squares
 from explore.measure.isolation import run_isolated
 from explore.results.model import FINDINGS
 from explore.topics import rotary
+from explore.topics.rotary import triton_check
 
 QUICK = {"device": "cpu", "dtypes": "float32"}
 SMALL = {"shapes": [(2, 3, 2, 8)]}
@@ -82,17 +83,20 @@ def test_the_kernel_gets_the_very_tensors_that_check_gave_it(dtype, run):
     assert seen == given
 
 
-def test_a_crash_and_a_hang(tmp_path):
-    def fragile(*call):
-        time.sleep(60) if call[6] else os.kill(os.getpid(), signal.SIGSEGV)
-
-    results = rotary.check(fragile, layouts="contiguous", timeout=0.5, **SMALL, **QUICK)[:2]
-    assert [result.verdict for result in results] == ["crash", "timeout"]
-    for text, shown in zip(scripts(results), ["Segmentation fault", "Timeout"], strict=True):
-        (tmp_path / "bug.py").write_text(text)
-        call = functools.partial(runpy.run_path, tmp_path / "bug.py")
-        ((_, reply, _),) = run_isolated([call], preload=["torch"], timeout=30)
-        assert (reply.ending, shown in reply.log) == ("crash", True)
+@pytest.mark.parametrize(
+    ("kernel", "options", "verdict", "shown"),
+    [
+        (lambda *_: os.kill(os.getpid(), 11), {"isolate": True}, "crash", "Segmentation fault"),
+        (lambda *_: time.sleep(600), {"timeout": 0.1}, "timeout", "Timeout"),
+    ],
+)
+def test_a_crash_and_a_hang(kernel, options, verdict, shown, tmp_path):
+    results = rotary.check(kernel, layouts="contiguous", **options, **SMALL, **QUICK)
+    assert results.counts() == {verdict: 4}
+    (tmp_path / "bug.py").write_text(scripts(results)[0])
+    call = functools.partial(runpy.run_path, tmp_path / "bug.py")
+    ((_, reply, _),) = run_isolated([call], preload=["torch"], timeout=60)
+    assert (reply.ending, shown in reply.log) == ("crash", True)
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -107,9 +111,21 @@ def unscaled(x, positions):
     return rotary.rotate(x, *rotary.cos_sin(positions, 16, base=5e5))
 
 
+class Rope(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.width, self.after = 64, torch.nn.Dropout().eval()
+        self.register_buffer("frequencies", base ** -(torch.arange(32) / 32))
+
+    def forward(self, x, positions):
+        angles = positions[:, None] * self.frequencies[: self.width // 2]
+        return self.after(rotary.rotate(x, angles.cos(), angles.sin()))
+
+
 @pytest.mark.parametrize(
     "find",
     [
+        lambda: rotary.diagnose(Rope(500), context=64, **QUICK),
         lambda: rotary.diagnose(unscaled, 32, rotary_dim=16, scaling=Config(), seed=3, **QUICK),
         lambda: rotary.check(squares, layouts="offsets past 2^31", **QUICK),
         lambda: rotary.time_workload("base", squares, layout="halves", device="cpu"),
@@ -120,6 +136,17 @@ def test_the_other_checks_are_called_again(find, run):
     with pytest.raises(AssertionError) as shown:
         run(scripts(results)[0])
     assert str(shown.value) == results[0].detail
+
+
+@pytest.mark.needs("triton")
+def test_a_finding_of_the_triton_kernel(monkeypatch, run):
+    def crashing(label, work, **options):
+        return [replace(job.blank, verdict="crash", detail=job.blank.case["dtype"]) for job in work]
+
+    monkeypatch.setattr(triton_check, "run_apart", crashing)
+    text = scripts(rotary.check_triton())[1]
+    with pytest.raises(AssertionError, match=r"^float16$"):
+        run(text)
 
 
 BENCHMARK = """\

@@ -10,6 +10,7 @@ from typing import Any
 
 from explore import host
 from explore.errors import InputError, one_of
+from explore.measure.progress import progress
 from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, strategy_with
 
 METAL_CALLBACK = "tvm_callback_metal_compile"
@@ -83,7 +84,8 @@ def load_tvm() -> Any:
         raise InputError(why)
     # Beside torch, the first import would otherwise spend a minute compiling a DLPack bridge.
     os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
-    import tvm
+    with progress("allreduce: load TVM", 1), _interrupt_deferred():  # half an import is no use
+        import tvm
 
     return tvm
 

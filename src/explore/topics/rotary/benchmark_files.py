@@ -1,13 +1,10 @@
 """Running a benchmark file that was written for Hugging Face's `kernels`, with a fair timing."""
 
 import contextlib
-import importlib.util
 import inspect
 import os
 import random
-import re
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -23,8 +20,6 @@ from explore import host
 from explore.errors import InputError, one_line
 from explore.measure import compare, race, runtimes
 from explore.measure.comparison import error_metrics
-from explore.measure.literals import arguments
-from explore.measure.sources import Source
 from explore.measure.sweeps import failed
 from explore.measure.timing import MIN_ROUNDS
 from explore.results import Result, Results
@@ -78,28 +73,7 @@ def run_benchmark(
             except (Exception, SystemExit) as error:
                 results.append(failed(case, error))
     options = {"device": device, "rounds": rounds}
-    return reproducers.by_calling_again(
-        results,
-        "run_benchmark",
-        lambda source: f"benchmark, {arguments([fn], options, source.write)}",
-        setup=lambda source: _writing_out(path, source),
-    )
-
-
-def _writing_out(path: Path, source: Source) -> list[str]:
-    """Lines that make a copy of the file, as `benchmark`, for a reproducer."""
-    text = importlib.util.decode_source(path.read_bytes())
-    text = re.sub(r"\A((?:.*\n)?)[ \t]*#.*coding[:=].*", r"\1#", text)  # the copy is UTF-8
-    folder = f"{source.write(tempfile)}.mkdtemp()"
-    return [
-        f"benchmark = {source.write(Path)}({folder}, {path.name!r})",
-        "benchmark.write_text(",
-        *(f"    {line!r}" for line in text.splitlines(keepends=True)),
-        '    "",',
-        '    encoding="utf-8",',
-        ")",
-        f"{source.write(sys)}.path.append({str(path.resolve().parent)!r})  # for its neighbours",
-    ]
+    return reproducers.by_calling_again(results, "run_benchmark", [path, fn], options)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore.measure.literals import arguments
 from explore.measure.sweeps import function_name, sweep
 from explore.results import Result, Results
 from explore.topics.rotary import reproducers
@@ -75,12 +74,8 @@ def diagnose(
         "device": device,
         "seed": seed,
     }
-    return reproducers.by_calling_again(
-        sweep(run, cases, check=blank.check, backend=blank.backend),
-        "diagnose",
-        lambda source: arguments([fn, head_dim], given, source.write),
-        lambda result: {"dtypes": result.case["dtype"]},
-    )
+    results = sweep(run, cases, check=blank.check, backend=blank.backend)
+    return reproducers.by_calling_again(results, "diagnose", [fn, head_dim], given, one_dtype=True)
 
 
 def _usual_context(scaling: Scaling) -> int:

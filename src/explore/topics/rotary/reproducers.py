@@ -1,12 +1,16 @@
 """A finding as a script: with torch alone for `check`, and else as the same call again."""
 
 import faulthandler
+import importlib.util
 import math
 import os
+import re
 import sys
+import tempfile
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,31 +61,26 @@ torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
 def by_calling_again(
     results: Iterable[Result],
     name: str,
-    given: Callable[[Source], str],
-    narrowing: Callable[[Result], dict[str, Any]] = lambda result: {},
+    args: Sequence[Any],
+    options: Mapping[str, Any],
     *,
-    setup: Callable[[Source], list[str]] = lambda source: [],
+    one_dtype: bool = False,
 ) -> Results:
-    """Each finding gets a script that calls `rotary.<name>` and looks at its own case.
-
-    `given` writes the arguments that all share, and `narrowing` adds those of one result.
-    """
-    results, shared = Results(results), Source()
+    """Each finding gets a script that calls `rotary.<name>` and looks at its own case."""
+    results = Results(results)
     if not any(result.verdict in FINDINGS for result in results):
         return results
-    topic = shared.write(sys.modules[__package__])
-    first, common = setup(shared), given(shared)
+    top = _Top()
+    call = f"{top.write(sys.modules[__package__])}.{name}({arguments(args, options, top.write)}"
 
     def with_script(result: Result) -> Result:
-        source = shared.copy()
-        passed = ", ".join(filter(None, [common, arguments((), narrowing(result), source.write)]))
+        narrowed = f", dtypes={result.case['dtype']!r}" if one_dtype else ""
         lines = [
-            *first,
-            f"results = {topic}.{name}({passed})",
-            f"for result in results.where({arguments((), result.case, source.write)}):",
+            f"results = {call}{narrowed})",
+            f"for result in results.where({arguments((), result.case, repr)}):",
             f"    assert result.verdict != {result.verdict!r}, result.detail",
         ]
-        return _attach(result, source, lines)
+        return top.attach(result, lines)
 
     return Results(with_script(r) if r.verdict in FINDINGS else r for r in results)
 
@@ -92,18 +91,16 @@ def of_check(
     """`results` are those of `cases`, in order."""
     if not any(result.verdict in FINDINGS for result in results):
         return results
-    shared = Source()
-    shared.write(torch)  # first, so that it has its own name
-    kernel = shared.write(fn)
+    top = _Top()
+    top.write(torch)  # first, so that it has its own name
+    kernel = top.write(fn)
+    watchdog = top.write(faulthandler) if "timeout" in results.counts() else None
 
     def with_script(result: Result, case: Case) -> Result:
-        source = shared.copy()
         if case.layout == FAR:  # laying it out without filling the memory takes more than torch
-            options = {"device": device, "dtypes": case.dtype, "layouts": FAR, "seed": seed}
-            options |= {"timeout": timeout} if result.verdict == "timeout" else {}
-            return by_calling_again(
-                [result], "check", lambda source: arguments([fn], options, source.write)
-            )[0]
+            options: dict[str, Any] = {"device": device, "layouts": FAR, "seed": seed}
+            options |= {"timeout": timeout} if timeout else {"isolate": result.verdict == "crash"}
+            return by_calling_again([result], "check", [fn], options, one_dtype=True)[0]
         call = f"kernel(x1, x2, cos, sin, out1, out2, {case.conj})"
         call += "\ntorch.cuda.synchronize()" * (device == "cuda")
         ending = _ENDINGS.get(result.verdict, "{call}\n")
@@ -111,8 +108,8 @@ def of_check(
         body = textwrap.indent(f"{_laying_out(case, device, seed)}\n\n{ending}", "    ")
         lines = ["@torch.no_grad()", "def reproduce(kernel):", body, ""]
         if result.verdict == "timeout":
-            lines.append(f"{source.write(faulthandler)}.dump_traceback_later({timeout}, exit=True)")
-        return _attach(result, source, [*lines, f"reproduce({kernel})"])
+            lines.append(f"{watchdog}.dump_traceback_later({timeout}, exit=True)")
+        return top.attach(result, [*lines, f"reproduce({kernel})"])
 
     return Results(
         with_script(result, case) if result.verdict in FINDINGS else result
@@ -148,7 +145,52 @@ def _laying_out(case: Case, device: str, seed: int) -> str:
     return "\n".join([*lines, *(f"{line}.fill_(torch.nan)" for line in outputs)])
 
 
-def _attach(result: Result, source: Source, lines: list[str]) -> Result:
-    heading, _, body = script(result, source, lines).partition("\n\n")
-    top = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
-    return replace(result, artifacts=result.artifacts | {"reproducer": f"{heading}\n\n{top}{body}"})
+class _Top:
+    """What the scripts of one call start with: its arguments, made again."""
+
+    def __init__(self) -> None:
+        self._source = Source()
+        self._lines: list[str] = []
+        self._modules = 0
+
+    def write(self, value: Any) -> str:
+        if isinstance(value, torch.nn.Module):
+            return self._module(value)
+        return self._file(value) if isinstance(value, Path) else self._source.write(value)
+
+    def attach(self, result: Result, lines: list[str]) -> Result:
+        text = script(result, self._source.copy(), [*self._lines, *lines])
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            text = text.replace("\n\n", f"\n\n{_INTERPRETER}", 1)  # after the heading
+        return replace(result, artifacts=result.artifacts | {"reproducer": text})
+
+    def _module(self, module: torch.nn.Module) -> str:
+        """From its state, since a module does not keep the arguments that it was made with."""
+        self._modules += 1
+        name, bare = f"module_{self._modules}", vars(torch.nn.Module())
+        state = {key: value for key, value in vars(module).items() if key not in bare}
+        for members in (module._parameters, module._buffers, module._modules):
+            state |= members
+        self._lines += [
+            f"{name} = object.__new__({self.write(type(module))})",
+            f"{self.write(torch)}.nn.Module.__init__({name})",
+        ]
+        for key, value in (state | {"training": module.training}).items():
+            written = self._source.write(value) if isinstance(value, Path) else self.write(value)
+            self._lines.append(f"setattr({name}, {key!r}, {written})")
+        return name
+
+    def _file(self, path: Path) -> str:
+        """A copy of a benchmark file, in UTF-8 whatever encoding it declares."""
+        text = importlib.util.decode_source(path.read_bytes())
+        text = re.sub(r"\A((?:.*\n)?)[ \t]*#.*coding[:=].*", r"\1#", text)
+        self._lines += [
+            f"benchmark = {self.write(Path)}({self.write(tempfile)}.mkdtemp(), {path.name!r})",
+            "benchmark.write_text(",
+            *(f"    {line!r}" for line in text.splitlines(keepends=True)),
+            '    "",',
+            '    encoding="utf-8",',
+            ")",
+            f"{self.write(sys)}.path.append({str(path.resolve().parent)!r})  # its neighbours",
+        ]
+        return "benchmark"

@@ -43,12 +43,8 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
         for dtype in chosen
     ]
     # Triton picks interpreting or compiling when it is imported, so each has its own process.
-    return reproducers.by_calling_again(
-        run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"]),
-        "check_triton",
-        lambda source: f"seed={seed}",
-        lambda result: {"dtypes": result.case["dtype"]},
-    )
+    results = run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"])
+    return reproducers.by_calling_again(results, "check_triton", [], {"seed": seed}, one_dtype=True)
 
 
 def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:

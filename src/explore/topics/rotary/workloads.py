@@ -10,7 +10,6 @@ from torch import Tensor
 
 from explore.errors import one_of
 from explore.measure import race
-from explore.measure.literals import arguments
 from explore.results import Metric, Result, Results
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
@@ -64,11 +63,8 @@ def time_workload(
         "rounds": rounds,
         "seed": read_seed(seed),
     }
-    return reproducers.by_calling_again(
-        _verify_and_time(workload, fn, **options),
-        "time_workload",
-        lambda source: arguments([workload, fn], options, source.write),
-    )
+    results = _verify_and_time(workload, fn, **options)
+    return reproducers.by_calling_again(results, "time_workload", [workload, fn], options)
 
 
 def _verify_and_time(
