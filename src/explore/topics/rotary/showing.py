@@ -96,12 +96,12 @@ def show_causes(diagnoses: Mapping[str, Results]) -> Table:
     if not isinstance(diagnoses, Mapping):
         raise TypeError('show_causes takes a dict of names to Results, as in {"mine": results}.')
     rows = [_causes(str(name), results) for name, results in diagnoses.items()]
-    return Table(["verdict", "function", "diagnosis"], rows)
+    return Table(["verdict", "function and diagnosis"], rows)
 
 
 def _causes(name: str, results: Results) -> list[str | Cell]:
     if not (ranked := worst_first(results)):
-        return ["", name, "no results"]
+        return ["", f"{name}: no results"]
     worst, several = ranked[0], len(ranked) > 1
     failing = dict.fromkeys(r.cause or r.verdict for r in ranked if r.verdict != "pass")
     causes = ", ".join(failing) or "no fault"
@@ -109,6 +109,8 @@ def _causes(name: str, results: Results) -> list[str | Cell]:
     detail = "" if several and worst.verdict == "pass" else worst.detail
     return [
         Cell(worst.verdict, f"{chip(worst.verdict)}<br><small>{count}</small>"),
-        name,
-        Cell(causes, f"<b>{escape(causes)}</b><br><small>{escape(detail)}</small>"),
+        Cell(
+            f"{name}: {causes}",
+            f"{escape(name)}: <b>{escape(causes)}</b><br><small>{escape(detail)}</small>",
+        ),
     ]
