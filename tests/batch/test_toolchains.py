@@ -123,6 +123,15 @@ def test_only_what_the_main_environment_lacks_is_installed(index):
     assert importlib.metadata.version("toolz") != "99"
 
 
+def test_tvm_gets_the_ffi_that_it_was_built_against_unless_another_is_named(index):
+    write_wheel(index, "apache_tvm", "0.1", needs=["apache-tvm-ffi>=0.0.1"])
+    for version in ("0.0.1", "0.0.2"):
+        write_wheel(index, "apache_tvm_ffi", version)
+    with build("tvm==0.1") as plain, build("tvm==0.1", "apache-tvm-ffi==0.0.2") as chosen:
+        found = [packages.find("apache-tvm-ffi", built.path).version for built in (plain, chosen)]
+    assert found == ["0.0.1", "0.0.2"]
+
+
 def test_a_wheel_rebuilt_under_the_same_name_is_installed_again(index, tmp_path):
     for verdict in ("wrong", "pass"):
         wheel = write_wheel(tmp_path / "my fix", "kit", "1.6", f"VERDICT = {verdict!r}")

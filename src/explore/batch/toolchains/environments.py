@@ -168,8 +168,21 @@ def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
         for extra in {*requirement.extras, *[""] * is_new}:
             if (name, extra) not in seen:
                 seen.add((name, extra))
-                waiting += [(f"{name} {found.version}", need) for need in _needs(found, extra)]
+                needs = (_as_built(need, name, recipe) for need in _needs(found, extra))
+                waiting += [(f"{name} {found.version}", need) for need in needs]
     return [f"{name}{limits[name]}" for name in sorted(unmet)]
+
+
+def _as_built(need: Requirement, package: str, recipe: _Recipe) -> Requirement:
+    """Pinned to its lower bound, if `package` was built against that and nobody chose another."""
+    name = packages.key(need.name)
+    tied = any(each.lead == package and name in each.built_against for each in TOOLCHAINS.values())
+    bounds = [limit.version for limit in need.specifier if limit.operator == ">="]
+    return (
+        Requirement(f"{name}=={bounds[0]}")
+        if tied and bounds and name not in recipe.wanted
+        else need
+    )
 
 
 def _suits_this_python(required: object) -> bool:

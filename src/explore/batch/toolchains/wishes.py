@@ -27,6 +27,7 @@ class Toolchain:
     alongside: tuple[str, ...] = ()  # at the same version
     if_installed: tuple[str, ...] = ()  # the same, where the main environment has them
     same_series: tuple[str, ...] = ()  # at the same major and minor version
+    built_against: tuple[str, ...] = ()  # at the oldest that `lead` accepts: later ones break it
 
     def requirements(self, release: Version) -> list[str]:
         exact = [self.lead, *self.alongside, *filter(packages.find, self.if_installed)]
@@ -42,7 +43,7 @@ TOOLCHAINS = {
         alongside=("jax", "jax-cuda12-pjrt"),
         if_installed=("jax-cuda12-plugin", "jax-cuda13-pjrt", "jax-cuda13-plugin"),
     ),
-    "tvm": Toolchain("apache-tvm"),
+    "tvm": Toolchain("apache-tvm", built_against=("apache-tvm-ffi",)),
     "torch-xla": Toolchain("torch-xla", same_series=("torch",)),
 }
 
