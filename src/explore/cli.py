@@ -46,7 +46,9 @@ class _Commands(click.Group):
         # to five seconds building a grammar for a string format that notebooks do not use.
         sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
         # As an exception, so that an environment that is half built is removed.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) is signal.SIG_DFL:  # under nohup it stays ignored
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -138,12 +140,12 @@ def run(
     from explore.batch.plan_file import read_plan
     from explore.report import baselines, console, history
 
-    if not scheduler and any(access.values()):
+    if scheduler is None and any(access.values()):
         raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
     baseline = baselines.parse_since(since, out)
     with contextlib.ExitStack() as stack:
         cluster = None
-        if scheduler:
+        if scheduler is not None:
             from explore.batch.cluster.connection import Access
             from explore.batch.cluster.dispatch import Cluster
 

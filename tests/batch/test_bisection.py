@@ -28,6 +28,7 @@ def test_it_finds_what_a_walk_would_and_names_what_it_could_not_rule_out(runs, b
     first = next((r for r in releases if runs[r.minor] and r.minor >= breaks_at), None)
     assert search.first_different == first
     assert tried <= math.ceil(math.log2(len(runs))) + 1 + runs.count(False)
+    assert ("No difference" in console.bisection(search)) == (not first and runs[-1])
     if first:
         is_certain = runs[first.minor - 1]
         assert is_certain != bool(search.undecided)

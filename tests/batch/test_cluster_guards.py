@@ -9,7 +9,7 @@ from driving import RECORD_ONE, parameters, write_notebook
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore.batch.cluster import inputs
+from explore.batch.cluster import inputs, mentions
 from explore.batch.cluster.address import checked
 from explore.batch.plan import Options, make_plan
 from explore.errors import InputError
@@ -84,6 +84,44 @@ def test_only_what_the_notebook_names_is_sent(tmp_path):
     assert sent(tmp_path, *cells, explore={"inputs": ["list*/*"]}) == (wanted, [])
     with pytest.raises(InputError, match="'absent' fits no file"):
         sent(tmp_path, explore={"inputs": ["absent"]})
+
+
+@pytest.mark.parametrize(
+    ("code", "wanted"),
+    [
+        ("glob.glob('**/*.csv', recursive=True)", {"work/part_1.csv", "work/deep/a.csv"}),
+        ("Path().rglob('a.*')", {"work/deep/a.csv"}),
+        ("open(f'part_{i}{j}.csv'); print(f'{i}/{j}', a + b, a / b)", {"work/part_1.csv"}),
+        ("Path('..') / 'data' / 'x.bin'", {"data/x.bin"}),
+        ("os.path.join('..', 'data', name)", {"data/x.bin"}),
+        ("sys.path.append('..')\nimport up", {"up.py"}),
+        ("import h\nsys.path.append('lib')", {"work/lib/h.py", "work/cfg.json"}),
+        ("%run common.ipynb", {"work/common.ipynb", "work/beside.py"}),
+        ("cuda_home = '/usr'; '\\0'; 'x' * 999", set()),
+    ],
+)
+def test_paths_as_people_write_them(tmp_path, code, wanted):
+    write_notebook(tmp_path / "work/common.ipynb", "import beside")
+    others = ["work/part_1.csv", "work/deep/a.csv", "data/x.bin", "up.py", "work/beside.py"]
+    for name in [*others, "work/cfg.json", "work/lib/h.py"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("open('cfg.json')" if name.endswith("/h.py") else "")
+    path = write_notebook(tmp_path / "work/n.ipynb", parameters(code) if "=" in code[:12] else code)
+    found = inputs.find(make_plan([str(path)], Options()).entries[0], pytest.fail)
+    assert {str(each.relative_to(tmp_path)) for each in found if each.is_file()} == wanted
+
+
+@given(st.text("fab'\"{}()/+*.%! \n=", max_size=20))
+def test_any_cell_can_be_searched_for_names(source):
+    paths, modules = mentions.in_source(source)
+    assert all(isinstance(name, str) for name in (*paths, *modules))
+
+
+def test_auto_means_the_best_device_that_a_worker_has(tmp_path):
+    path = write_notebook(tmp_path / "n.ipynb", parameters("device = 'auto'"))
+    assert (
+        make_plan([str(path)], Options(workers_devices=["tpu", "cpu"])).entries[0].device == "tpu"
+    )
 
 
 def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_path):

@@ -4,6 +4,7 @@ import importlib.metadata
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,63 @@ def test_tvm_gets_the_ffi_that_it_was_built_against_unless_another_is_named(inde
     assert found == ["0.0.1", "0.0.2"]
 
 
+def test_no_other_copy_passes_for_the_release_that_was_asked_for(index, tmp_path, monkeypatch):
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/kit.py").write_text("__version__, VERDICT = '0.dev', 'pass'")
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path / "build"), *sys.path]))
+    pip = "assert 'toolchains' in (where := get_ipython().getoutput('command -v pip'))[0], where"
+    write_notebook(tmp_path / "n.ipynb", RECORDS, pip)
+    write_notebook(tmp_path / "hides.ipynb", "import sys; sys.path.insert(0, 'build')", RECORDS)
+    explore(tmp_path, "run", "n", "hides", "--toolchain", "kit==1.6")
+    plain, hides = stored(tmp_path).values()
+    assert (plain["status"], plain["results"][0]["verdict"]) == ("finished", "wrong")
+    assert (hides["status"], hides["results"]) == ("error", [])
+    assert "kit 1.6, but the kernel had 0.dev" in hides["failure"]["message"]
+
+
+def test_a_wheel_brings_its_torch_and_the_dependencies_that_it_links_to(index, tmp_path):
+    linked = write_wheel(tmp_path / "elsewhere", "kit", "9")
+    write_wheel(index, "torch", "0.8.3")
+    fix = write_wheel(tmp_path, "torch_xla", "0.8.0+fix", needs=[f"kit @ {linked.as_uri()}"])
+    with build(fix.as_uri()) as built:
+        assert packages.in_folder(built.path[0]) == {
+            "torch-xla": "0.8.0+fix",
+            "torch": "0.8.3",
+            "kit": "9",
+        }
+
+
+@pytest.mark.parametrize("typed", ["latest", "0.10.2", "src", "./absent", "kit==1; os_name=='a'"])
+def test_what_is_not_meant_as_a_package_never_reaches_an_index(tmp_path, typed):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/pyproject.toml").touch()
+    with pytest.raises(InputError):
+        wishes.parse(typed, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "variants"),
+    [
+        ("toolchain: [installed, kit==1]", ["installed", "kit==1"]),
+        ("toolchain: {kit: [Installed, 1]}", ["installed", "kit==1"]),
+        ("toolchain: null", [""]),
+        ("toolchain:", [""]),
+        ("matrix: {toolchain: [kit==1, base==3]}", ["base==2 + kit==1", "base==3"]),
+    ],
+)
+def test_an_entrys_toolchains_over_the_plans(tmp_path, lines, variants):
+    write_notebook(tmp_path / "n.ipynb")
+    (tmp_path / "p.yaml").write_text(f"toolchain: base==2\nnotebooks:\n- notebook: n\n  {lines}")
+    entries = read_plan(tmp_path / "p.yaml", (), Options()).entries
+    assert [entry.variant for entry in entries] == variants
+    assert (
+        read_plan(tmp_path / "p.yaml", [entries[-1].name], Options()).entries[0].variant
+        == variants[-1]
+    )
+    (replaced,) = read_plan(tmp_path / "p.yaml", (), Options(toolchains=["kit==7"])).entries
+    assert (replaced.name, replaced.variant) == ("n", "kit==7")
+
+
 def test_a_wheel_rebuilt_under_the_same_name_is_installed_again(index, tmp_path):
     for verdict in ("wrong", "pass"):
         wheel = write_wheel(tmp_path / "my fix", "kit", "1.6", f"VERDICT = {verdict!r}")
@@ -216,7 +274,10 @@ def test_each_toolchain_names_the_packages_that_move_together():
         ("xla-gpu@Latest", "xla-gpu==latest"),
         ("tvm", "tvm==latest"),
         ("jax[cuda12]>=0.11", "jax[cuda12]>=0.11"),
-        ("kit @ https://me:secret@example.invalid/k.whl", "https://example.invalid/k.whl"),
+        (
+            "kit @ https://me:secret@example.invalid/k.whl?token=secret",
+            "https://example.invalid/k.whl",
+        ),
     ],
 )
 def test_spellings(typed, meant):

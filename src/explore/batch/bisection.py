@@ -1,16 +1,17 @@
 """The first release of a toolchain on which a check's verdicts differ from a good one's."""
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from explore.batch import plan, runner
+from explore.batch import notebooks, plan, runner
 from explore.batch.local import ThisMachine
 from explore.batch.patterns import is_case, is_check
-from explore.batch.plan import Entry, Options, Plan
+from explore.batch.plan import Entry, Options, Plan, Request
 from explore.batch.store import Execution, Run, Series
 from explore.batch.toolchains import installers, wishes
 from explore.batch.toolchains.wishes import Wish
@@ -77,16 +78,19 @@ def bisect(
     say: Callable[[str], None],
 ) -> tuple[Search, Run]:
     """Each release that is tried becomes a notebook of one stored run."""
-    wish, case = wishes.parse(question.toolchain), plan.split_settings(question.case, "--case")
-    if wish.source or wish.specifier:
+    case = plan.split_settings(question.case, "--case")
+    if not re.fullmatch(r"[\w.-]+(\[[\w,-]+\])?", question.toolchain.strip()):
         raise InputError("Here --toolchain is a name alone; --good and --bad give the releases.")
-    plan.make_plan([question.notebook], options)  # its mistakes come before any wait for an index
+    wish = wishes.parse(f"{question.toolchain.strip()}==latest")
+    notebook = notebooks.load(question.notebook)
+    request = Request(plan.file_name(notebook.name), notebook, {})
+    options.check([notebook])
+    plan.resolve(request, options)  # its mistakes come before any wait for an index
     search = Search(wish.toolchain.lead, _releases(wish, question.good, question.bad))
 
     def entry_on(release: Version) -> Entry:
-        asked = replace(options, toolchains=[str(replace(wish, specifier=f"=={release}"))])
-        (entry,) = plan.make_plan([question.notebook], asked).entries
-        return replace(entry, name=plan.name_on(entry.name, entry.toolchain), family=entry.name)
+        (on_it,) = request.on([(replace(wish, specifier=f"=={release}"),)], always_named=True)
+        return plan.resolve(on_it, options)
 
     first = search.releases[0]
     with ThisMachine(1, say, strict=True) as machine:

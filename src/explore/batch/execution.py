@@ -23,6 +23,7 @@ from explore.batch.notebooks import is_parameters_cell
 from explore.batch.plan import Entry
 from explore.batch.store import Execution, Failure, Status
 from explore.batch.supervision import Supervisor
+from explore.batch.toolchains.environments import Environment
 from explore.errors import one_line
 from explore.files import write_atomically
 from explore.results import Result, Results
@@ -39,7 +40,7 @@ _THREAD_LIMITS = (
 class Setting:
     """What a kernel runs on, in and under."""
 
-    python: Path
+    environment: Environment
     folder: Path
     supervisor: Supervisor
     inherited: Mapping[str, str]  # environment variables
@@ -103,7 +104,9 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
     failure = None
 
     tracker.notebook_start()
-    launch = supervisor.launch(setting.python, setting.folder, _variables(pending, setting))
+    launch = supervisor.launch(
+        setting.environment.python, setting.folder, _variables(pending, setting)
+    )
     with launch as (manager, arguments):
         patience = 2 * math.ceil(entry.timeout) + 60  # the supervisor's limit is the one that acts
         client = _Client(tracker, km=manager, startup_timeout=patience, iopub_timeout=patience)
@@ -130,6 +133,8 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
     results, duplicate = split_duplicates(client.recorded)
     if duplicate and not failure:
         status, failure = "error", Failure(duplicate)
+    if hidden := setting.environment.broken_promise(versions):  # so these are not its results
+        status, failure, results, client.headlines = "error", Failure(hidden), [], []
     try:
         write_atomically(path, nbformat.v4.writes(document) + "\n")
     except OSError as error:  # the results are much smaller, and may still fit
@@ -155,7 +160,7 @@ def _variables(pending: Execution, setting: Setting) -> dict[str, str]:
     if pending.device:
         variables[host.DEVICE_VARIABLE] = pending.device
     shares = dict.fromkeys(_THREAD_LIMITS * (pending.threads < host.cores()), str(pending.threads))
-    return {**shares, **setting.inherited, **variables}
+    return {**shares, **setting.environment.variables(setting.inherited), **variables}
 
 
 def _with_parameters(entry: Entry) -> nbformat.NotebookNode:

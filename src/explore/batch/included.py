@@ -13,7 +13,8 @@ from explore.batch.notebooks import MAX_BYTES
 from explore.batch.plan import unique_name
 from explore.batch.store import Execution, Failure
 from explore.errors import InputError
-from explore.results import Results, views
+from explore.results import views
+from explore.results.collection import from_payload
 from explore.results.model import split_duplicates
 
 
@@ -46,13 +47,20 @@ def read_all(paths: Sequence[Path], taken: Sequence[str]) -> list[Execution]:
 
 
 def _read(path: Path, name: str) -> Execution:
-    if path.stat().st_size > MAX_BYTES:
+    with path.open("rb") as file:  # once, since it may be a pipe
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB.")
-    results, raw = Results.load(path), path.read_bytes()
+    try:
+        if not isinstance(data := json.loads(raw), dict):
+            raise ValueError("write one with Results.save or python -m explore.hardware")
+        results = from_payload(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a file of saved Results: {error}") from None
     if duplicate := split_duplicates(results)[1]:
         raise InputError(f"{path}: {duplicate}")
     try:
-        origin = _Origin.model_validate(json.loads(raw))
+        origin = _Origin.model_validate(data)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise InputError(

@@ -81,7 +81,7 @@ class ThisMachine(contextlib.ExitStack):
                     return before.ended("interrupted", NEVER_STARTED)
                 report(before)
                 supervisor = self._supervisors[entry.name]
-                setting = Setting(found.python, entry.folder, supervisor, self._inherited)
+                setting = Setting(found, entry.folder, supervisor, self._inherited)
                 return execute(entry, before, path, setting)
 
         with ThreadPoolExecutor(self._at_once) as pool:

@@ -6,7 +6,7 @@ import shlex
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,19 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     axes: dict[str, str] = field(default_factory=dict)  # its point in a matrix
     aliases: frozenset[str] = frozenset()  # what else the plan calls it
-    toolchains: Sequence[Choice] = ((),)  # it becomes an entry for each
-    compares_toolchains: bool = False  # so each entry is named after its own
+    toolchain: Choice = ()
+    family: str = ""  # its name without the toolchain, if it is run on several
+
+    def on(self, choices: Sequence[Choice], always_named: bool = False) -> list["Request"]:
+        """Itself on each of these toolchains, in place of its own."""
+        family = self.family or self.name
+        if len(choices) == 1 and not always_named:
+            return [replace(self, name=family, toolchain=choices[0], family="")]
+        names = [_name_on(family, choice) for choice in choices]
+        return [
+            replace(self, name=name, toolchain=choice, family=family, aliases=self.aliases | {name})
+            for name, choice in zip(names, choices, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,11 @@ class Options:
                     f"--device {self.device} and -p device={texts['device']} disagree."
                 )
 
+    def on_toolchains(self, request: Request) -> list[Request]:
+        if not self.toolchains:
+            return [request]
+        return request.on(wishes.choices(map(wishes.parse, self.toolchains)))
+
     def override(self, request: Request) -> Request:
         given = split_settings(self.settings)
         given = {name: text for name, text in given.items() if name in request.notebook.parameters}
@@ -137,9 +153,6 @@ class Options:
             )
         kept = {k: v for k, v in request.texts.items() if k != "device" or not self.device}
         device = None if "device" in given else request.device
-        if self.toolchains:
-            choices = wishes.choices(map(wishes.parse, self.toolchains))
-            request = replace(request, toolchains=choices, compares_toolchains=len(choices) > 1)
         return replace(
             request,
             texts=kept | given,
@@ -155,7 +168,7 @@ def make_plan(references: Sequence[str], options: Options) -> Plan:
     options.check(chosen)
     taken: set[str] = set()
     requests = [Request(unique_name(notebook.name, taken), notebook, {}) for notebook in chosen]
-    entries = [entry for request in requests for entry in resolve(request, options)]
+    entries = [resolve(each, options) for r in requests for each in options.on_toolchains(r)]
     check_entries(entries)
     one_off = bool(references) or options.one_off
     return Plan(entries, Series(None if one_off else _SHIPPED_SERIES, one_off=one_off), [])
@@ -192,8 +205,7 @@ def split_settings(settings: Sequence[str], flag: str = "-p") -> dict[str, str]:
     return texts
 
 
-def resolve(asked: Request, options: Options) -> Iterator[Entry]:
-    """An entry for each toolchain, with the command line's `options` applied."""
+def resolve(asked: Request, options: Options) -> Entry:
     request = options.override(asked)
     notebook, texts, flag = request.notebook, request.texts, request.device
     try:
@@ -209,30 +221,24 @@ def resolve(asked: Request, options: Options) -> Iterator[Entry]:
         words += ["-p", f"{name}={text}"]
     if "device" not in texts and (named := device or flag):
         words += ["--device", named]
+    words += [word for wish in request.toolchain for word in ("--toolchain", str(wish))]
     axes = [f"{name}={label}" for name, label in request.axes.items()]
-    for choice in request.toolchains:
-        label, name, family = wishes.label(choice), request.name, ""
-        if request.compares_toolchains:
-            name, family = name_on(request.name, choice), request.name
-        flags = [word for wish in choice for word in ("--toolchain", str(wish))]
-        variant = ", ".join(filter(None, [*axes, label]))
-        command = shlex.join([*words, *flags])
-        yield Entry(
-            name,
-            variant,
-            notebook,
-            injected,
-            device,
-            request.timeout,
-            command,
-            unsuited,
-            choice,
-            family,
-        )
+    version = wishes.label(request.toolchain) or "installed" * bool(request.family)
+    return Entry(
+        name=request.name,
+        variant=", ".join(filter(None, [*axes, version])),
+        notebook=notebook,
+        injected=injected,
+        device=device,
+        timeout=request.timeout,
+        command=shlex.join(words),
+        skip=unsuited,
+        toolchain=request.toolchain,
+        family=request.family,
+    )
 
 
-def name_on(name: str, choice: Choice) -> str:
-    """An entry's name, where it is run on several toolchains."""
+def _name_on(name: str, choice: Choice) -> str:
     label = wishes.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
     # Two builds of one wheel differ only in their folder.
     folders = [wish.source.parent.name for wish in choice if isinstance(wish.source, Path)]
@@ -251,7 +257,8 @@ def _device(
             return options.pick_device(flag), None
         # The user's own parameter may hold anything, such as "xla" or "cuda:1".
         kind = str(named).strip().lower().partition(":")[0]
-        return (options.pick_device(kind) if kind in host.DEVICES else None), None
+        to_route = kind == "auto" and options.workers_devices is not None
+        return (options.pick_device(kind) if kind in host.DEVICES or to_route else None), None
     named = named.strip().lower() if isinstance(named, str) else "auto"
     if named != "auto":
         options.pick_device(named)

@@ -22,6 +22,7 @@ MAX_KNOWN = 1000
 _SHARED = ("device", "timeout", "toolchain")
 _TOP_KEYS = ("notebooks", "known", "name", "every", "url", *_SHARED)
 _EVERY_SHIPPED = "all"
+_TOO_MANY = f"a plan may have at most {MAX_ENTRIES} notebook runs, counting each matrix case."
 
 
 def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
@@ -49,9 +50,11 @@ def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
     options.check([request.notebook for _, request in chosen])
 
     entries: list[plan.Entry] = []
+    if options.toolchains:  # they replace the plan's, so one of each family is enough
+        chosen = list({r.family or r.name: (node, r) for node, r in chosen}.values())
     for node, request in chosen:
         with _at(node):
-            entries += plan.resolve(request, options)
+            entries += (plan.resolve(each, options) for each in options.on_toolchains(request))
             plan.check_entries(entries)
     marks = list(_marks(top["known"], folder)) if "known" in top else []
     if len(marks) > MAX_KNOWN:
@@ -110,9 +113,8 @@ def _at(node: Node) -> Iterator[None]:
 def _within_limit(
     items: Sequence[Node], top: dict[str, Node], folder: Path
 ) -> Iterator[tuple[Node, Request]]:
-    too_many = f"a plan may have at most {MAX_ENTRIES} notebook runs, counting each matrix case."
     if len(items) > MAX_ENTRIES:
-        items[MAX_ENTRIES].fail(too_many)
+        items[MAX_ENTRIES].fail(_TOO_MANY)
     shared = {key: top[key] for key in _SHARED if key in top}
     total = 0
     for item in items:
@@ -124,7 +126,7 @@ def _within_limit(
         axes = fields["matrix"].mapping("matrix").values() if "matrix" in fields else []
         total += math.prod(len(axis.items()) for axis in axes)
         if total > MAX_ENTRIES:
-            item.fail(too_many)
+            item.fail(_TOO_MANY)
         yield from ((item, request) for request in _requests(fields, folder))
 
 
@@ -146,11 +148,12 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
     stem = fields["name"].text("name") if "name" in fields else notebook.name
     timeout = _duration(fields["timeout"]) if "timeout" in fields else plan.DEFAULT_TIMEOUT
 
+    toolchains = _toolchains(fields["toolchain"], folder) if "toolchain" in fields else [()]
     if "toolchain" in axes and "toolchain" not in notebook.parameters:
-        points = axes.pop("toolchain").items()
-        toolchains = [choice for point in points for choice in _toolchains(point, folder)]
-    else:
-        toolchains = _toolchains(fields["toolchain"], folder) if "toolchain" in fields else [()]
+        points = [c for node in axes.pop("toolchain").items() for c in _toolchains(node, folder)]
+        toolchains = [wishes.over(common, point) for common in toolchains for point in points]
+    if len(toolchains) * math.prod(len(axis.items()) for axis in axes.values()) > MAX_ENTRIES:
+        fields["notebook"].fail(_TOO_MANY)
 
     for point in itertools.product(*(axis.items() for axis in axes.values())):
         varied = dict(zip(axes, point, strict=True))
@@ -165,14 +168,11 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
         }
         name = plan.file_name("-".join([stem, *(f"{k}_{v}" for k, v in labels.items())]))
         aliases = frozenset({name, stem, notebook.name, reference})
-        several = len(toolchains) > 1
-        yield Request(name, notebook, texts, kind, timeout, labels, aliases, toolchains, several)
+        yield from Request(name, notebook, texts, kind, timeout, labels, aliases).on(toolchains)
 
 
 def _toolchains(node: Node, folder: Path) -> list[Choice]:
     """From one requirement, a list of them, or a mapping of names to versions."""
-    if str(node.value).strip().lower() == "installed":
-        return [()]
     return wishes.choices(wish for item in node.items() for wish in _wishes(item, folder))
 
 

@@ -98,7 +98,7 @@ def blank(entry: Entry) -> Execution:
 def _on_termination(handler: Callable[..., None]) -> Iterator[None]:
     # Under nohup SIGHUP is ignored, and stays so.
     numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else []
+    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else []
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

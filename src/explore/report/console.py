@@ -12,7 +12,7 @@ from explore.report.summary import Summary
 from explore.report.wording import aligned, day, printable
 from explore.results import views
 from explore.results.model import case_text
-from explore.words import plural, some
+from explore.words import listed, plural, some
 
 if TYPE_CHECKING:  # it brings papermill, which listing notebooks does not need
     from explore.batch.bisection import Search
@@ -73,15 +73,20 @@ def _answer(search: "Search") -> str:
     first = search.first_different
     if not search.differences or search.next_to_try():
         return "The search was interrupted."
+    untold = listed(map(str, search.undecided))
     if first is None:
-        return f"No difference: {search.package} {search.last_same} has the good one's verdicts."
-    lines = [f"The first release that differs is {search.package} {first}."]
-    if search.undecided:
-        others = ", ".join(map(str, search.undecided))
-        lines = [
-            f"The first release seen to differ is {search.package} {first}. "
-            f"It may have begun in {others}, which could not be run."
-        ]
+        same = f"{search.package} {search.last_same} has the good one's verdicts"
+        return (
+            f"No answer: {same}, and {untold} could not be run."
+            if untold
+            else f"No difference: {same}."
+        )
+    lines = [
+        f"The first release seen to differ is {search.package} {first}. "
+        f"It may have begun earlier, since {untold} could not be run."
+        if untold
+        else f"The first release that differs is {search.package} {first}."
+    ]
     for difference in search.differences[first][:_MOST_DIFFERENCES]:
         good, now = difference.good, difference.now
         became = f"{now.verdict}. {now.detail}".strip() if now else "not recorded"

@@ -61,7 +61,7 @@ def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
 
 
 def concerns(mark: Known, execution: Execution) -> bool:
-    return not mark.entries or (execution.family or execution.name) in mark.entries
+    return not mark.entries or execution.name in mark.entries or execution.family in mark.entries
 
 
 def fits(mark: Known, execution: Execution, result: Result) -> bool:

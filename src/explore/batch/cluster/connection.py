@@ -15,6 +15,7 @@ from explore.batch.cluster.worker import introduce
 from explore.errors import InputError, one_line
 
 CONNECT_SECONDS = 5
+ANSWER_SECONDS = 30  # a worker's first answer includes importing explore
 STARTUP_SECONDS = 300  # for a cluster that is being started along with the run
 _OTHER_NAMES = {"gpu": "cuda"}  # as Dask's own examples call it
 
@@ -36,6 +37,7 @@ class Worker:
     address: str
     name: str
     slots: int
+    load: int  # its tasks, anyone's, at its last heartbeat
     resources: dict[str, tuple[str, float]]  # by kind of device: as it is spelled, and how many
 
     def has(self, device: str | None) -> bool:
@@ -118,10 +120,17 @@ def workers(client: Any) -> dict[str, Worker]:
     """Those that are there now, by address."""
     listed = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=60)["workers"]
     return {
-        place: Worker(place, str(about["name"]), about["nthreads"], _devices(about["resources"]))
+        place: Worker(
+            place, str(about["name"]), about["nthreads"], _load(about), _devices(about["resources"])
+        )
         for place, about in sorted(listed.items(), key=lambda pair: str(pair[1]["name"]))
         if not about["status"].startswith("clos")
     }
+
+
+def _load(about: Mapping[str, Any]) -> int:
+    counts = about["metrics"].get("task_counts", {})
+    return sum(counts.get(state, 0) for state in ("executing", "ready", "constrained"))
 
 
 def _devices(resources: Mapping[str, float]) -> dict[str, tuple[str, float]]:
@@ -133,10 +142,19 @@ def _devices(resources: Mapping[str, float]) -> dict[str, tuple[str, float]]:
     }
 
 
+def ask(
+    client: Any, place: str, function: Any, argument: Any, patience: float = ANSWER_SECONDS
+) -> Any:
+    """Call a function on one worker, beside its tasks."""
+    return client.run(function, argument, workers=[place], callback_timeout=patience)[place]
+
+
 def survey(client: Any, place: str, required: Sequence[str]) -> set[str] | str:
     """Which of the `required` packages a worker has; or, as text, why it cannot be used."""
     try:
-        release, present = client.run(introduce, required, workers=[place])[place]
+        release, present = ask(client, place, introduce, required)
+    except TimeoutError:
+        return f"it did not answer within {ANSWER_SECONDS} s"
     except Exception as error:
         return f"it cannot load explore ({one_line(error, 120)})"
     if release != (ours := introduce([])[0]):

@@ -10,6 +10,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class Cluster(contextlib.ExitStack):
         self._jobs, self._say = jobs, say
         self._workers = connection.workers(self._client)
         self._surveys: dict[str, set[str] | str] = {}
+        self._needs: dict[str, list[str]] = {}
         self._stopped_at: float | None = None
 
     @property
@@ -59,6 +61,9 @@ class Cluster(contextlib.ExitStack):
         self._inputs = {entry.name: inputs.find(entry, self._say) for entry in entries}
         self._look()
         for entry in entries:
+            # Settled now: if the one worker with its packages is lost, it must not become a skip.
+            required = entry.notebook.needs.requires
+            self._needs[entry.name] = required if self._having(entry, required) else []
             if not entry.skip and not self._suited(entry):
                 kind = entry.device or "cpu"
                 raise InputError(f"{entry.name}: no worker with a {kind} device can be used.")
@@ -87,25 +92,29 @@ class Cluster(contextlib.ExitStack):
 
     def _look(self) -> None:
         self._workers = connection.workers(self._client)
-        for place in self._workers.keys() - self._surveys.keys():
-            self._surveys[place] = found = connection.survey(self._client, place, self._required)
+        new = [place for place in self._workers if place not in self._surveys]
+        with ThreadPoolExecutor(32) as pool:
+            answers = pool.map(lambda p: connection.survey(self._client, p, self._required), new)
+        for place, found in zip(new, answers, strict=True):
+            self._surveys[place] = found
             if isinstance(found, str):
                 self._say(f"Worker {self._workers[place].name} is not used: {found}.")
         # One that comes back at the same address is a new worker.
         self._surveys = {place: self._surveys[place] for place in self._workers}
 
+    def _having(self, entry: Entry, packages: Sequence[str]) -> list[Worker]:
+        return [
+            worker
+            for place, worker in self._workers.items()
+            if worker.has(entry.device)
+            and isinstance(found := self._surveys[place], set)
+            and found.issuperset(packages)
+        ]
+
     def _suited(self, entry: Entry) -> list[Worker]:
-        """Those with its device: the ones with its packages, then those that declare the device."""
-        merits = {
-            place: (
-                found >= set(entry.notebook.needs.requires),
-                (entry.device or "cpu") in w.resources,
-            )
-            for place, w in self._workers.items()
-            if w.has(entry.device) and isinstance(found := self._surveys[place], set)
-        }
-        best = max(merits.values(), default=None)
-        return [self._workers[place] for place, merit in merits.items() if merit == best]
+        """Any worker has a CPU, but if some declare theirs, only those are meant."""
+        able = self._having(entry, self._needs[entry.name])
+        return [worker for worker in able if (entry.device or "cpu") in worker.resources] or able
 
     def _start(
         self, task: _Task, busy: Sequence[_Task], report: Callable[[Execution], None]
@@ -120,7 +129,9 @@ class Cluster(contextlib.ExitStack):
             task.stranded_since = task.stranded_since or time.monotonic()
             if time.monotonic() - task.stranded_since < _GRACE_SECONDS:
                 return None
-            return task.pending.ended("error", f"No worker with a {kind} device is left.")
+            return task.pending.ended(
+                "error", f"No worker that has a {kind} device and its packages is left."
+            )
         task.stranded_since = None
 
         def room(worker: Worker) -> int:
@@ -131,10 +142,12 @@ class Cluster(contextlib.ExitStack):
             ]
             return min(worker.slots - len(there), worker.room_for(kind) - there.count(kind))
 
-        # An accelerator's host is the last choice for what any host can do.
-        worker = max(
-            suited, key=lambda w: (room(w) > 0, w.resources.keys() <= {kind, "cpu"}, room(w))
-        )
+        def appeal(worker: Worker) -> tuple[bool, bool, bool, int]:
+            """An accelerator's host is the last choice for what any host can do."""
+            is_plain = worker.resources.keys() <= {kind, "cpu"}
+            return room(worker) > 0, worker.load < worker.slots, is_plain, room(worker)
+
+        worker = max(suited, key=appeal)
         if room(worker) > 0 and len(busy) < (self._jobs or len(busy) + 1):
             try:
                 self._send(task, worker)
@@ -169,7 +182,7 @@ class Cluster(contextlib.ExitStack):
             if not self._stopped_at:
                 return None
             with contextlib.suppress(Exception):
-                self._client.run(stop, task.future.key, workers=[task.worker.address])
+                connection.ask(self._client, task.worker.address, stop, task.future.key, patience=2)
             if time.monotonic() - self._stopped_at < _GRACE_SECONDS:
                 return None
             return task.pending.ended("interrupted", "The run was interrupted.")
@@ -188,13 +201,13 @@ class Cluster(contextlib.ExitStack):
         if not (task.future and task.worker and task.future.status in ("finished", "error")):
             return None
         try:
-            returned: tuple[Execution, str | None] = pickle.loads(task.future.result(timeout=60))
+            returned: tuple[Execution, str | None] = pickle.loads(task.future.result(timeout=300))
         except (distributed.KilledWorker, TimeoutError):
             return None
         except Exception as error:
             return task.pending.ended("error", f"Worker {task.worker.name}: {one_line(error)}")
         ended, text = returned
-        ended = replace(ended, host=ended.host | {"worker": task.worker.name})
+        ended = inputs.with_advice(replace(ended, host=ended.host | {"worker": task.worker.name}))
         try:
             if text:
                 write_atomically(task.path, text)

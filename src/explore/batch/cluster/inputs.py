@@ -1,17 +1,16 @@
 """The files that a notebook needs on a worker, which shares no file system with the runner."""
 
-import ast
-import contextlib
 import glob
 import os
 import re
-import shlex
-import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from explore.batch.cluster import mentions
 from explore.batch.plan import Entry
+from explore.batch.store import Execution
 from explore.errors import InputError
 
 MAX_BYTES = 512 * 2**20  # for one notebook
@@ -68,18 +67,18 @@ def _contents(path: Path) -> Iterator[Path]:
         yield from (each for each in shown if each.is_file() or each.is_dir())
 
 
-def _values(entry: Entry) -> Iterator[Any]:
-    defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
-    waiting = list((defaults | entry.injected).values())
-    for value in waiting:
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
         if isinstance(value, dict | list | tuple | set):
-            waiting += value.values() if isinstance(value, dict) else value
+            yield from _leaves(value.values() if isinstance(value, dict) else value)
         else:
             yield value
 
 
 def _declared(entry: Entry) -> Iterator[Path]:
-    paths = [entry.folder / value for value in _values(entry) if isinstance(value, Path)]
+    defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
+    values = _leaves((defaults | entry.injected).values())
+    paths = [entry.folder / value for value in values if isinstance(value, Path)]
     paths += [wish.source for wish in entry.toolchain if isinstance(wish.source, Path)]
     for pattern in entry.notebook.needs.inputs:
         if not (matches := _matches(pattern, entry.folder)):
@@ -93,67 +92,55 @@ def _matches(pattern: str, folder: Path) -> list[Path]:
 
 
 def _mentioned(entry: Entry) -> Iterator[Path]:
-    """What text parameters name; and, in a user's notebook, what its code imports or names."""
+    """What given texts name; and, in a user's notebook, what its code imports or names."""
     folder, notebook = absolute(entry.folder), entry.notebook
-    texts = [value for value in _values(entry) if isinstance(value, str)]
-    yield from _existing(texts if not notebook.shipped else filter(os.path.isabs, texts), folder)
-    cells = [cell.source for cell in notebook.document.cells if cell.cell_type == "code"]
-    sources, seen = [] if notebook.shipped else cells, set()
-    for source in sources:
-        # An absolute path in code is taken to mean the worker's own file.
-        names = [name for name in _names_in(source) if not name.startswith(("/", "~"))]
-        for path in _existing(names, folder):
-            yield path
-            if path not in seen and (path.suffix == ".py" or (path / "__init__.py").is_file()):
-                seen.add(path)
-                modules = [path] if path.is_file() else list(path.rglob("*.py"))
-                sources += (module.read_text(errors="replace") for module in modules)
-
-
-def _existing(names: Iterable[str], folder: Path) -> Iterator[Path]:
-    for name in names:
-        if 0 < len(name) <= _LONGEST_NAME and name.isprintable():
-            with contextlib.suppress(OSError):
-                path = absolute(folder / name)
-                if path.exists():
-                    paths = [path]
-                elif "*" in name and re.search(r"\w", name) and "**" not in name:
-                    paths = list(map(absolute, _matches(name, folder)))
-                else:  # "shards/part_", to which the code adds the rest
-                    paths = [path.parent] * (not name.startswith("/") and path.parent.is_dir())
-                for each in paths:  # never the whole of the notebook's folder, nor .env or .ssh
-                    parts = Path(os.path.relpath(each, folder)).parts
-                    hidden = any(part.startswith(".") and part != ".." for part in parts)
-                    if not folder.is_relative_to(each) and (name.startswith("/") or not hidden):
-                        yield each
-
-
-def _names_in(source: str) -> Iterator[str]:
-    """Its strings, its imports as file names, and the words of its magics and shell commands."""
-    from IPython.core.inputtransformer2 import TransformerManager
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(TransformerManager().transform_cell(source))
-    except (SyntaxError, ValueError, RecursionError):
+    for text in _leaves(entry.injected.values()):
+        if isinstance(text, str) and (text.startswith("/") or not notebook.shipped):
+            yield from _meant(text, folder)
+    if notebook.shipped:
         return
-    for node in ast.walk(tree):
-        match node:
-            case ast.Constant(str() as text):
-                yield text
-            case ast.Import(aliases):
-                yield from (name for alias in aliases for name in _module_files(alias.name))
-            case ast.ImportFrom(str() as module, _, 0):
-                yield from _module_files(module)
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), call), arguments):
-                texts = [str(a.value) for a in arguments if isinstance(a, ast.Constant)]
-                for text in texts:
-                    with contextlib.suppress(ValueError):
-                        yield from shlex.split(text)
-                if call == "run_cell_magic":
-                    yield from _names_in(texts[-1])
+    roots, modules, seen = {folder}, set(), set()  # any folder that is named may be on sys.path
+    sources = [cell.source for cell in notebook.document.cells if cell.cell_type == "code"]
+    while sources:
+        named, imported = mentions.in_source(sources.pop())
+        # An absolute path in code is taken to mean the worker's own file.
+        named = [name for name in named if not name.startswith(("/", "~")) and _could_be_path(name)]
+        roots |= {
+            absolute(folder / name) for name in named if os.access(f"{folder / name}/.", os.R_OK)
+        }
+        modules |= set(imported)
+        paths = [path for name in named for path in _meant(name, folder)]
+        paths += (root / file for root in roots for top in modules for file in (f"{top}.py", top))
+        for path in paths:
+            if path not in seen and os.access(path, os.R_OK) and not folder.is_relative_to(path):
+                seen.add(path)
+                yield path
+                sources += mentions.code_of(path)
 
 
-def _module_files(module: str) -> tuple[str, str]:
-    top = module.partition(".")[0]
-    return f"{top}.py", top
+def _could_be_path(name: str) -> bool:
+    return 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+
+
+def _meant(name: str, folder: Path) -> list[Path]:
+    """Never the whole of the notebook's folder, nor the likes of .env and .ssh."""
+    if not _could_be_path(name):
+        return []
+    path = absolute(folder / name)
+    if os.access(path, os.R_OK):
+        paths = [path]
+    elif "*" in name:
+        paths = list(map(absolute, _matches(name, folder))) if re.search(r"\w", name) else []
+    else:  # a file that the notebook will write, or a name that it will complete
+        paths = [path.parent] * (not name.startswith("/") and os.access(path.parent, os.R_OK))
+    hidden = not name.startswith("/") and re.search(r"(^|/)\.[^./]", name)
+    return [each for each in paths if not hidden and not folder.is_relative_to(each)]
+
+
+def with_advice(execution: Execution) -> Execution:
+    """A file that was not sent is the likeliest cause of these two errors on a worker."""
+    failure = execution.failure
+    if not (failure and failure.message.startswith(("FileNotFoundError", "ModuleNotFoundError"))):
+        return execution
+    advice = "If the runner has that file, list it under explore.inputs in the notebook's metadata."
+    return replace(execution, failure=replace(failure, message=f"{failure.message}. {advice}"))

@@ -54,11 +54,15 @@ def work(pickled: bytes) -> bytes:
 
     Both are pickled here, since Dask would search them for futures and take them apart.
     """
+    import distributed
+
     parcel: Parcel = pickle.loads(pickled)
+    worker = distributed.get_worker()
     with (
-        tempfile.TemporaryDirectory(prefix="explore-") as scratch,
+        # Dask removes that folder if the worker is killed.
+        tempfile.TemporaryDirectory(prefix="explore-", dir=worker.local_directory) as scratch,
         ThisMachine(1, print, inherited=_without_the_nannys_settings()) as machine,
-        _stopping_if_abandoned(parcel.key, machine),
+        _stopping_if_abandoned(worker, parcel.key, machine),
     ):
         root = Path(scratch).resolve() / "files"
         entry, path = _unpack(parcel, root), root.with_name("executed.ipynb")
@@ -80,15 +84,14 @@ def _without_the_nannys_settings() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _stopping_if_abandoned(key: str, machine: ThisMachine) -> Iterator[None]:
-    """Dask cannot stop a task. It only marks it, when the runner is killed or out of reach."""
-    import distributed
-
-    worker, done = distributed.get_worker(), threading.Event()
+def _stopping_if_abandoned(worker: Any, key: str, machine: ThisMachine) -> Iterator[None]:
+    """Dask cannot stop a task. It only marks it, when the runner or the scheduler is gone."""
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+            state = getattr(worker.state.tasks.get(key), "state", "cancelled")
+            if state == "cancelled" or worker.status.name in ("closing", "closed"):
                 machine.stop()
 
     _running[key] = machine
@@ -126,7 +129,7 @@ def _unpack(parcel: Parcel, root: Path) -> Entry:
         return value
 
     entry, notebook = parcel.entry, parcel.entry.notebook
-    defaults = {name: parameter.default for name, parameter in notebook.parameters.items()}
+    defaults = {n: p.default for n, p in notebook.parameters.items() if isinstance(p.default, Path)}
     rewritten = {name: moved(value) for name, value in defaults.items() if moved(value) != value}
     return replace(
         entry,

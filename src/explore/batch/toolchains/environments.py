@@ -7,6 +7,7 @@ would not see through the `.pth`, and would bring a second NumPy and a second to
 import contextlib
 import hashlib
 import importlib.metadata
+import os
 import platform
 import re
 import site
@@ -14,8 +15,8 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -35,17 +36,29 @@ _MOST_ROUNDS = 30  # the depth of the dependencies that are new
 class Environment:
     python: Path
     path: list[str]  # where its packages are imported from
+    promised: dict[str, str] = field(default_factory=dict)  # the versions that it was built for
 
+    def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """PYTHONPATH, which often leads to a build from source, must not hide its packages."""
+        if not (self.promised and inherited.get("PYTHONPATH")):
+            return dict(inherited)
+        return {**inherited, "PYTHONPATH": os.pathsep.join([self.path[0], inherited["PYTHONPATH"]])}
 
-def main_environment() -> Environment:
-    return Environment(Path(sys.executable), list(sys.path))
+    def broken_promise(self, imported: Mapping[str, str]) -> str | None:
+        for name, version in self.promised.items():
+            if imported.get(name) != version:
+                return (
+                    f"The toolchain has {name} {version}, but the kernel had "
+                    f"{imported.get(name, 'none')}. Take that one off the notebook's import path."
+                )
+        return None
 
 
 @contextlib.contextmanager
 def environment(choice: Choice, say: Callable[[str], None]) -> Iterator[Environment]:
     """From the cache, or built now. Raises `InstallError`, and then leaves nothing behind."""
     if not choice:
-        yield main_environment()
+        yield Environment(Path(sys.executable), list(sys.path))
         return
     with contextlib.ExitStack() as stack:
         try:
@@ -75,23 +88,28 @@ class _Recipe:
 
 
 def _recipe(choice: Choice, scratch: Path) -> _Recipe:
-    labels, wanted, wheels = [], {}, {}
-    # What is named by itself comes later, and replaces what a toolchain would bring.
-    for index, wish in enumerate(
-        sorted(choice, key=lambda wish: wish.toolchain == wishes.Toolchain(wish.name))
-    ):
+    labels: list[str] = []
+    wanted: dict[str, Requirement] = {}
+    wheels: dict[str, Path] = {}
+    # A wheel comes later, and so replaces the release of it that a toolchain would bring.
+    for index, wish in enumerate(sorted(choice, key=lambda wish: bool(wish.source))):
         if wish.source:
             wheel = _wheel(wish.source, scratch / str(index))
             name, release, *_ = parse_wheel_filename(wheel.name)
+            if name in wheels:
+                raise InstallError(f"Both are builds of {name}. Run each by itself.")
             wheels[str(name)], label = wheel, wheel.name
-            first, others = f"{name}=={release}", []
+            led = [toolchain for toolchain in TOOLCHAINS.values() if toolchain.lead == name]
+            first, others = f"{name}=={release}", led[0].series(release) if led else []
         else:
             release = wish.release or _newest(wish)
             first, *others = wish.toolchain.requirements(release)
             label = f"{wish.name}=={release}"
         labels.append(label)
-        for text in (first.replace("==", f"{wish.extras_text}==", 1), *others):
-            wanted[packages.key(Requirement(text).name)] = Requirement(text)
+        named = Requirement(first.replace("==", f"{wish.extras_text}==", 1))
+        wanted[packages.key(named.name)] = named
+        for other in map(Requirement, others):
+            wanted.setdefault(packages.key(other.name), other)
     return _Recipe(" + ".join(labels), wanted, wheels)
 
 
@@ -137,11 +155,16 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
         ]
         calls = "; ".join(f"site.addsitedir({place!a})" for place in under)
         Path(own, "main-environment.pth").write_text(f"import site; {calls}\n")
+        # Otherwise a notebook's `!pip install` would change the main environment.
+        for name in ("pip", "pip3"):
+            (folder / "bin" / name).write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
+            (folder / "bin" / name).chmod(0o755)
         if recipe.wheels:
             install([f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
     for _ in range(_MOST_ROUNDS):
         if not (unmet := _unmet(recipe, built)):
-            return built
+            present = packages.versions(built.path)
+            return replace(built, promised={name: present[name] for name in recipe.wanted})
         install(unmet)
     raise InstallError(f"Its dependencies disagree about {', '.join(unmet)}.")
 
@@ -149,12 +172,19 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
 def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
     """What the wanted packages need and do not get. The main environment's own are trusted."""
     limits: dict[str, SpecifierSet] = {}
-    unmet, seen = set(), set()
+    unmet, linked, seen = set(), [], set()
     waiting = [("", requirement) for requirement in recipe.wanted.values()]
     for asker, requirement in waiting:
         name = packages.key(requirement.name)
         limits[name] = limits.get(name, SpecifierSet()) & requirement.specifier
         found = packages.find(name, built.path)
+        if (
+            requirement.url
+            and name not in recipe.wanted
+            and not packages.find(name, built.path[:1])
+        ):
+            linked.append(f"{name} @ {requirement.url}")
+            continue
         if not found or not requirement.specifier.contains(found.version, prereleases=True):
             if asker and name in recipe.wanted and name not in unmet:
                 raise InstallError(f"{asker} needs {requirement}, not {recipe.wanted[name]}.")
@@ -170,7 +200,7 @@ def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
                 seen.add((name, extra))
                 needs = (_as_built(need, name, recipe) for need in _needs(found, extra))
                 waiting += [(f"{name} {found.version}", need) for need in needs]
-    return [f"{name}{limits[name]}" for name in sorted(unmet)]
+    return linked or [f"{name}{limits[name]}" for name in sorted(unmet)]
 
 
 def _as_built(need: Requirement, package: str, recipe: _Recipe) -> Requirement:
@@ -206,8 +236,5 @@ def _needs(package: importlib.metadata.Distribution, extra: str) -> list[Require
 def _explained(choice: Choice, complaint: str) -> str:
     said = f"Cannot install {wishes.label(choice)}."
     if re.search(r"requires Python|Python version|Python (ABI|implementation) tag", complaint):
-        said += (
-            f" It needs another Python than {platform.python_version()}: install explore on that "
-            "one, as with make clean reports PYTHON=python3.13."
-        )
+        said += f" It needs another Python than this environment's {platform.python_version()}."
     return f"{said} {complaint}{''.join(map(wishes.misspelling, choice))}"

@@ -1,10 +1,12 @@
 """What `--toolchain` asks for, read without asking any index."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -31,10 +33,10 @@ class Toolchain:
 
     def requirements(self, release: Version) -> list[str]:
         exact = [self.lead, *self.alongside, *filter(packages.find, self.if_installed)]
-        return [
-            *(f"{name}=={release}" for name in exact),
-            *(f"{name}=={release.major}.{release.minor}.*" for name in self.same_series),
-        ]
+        return [*(f"{name}=={release}" for name in exact), *self.series(release)]
+
+    def series(self, release: Version) -> list[str]:
+        return [f"{name}=={release.major}.{release.minor}.*" for name in self.same_series]
 
 
 TOOLCHAINS = {
@@ -79,7 +81,9 @@ class Wish:
     def label(self) -> str:
         """Short, and without a folder or the password that a URL may hold."""
         if self.source:
-            return str(self.source).rstrip("/").rpartition("/")[2].partition("?")[0]
+            if isinstance(self.source, Path):
+                return self.source.name
+            return unquote(re.split(r"[?#]", self.source)[0].rstrip("/").rpartition("/")[2])
         return str(self)
 
     def __str__(self) -> str:
@@ -90,10 +94,12 @@ class Wish:
 
 
 Choice = tuple[Wish, ...]  # what one environment has
+INSTALLED = Wish("installed")  # stands for the main environment, as it is
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(https?://)[^/@\s]+@", r"\1", text)
+    """A URL may hold one before its host, or a token in its query."""
+    return re.sub(r"(https?://)(?:[^/@\s]+@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)
 
 
 def parse(typed: str, folder: Path = Path()) -> Wish:
@@ -101,6 +107,12 @@ def parse(typed: str, folder: Path = Path()) -> Wish:
     text = typed.strip()
     if len(text) > _MAX_CHARACTERS or not text.isprintable():
         raise InputError(f"A toolchain is one line of at most {_MAX_CHARACTERS:,} characters.")
+    if re.fullmatch(r"(?i)([\w.-]+ *==? *)?installed|null|none", text):
+        return INSTALLED
+    if re.fullmatch(r"(?i)latest|v?\d[\d.]*(\.?(post|rc|dev)\d+)?", text):
+        raise InputError(f"{text} of what? Write the toolchain's name too: xla-gpu=={text}.")
+    if re.fullmatch(r"\w[\w.-]*", text) and _is_source_folder(folder / text):
+        raise InputError(f"Write ./{text} for the folder, or {text}==latest for the release.")
     if _URL.fullmatch(text):
         return _from_source(text)
     if requirement := _requirement(text):
@@ -121,6 +133,10 @@ def parse(typed: str, folder: Path = Path()) -> Wish:
     )
 
 
+def _is_source_folder(path: Path) -> bool:
+    return any(os.access(path / name, os.F_OK) for name in ("pyproject.toml", "setup.py"))
+
+
 def _requirement(text: str) -> Requirement | None:
     if text.lower().endswith(_ARCHIVES) and "://" not in text:
         return None
@@ -134,12 +150,12 @@ def _requirement(text: str) -> Requirement | None:
 
 def _from_source(source: Path | str) -> Wish:
     name = str(source)
-    if isinstance(source, Path) and name.endswith(".whl"):
+    if (file := Wish(name, source=source).label).endswith(".whl"):
         try:
-            name = parse_wheel_filename(source.name)[0]
+            name = parse_wheel_filename(file)[0]
         except InvalidWheelFilename:
             raise InputError(
-                f"{source.name} is not named as a wheel must be, such as "
+                f"{file} is not named as a wheel must be, such as "
                 "jaxlib-0.10.2-cp312-cp312-linux_x86_64.whl. Give it back its first name."
             ) from None
     return Wish(name, source=source)
@@ -147,10 +163,18 @@ def _from_source(source: Path | str) -> Wish:
 
 def choices(wishes: Iterable[Wish]) -> list[Choice]:
     """Wishes with one name are alternatives; those with different names go in one environment."""
+    asked = list(dict.fromkeys(wishes))
     by_name: dict[str, list[Wish]] = {}
-    for wish in dict.fromkeys(wishes):
-        by_name.setdefault(wish.name, []).append(wish)
-    return list(itertools.islice(itertools.product(*by_name.values()), 10_000))
+    for wish in asked:
+        if wish != INSTALLED:
+            by_name.setdefault(wish.name, []).append(wish)
+    combined = itertools.islice(itertools.product(*by_name.values()), 10_000)
+    return list(dict.fromkeys([*[()] * (INSTALLED in asked), *combined]))
+
+
+def over(common: Choice, particular: Choice) -> Choice:
+    """Both, with `particular` deciding where they name the same thing."""
+    return tuple({wish.name: wish for wish in (*common, *particular)}.values())
 
 
 def label(choice: Sequence[Wish]) -> str:
