@@ -18,8 +18,7 @@ from coloring_samples import (
 
 from explore.errors import InputError
 from explore.topics import coloring
-from explore.topics.coloring import graph_figure
-from explore.topics.coloring.tables import fill
+from explore.topics.coloring.palette import fill
 
 pytestmark = NEEDS_COMPILER
 RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
@@ -72,6 +71,34 @@ def test_a_jitted_function_keeps_its_donation_and_takes_pytrees():
     step = jax.jit(sharded(lambda tree: {"w": 2 * tree["w"]}), donate_argnums=0)
     compiled = coloring.compile_jax(step, {"w": numpy.zeros(64, "int8")}, mesh={"x": 4})
     assert [(a.size, a.is_output) for a in compiled.allocations if a.is_parameter] == [(16, True)]
+
+
+def test_sizes_are_a_shape_wherever_they_stand():
+    """Read as a pytree, they would be scalars, and another program would be audited."""
+    import numpy
+    import torch
+
+    tree = {"a": (8, 8), "b": [4], "c": tuple(numpy.array([2, 3])), "state": ()}
+    compiled = coloring.compile_jax(lambda *trees: trees, tree, (), torch.zeros(5).bfloat16())
+    sizes = {a.parameter_number: a.size for a in compiled.allocations if a.is_parameter}
+    assert sizes == {0: 256, 1: 16, 2: 24, 3: 4, 4: 10}
+
+
+def test_a_mistaken_argument_is_named():
+    import jax
+
+    with pytest.raises(InputError, match="mesh is a Mesh"):
+        coloring.compile_jax(sharded(abs), (8,), mesh=4)
+    with pytest.raises(InputError, match="Give compile_jax the mesh"):
+        coloring.compile_jax(sharded(abs), (8,))
+    with pytest.raises(InputError, match="cannot be lowered without a GPU"):
+        coloring.compile_jax(lambda x: jax.debug.print("{}", x), (8,))
+    modules = coloring.load_dump(SAMPLES / "0.10.0")
+    for show in (coloring.explain, coloring.show_graph, coloring.show_allocations):
+        with pytest.raises(TypeError, match="Pick a module by its name: 'loop'"):
+            show(modules)
+    with pytest.raises(InputError, match="compile_originals or survey"):
+        coloring.show_spaces(coloring.audit(modules))
 
 
 def test_jaxs_refusal_comes_whole():
@@ -136,12 +163,11 @@ def test_an_allocation_that_is_collective_as_a_whole_is_explained():
     assert reason.op is None and "all of allocation 15" in reason.why
 
 
-def test_the_graph_paints_each_box_by_its_space(monkeypatch):
+def test_the_graph_paints_each_box_by_its_space():
     from matplotlib.colors import to_hex
 
-    monkeypatch.setattr(graph_figure, "MAX_NODES", 100)
     sample = only(SAMPLES / "0.12.1")
-    picture = coloring.show_graph(sample)
+    picture = coloring.show_graph(sample, most=100)
     painted = [to_hex(box.get_facecolor()) for box in picture.figure.axes[0].patches if box.fill]
     spaces = [space for op in sample.instructions.values() for space in dict.fromkeys(op.spaces)]
     assert painted == [fill(space) for space in spaces] and fill(0) != fill(7)

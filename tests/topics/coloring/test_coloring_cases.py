@@ -4,6 +4,8 @@ import functools
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -16,7 +18,7 @@ from hypothesis import strategies as st
 from explore import Result, host
 from explore.errors import InputError
 from explore.topics import coloring
-from explore.topics.coloring import executing, originals, surveying
+from explore.topics.coloring import executing, hardware, originals, surveying
 
 pytestmark = [*NEEDS_COMPILER, pytest.mark.needs("jax")]
 
@@ -32,7 +34,7 @@ def test_the_original_cases_under_each_setting():
     assert spaces(results, nvshmem=True) == [1] * 6
     assert spaces(results, nvshmem=False, user_buffers=False) == [0, 0, 0]
     assert spaces(results, nvshmem=False, user_buffers=True) == [0, 1, 1]
-    assert coloring.show_spaces(results).data.count("S(1)") == 8
+    assert coloring.show_spaces(results).html().count("S(1)") == 8
 
 
 @pytest.mark.parametrize("name", originals.ORIGINALS[:2])
@@ -52,6 +54,7 @@ def test_the_survey():
     assert spaces(results, collective="all-gather") == [0, 0, 1, 1, 1]
     with pytest.raises(InputError, match="Did you mean 'all-gather'"):
         coloring.survey("all_gather")
+    assert not coloring.survey([])
 
 
 def test_all_reduce_leaves_nvshmem_at_16_mib():
@@ -90,16 +93,20 @@ def test_the_kernel_on_a_gpu():
     )
 
 
-def test_gpus_are_used_where_there_are_enough(monkeypatch):
-    """Against a mock: what a rank on a GPU would report, with a real assignment."""
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A mock: what a rank on a GPU would report, with a real assignment."""
 
     def execute(text, inputs, *, ranks, platform, flags, timeout):
         compiled = coloring.compile_hlo(text, flags=flags) if platform == "cuda" else None
         kind = "gpu" if compiled else "cpu"
-        return [executing.Rank(0, kind, [1], ["device"], compiled)] * ranks
+        return [executing.Rank(kind, [1], ["device"], compiled)] * ranks
 
     monkeypatch.setattr(executing, "usable_gpus", lambda device: (2, ""))
     monkeypatch.setattr(executing, "execute", execute)
+
+
+def test_gpus_are_used_where_there_are_enough(two_gpus):
     results = coloring.execute_originals()
     assert [(r.backend, r.evidence, r.verdict) for r in results] == [
         ("xla:CUDA", "accelerator", "pass"),
@@ -107,6 +114,31 @@ def test_gpus_are_used_where_there_are_enough(monkeypatch):
         ("xla:CPU", "cpu", "wrong"),  # the mock's four ranks got 1
     ]
     assert spaces(results, backend="xla:CUDA") == [1, 1]
+
+
+def test_the_hardware_checks_never_fall_back_to_the_cpu(two_gpus):
+    results = list(hardware.checks())
+    assert [(r.case["ranks"], r.backend, r.evidence, r.verdict) for r in results] == [
+        (1, "xla:CUDA", "accelerator", "pass"),
+        (2, "xla:CUDA", "accelerator", "pass"),
+        (4, "xla:CUDA", "none", "skipped"),
+    ]
+    assert "2 of the 4 GPUs" in results[2].detail
+
+
+def test_the_hardware_checks_on_a_gpu_host_with_few_packages():
+    script = """
+import importlib.metadata, sys
+absent = "jax jaxlib google cloudpickle IPython matplotlib pydantic click"
+sys.modules.update(dict.fromkeys(absent.split()))
+importlib.metadata.distributions = lambda name: []
+from explore import host
+host.devices = lambda: {"cuda": "a GPU", "cpu": "a CPU"}
+from explore.topics.coloring import hardware
+print(*{(r.verdict, "'.[coloring]'" in r.detail) for r in hardware.checks()})
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "('skipped', True)\n", done.stderr
 
 
 def join_and_wait(folder, address, dies, rank):

@@ -193,6 +193,18 @@ def test_bad_options_are_named(options, said):
         coloring.compile_hlo(coloring.PROGRAMS["mosaic_kernel"], **options)
 
 
+def test_a_folder_that_cannot_be_made_is_refused_before_compiling(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot be made"):
+        coloring.compile_hlo(MIXED, dump_to=tmp_path / "file" / "dump")
+
+
+def test_a_custom_call_gets_a_handler_of_its_own_convention_only():
+    """jaxlib 0.9.0 has an untyped mosaic_gpu, and exits if it is given a second."""
+    assert program.parse(coloring.PROGRAMS["mosaic_kernel"]).custom_calls == {("mosaic_gpu", True)}
+    assert program.parse(STABLEHLO).custom_calls == {("my_kernel", False)}
+
+
 def test_a_path_in_place_of_text_is_named():
     for path in ("model.hlo", Path("model.hlo")):
         with pytest.raises(InputError, match="read_text"):

@@ -111,7 +111,9 @@ def test_a_compressed_proto(tmp_path):
 def test_a_dump_from_the_cpu_is_not_called_clean(tmp_path):
     path = proto_file("0.12.1")
     shutil.copy(path, tmp_path / path.name.replace("sm_9.0a_gpu", "cpu"))
-    assert "compiled for the CPU" in coloring.audit(only(tmp_path))[0].detail
+    results = coloring.audit(only(tmp_path))
+    assert verdicts(results) == {"operands": "skipped", "parameters": "skipped", "heap": "measured"}
+    assert "compiled for the CPU" in results[0].detail
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which buffers does XLA's GPU compiler put in collective memory, and is that safe?"""
 
+from explore.topics.coloring.allocation_figure import show_allocations
 from explore.topics.coloring.assignment import Allocation, Assignment
 from explore.topics.coloring.auditing import audit, check
 from explore.topics.coloring.compiling import compile_hlo
@@ -9,8 +10,8 @@ from explore.topics.coloring.graph_figure import show_graph
 from explore.topics.coloring.lowering import compile_jax
 from explore.topics.coloring.originals import compile_originals, execute_originals
 from explore.topics.coloring.programs import PROGRAMS
-from explore.topics.coloring.showing import show_allocations, show_spaces, show_symmetric_memory
 from explore.topics.coloring.surveying import find_nvshmem_limit, survey
+from explore.topics.coloring.tables import show_spaces
 from explore.topics.coloring.targets import TARGETS, Target
 from explore.topics.coloring.toolchain import NVSHMEM, USER_BUFFERS, XlaError
 
@@ -35,6 +36,5 @@ __all__ = [
     "show_allocations",
     "show_graph",
     "show_spaces",
-    "show_symmetric_memory",
     "survey",
 ]

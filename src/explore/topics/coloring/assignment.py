@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from explore.errors import InputError, nearest
+from explore.words import plural, some
 
 COLLECTIVE_COLORS = (1, 7)  # 1 up to jaxlib 0.11, and 7 from 0.12
 SPACE_NAMES = {0: "default", 2: "temporary", 5: "pinned host"} | dict.fromkeys(
     COLLECTIVE_COLORS, "collective"
 )
+CPU_DUMP = "xla:dump:CPU"  # the backend of a module that was not compiled for a GPU
 NEEDS_PROTO = "add --xla_dump_hlo_as_proto to XLA_FLAGS, and open the folder or its .hlo.pb"
 
 
@@ -127,6 +129,7 @@ class Assignment:
     hlo: str = ""  # the optimized module, if it was dumped as text
     backend: str = "xla:dump"
     warnings: tuple[str, ...] = ()
+    recipe: str = field(default="", compare=False)  # Python that makes it again, as `compiled`
 
     @property
     def collective_bytes(self) -> int:
@@ -173,6 +176,12 @@ class Assignment:
         written = {value.id: (value, "the result") for value in op.values}
         return written | {value.id: (value, "an operand") for value in read}
 
+    def misplaced(self, op: Instruction) -> list[tuple[Value, str]]:
+        """Those of an NVSHMEM op's arrays that are outside collective memory, operands first."""
+        touched = self.touched_by(op).values() if op.uses_nvshmem else ()
+        outside = [pair for pair in touched if not self.allocation_of(pair[0]).is_collective]
+        return sorted(outside, key=lambda pair: pair[1])
+
     def _repr_html_(self) -> str:
         from explore.topics.coloring.tables import allocations_html
 
@@ -181,13 +190,17 @@ class Assignment:
     def __repr__(self) -> str:
         collective = sum(allocation.is_collective for allocation in self.allocations)
         return (
-            f"<Assignment {self.name}: {counted(len(self.allocations), 'allocation')}, "
+            f"<Assignment {self.name}: {plural(len(self.allocations), 'allocation')}, "
             f"{collective:,} collective, of {self.collective_bytes:,} bytes>"
         )
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def require_one(assignment: object, taker: str) -> None:
+    """`load_dump` gives a dict even for one module, and that is what gets passed by mistake."""
+    if not isinstance(assignment, Assignment):
+        names = some(map(repr, assignment), 3) if isinstance(assignment, Mapping) else ""
+        hint = f" Pick a module by its name: {names}." if names else ""
+        raise TypeError(f"{taker} takes one Assignment, not {type(assignment).__name__}.{hint}")
 
 
 def size_text(size: float) -> str:

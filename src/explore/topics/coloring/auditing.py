@@ -6,10 +6,12 @@ from typing import Any
 
 from explore.results import Metric, Result, Results
 from explore.topics.coloring import compiling
-from explore.topics.coloring.assignment import NEEDS_PROTO, Assignment, counted, space_name
+from explore.topics.coloring.assignment import CPU_DUMP, NEEDS_PROTO, Assignment, space_name
 from explore.topics.coloring.explaining import describe, explain
+from explore.topics.coloring.reproducing import with_reproducer
 from explore.topics.coloring.targets import Target
 from explore.topics.coloring.toolchain import Flags, XlaError
+from explore.words import plural
 
 CHECKS = ("coloring/operands", "coloring/parameters", "coloring/heap")
 _FINDINGS_KEPT = 1000
@@ -62,7 +64,7 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
         yield replace(operands, verdict="skipped", detail=f"Text has no graph: {NEEDS_PROTO}.")
     else:
         ops = sum(op.uses_nvshmem for op in assignment.instructions.values())
-        clean = f"{counted(ops, 'NVSHMEM op')}, with nothing outside collective memory."
+        clean = f"{plural(ops, 'NVSHMEM op')}, with nothing outside collective memory."
         found = list(misplaced_arrays(assignment))
         yield _judged(operands, assignment, found, "outside collective memory", clean)
     found = list(colored_inputs(assignment))
@@ -75,7 +77,7 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
         heap,
         verdict="measured",
         metrics={"collective_bytes": Metric(size, "B", "lower")},
-        detail=f"The symmetric heap must hold {size:,} bytes, in {counted(blocks, 'allocation')}.",
+        detail=f"The symmetric heap must hold {size:,} bytes, in {plural(blocks, 'allocation')}.",
     )
 
 
@@ -86,7 +88,7 @@ def _judged(blank: Result, module: Assignment, found: list[str], cause: str, cle
             "each one": "\n".join(found[:_FINDINGS_KEPT]) if more else "",
             "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
         }
-        return replace(
+        hazard = replace(
             blank,
             verdict="hazard",
             detail=found[0] + more,
@@ -94,20 +96,29 @@ def _judged(blank: Result, module: Assignment, found: list[str], cause: str, cle
             metrics={"buffers": Metric(len(found), better="lower")},
             artifacts={name: text for name, text in kept.items() if text},
         )
+        return with_reproducer(hazard, module.recipe, no_hazard(check=blank.check))
     ops = module.graph.instructions.values() if module.graph else ()
     # With its collectives compiled away, a module is clean only because nothing was looked at.
-    if module.warnings and not any(op.collective or op.demand for op in ops):
+    emptied = module.warnings and not any(op.collective or op.demand for op in ops)
+    if emptied or module.backend == CPU_DUMP:
         return replace(blank, verdict="skipped", detail=" ".join(module.warnings))
     return replace(blank, detail=" ".join([clean, *module.warnings]))
 
 
+def no_hazard(**fields: str) -> str:
+    """The end of a reproducer: it fails if the audit has a hazard with these fields."""
+    wanted = "".join(f", {name}={value!r}" for name, value in fields.items())
+    return (
+        f"hazards = coloring.audit(compiled).where(verdict='hazard'{wanted})\n"
+        "assert not hazards, hazards[0].detail"
+    )
+
+
 def misplaced_arrays(assignment: Assignment) -> Iterator[str]:
     for op in assignment.instructions.values():
-        touched = assignment.touched_by(op).values() if op.uses_nvshmem else ()
-        for value, role in sorted(touched, key=lambda pair: pair[1]):
-            home = assignment.allocation_of(value)
-            if not home.is_collective:
-                yield f"{value.name}, {role} of {describe(op)}, is in {space_name(home.color)}."
+        for value, role in assignment.misplaced(op):
+            space = space_name(assignment.allocation_of(value).color)
+            yield f"{value.name}, {role} of {describe(op)}, is in {space}."
 
 
 def colored_inputs(assignment: Assignment) -> Iterator[str]:

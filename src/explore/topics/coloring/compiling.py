@@ -1,5 +1,6 @@
 """`compile_hlo`: the real XLA GPU compiler, in a process of its own, with no GPU."""
 
+import contextlib
 import functools
 import numbers
 import os
@@ -13,10 +14,10 @@ from typing import Any
 
 from explore import host
 from explore.errors import InputError
-from explore.measure.isolation import run_isolated
-from explore.topics.coloring import dumps, failures, pjrt, program, toolchain
+from explore.measure.progress import progress
+from explore.topics.coloring import dumps, failures, pjrt, program, reproducing, toolchain
 from explore.topics.coloring.assignment import Assignment
-from explore.topics.coloring.targets import Target, find_target
+from explore.topics.coloring.targets import TARGETS, Target, find_target
 from explore.topics.coloring.toolchain import Flags, XlaError
 
 MAX_DEVICES = 4096
@@ -33,6 +34,16 @@ class Request:
     target: Target
     replicas: int | None = None
     partitions: int | None = None
+
+    def recipe(self, timeout: float) -> str:
+        options = {
+            "flags": dict(self.flags),
+            "replicas": self.replicas,
+            "partitions": self.partitions,
+            "target": self.target.name if self.target in TARGETS.values() else self.target,
+            "timeout": None if timeout == TIMEOUT else timeout,
+        }
+        return reproducing.of_text(self.text, options)
 
 
 def compile_hlo(
@@ -81,7 +92,7 @@ def checked_text(text: str) -> str:
     if not isinstance(text, str) or "{" not in text:
         raise InputError(
             f"Expected the text of an HLO or StableHLO module, not {repr(text)[:80]}. "
-            "For a file, pass Path(name).read_text()."
+            "For a file, pass Path(name).read_text(); for what JAX has lowered, its as_text()."
         )
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(f"The module is over the limit of {MAX_TEXT_CHARACTERS // 2**20} MiB.")
@@ -112,35 +123,53 @@ def compile_all(
     requests: Sequence[Request],
     timeout: float = TIMEOUT,
     dump_to: str | os.PathLike[str] | None = None,
+    step: Callable[[], None] | None = None,
 ) -> list[Assignment | XlaError]:
-    """One process for each request, and as many at a time as there are cores."""
+    """One process for each request, and as many at a time as there are cores.
+
+    `step` counts each compile on the caller's progress bar, in place of one of its own.
+    """
     checked_timeout(timeout)
     try:
         library = toolchain.plugin_library()
     except XlaError as error:
         return [error] * len(requests)
-    if dump_to is not None:
-        _require_unused(Path(dump_to))
+    from explore.measure.isolation import run_isolated
+
+    kept = None if dump_to is None else _unused_folder(Path(dump_to).expanduser())
     outcomes: dict[int, Assignment | XlaError] = {}
-    with tempfile.TemporaryDirectory(prefix="explore-xla-") as scratch:
-        folders = [Path(scratch, str(index)) for index in range(len(requests))]
+    with contextlib.ExitStack() as stack:
+        step = step or stack.enter_context(progress("compiling", len(requests)))
+        scratch = tempfile.TemporaryDirectory(prefix="explore-xla-", ignore_cleanup_errors=True)
+        root = Path(stack.enter_context(scratch))
         calls: list[Callable[[], Any]] = [
-            functools.partial(_compile, each, library, folder)
-            for each, folder in zip(requests, folders, strict=True)
+            functools.partial(_compile, each, library, root / str(index))
+            for index, each in enumerate(requests)
         ]
-        for index, reply, answer in run_isolated(
+        replies = run_isolated(
             calls, jobs=host.cores(), timeout=timeout, preload=_PRELOAD, variables=toolchain.ON_CPU
-        ):
-            wanted = requests[index]
+        )
+        for index, reply, answer in stack.enter_context(contextlib.closing(replies)):
+            wanted, folder = requests[index], root / str(index)
+            outcome: Assignment | XlaError
             if reply.ending != "returned":
-                outcomes[index] = failures.from_reply(reply, wanted.flags)
+                outcome = failures.from_reply(reply, wanted.flags)
             elif isinstance(answer, str):
-                outcomes[index] = failures.from_message(answer, wanted.text, reply.log)
+                outcome = failures.from_message(answer, wanted.text, reply.log)
             else:
-                outcomes[index] = _finished(wanted, folders[index], answer)
-            if dump_to is not None and folders[index].is_dir():
-                shutil.copytree(folders[index], dump_to, dirs_exist_ok=True)
+                outcome = _finished(wanted, folder, answer)
+            outcomes[index] = with_recipe(outcome, wanted.recipe(timeout))
+            if kept and folder.is_dir():
+                shutil.copytree(folder, kept, dirs_exist_ok=True)
+            step()
     return [outcomes[index] for index in range(len(requests))]
+
+
+def with_recipe(outcome: Assignment | XlaError, recipe: str) -> Assignment | XlaError:
+    if isinstance(outcome, XlaError):
+        outcome.recipe = recipe
+        return outcome
+    return replace(outcome, recipe=recipe)
 
 
 def _finished(wanted: Request, folder: Path, kinds: tuple[str, ...]) -> Assignment | XlaError:
@@ -158,9 +187,14 @@ def read_compiled(folder: Path) -> Assignment:
     return next(iter(dumps.read_folder(folder)[0].values()))
 
 
-def _require_unused(folder: Path) -> None:
+def _unused_folder(folder: Path) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.glob("module_0000.*"))):
         raise InputError(f"{folder} is a file, or already holds a dump. Give dump_to a new folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be made: {error.strerror}.") from None
+    return folder
 
 
 def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | str:
@@ -185,9 +219,8 @@ def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | 
             build.allow_spmd_sharding_propagation_to_output = [True]
 
         plugin = pjrt.Plugin(library)
-        for name in parsed.custom_call_targets:
-            for typed in (True, False):
-                plugin.do_nothing_for(name, typed=typed)
+        for name, typed in parsed.custom_calls:
+            plugin.do_nothing_for(name, typed=typed)
         per_host = max(size for size in range(1, _DEVICES_PER_HOST + 1) if count % size == 0)
         topology = {
             "target_config": wanted.target.config(),

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from explore.errors import InputError
-from explore.topics.coloring import proto_dump, text_dump
-from explore.topics.coloring.assignment import Assignment
+from explore.topics.coloring import proto_dump, reproducing, text_dump
+from explore.topics.coloring.assignment import CPU_DUMP, Assignment
 from explore.topics.coloring.text_dump import DamagedError
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -29,7 +29,6 @@ _LIVE_RANGES = "after_optimizations-live-range.txt"
 _HLO = "after_optimizations.txt"
 _SOURCE = "before_optimizations.hlo.pb"
 _HOW_TO_DUMP = "Run the job with XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_as_proto'."
-_CPU_BACKEND = "xla:dump:CPU"
 
 Files = Mapping[str, Path]  # one module's, by the end of their names
 
@@ -117,8 +116,10 @@ def _read_module(path: Path, files: Files) -> Assignment:
         raise InputError(f"{path} {error}.") from None
     if match and match["platform"] == "cpu":
         said = f"{assignment.name} was compiled for the CPU, which has no collective memory."
-        assignment = replace(assignment, backend=_CPU_BACKEND, warnings=(said,))
-    return replace(assignment, hlo=_decode(_optional(files, _HLO)))
+        assignment = replace(assignment, backend=CPU_DUMP, warnings=(said,))
+    return replace(
+        assignment, hlo=_decode(_optional(files, _HLO)), recipe=reproducing.of_dump(path)
+    )
 
 
 def _source(files: Files) -> Any | None:

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from explore import host
-from explore.measure.isolation import run_isolated
+from explore.measure.progress import progress
 from explore.topics.coloring import compiling, failures, pjrt, program, toolchain
 from explore.topics.coloring.assignment import Assignment
 from explore.topics.coloring.lowering import JAX_PRELOAD
 from explore.topics.coloring.toolchain import XlaError
 
 MAX_RANKS = 16
+_NEEDED = ("jax", "jaxlib", "protobuf", "cloudpickle")
 _LOOPBACK = "127.0.0.1"
 _VARIABLES = {
     "cpu": toolchain.ON_CPU,
@@ -39,7 +40,6 @@ _T = TypeVar("_T")
 class Rank:
     """What one process saw."""
 
-    process: int
     platform: str  # as the runtime names it: "cpu" or "gpu"
     outputs: list[Any]
     memory_kinds: list[str]  # of the inputs, then of the outputs
@@ -49,7 +49,9 @@ class Rank:
 def usable_gpus(device: str) -> tuple[int, str]:
     """How many GPUs JAX can run on; if none, also why, and what would change that."""
     if host.pick_device(device, among=("cuda", "cpu")) != "cuda":
-        return 0, "No GPU is in use. Run with --device cuda on a host that has one."
+        return 0, "No NVIDIA GPU is in use. Run it on a host that has one, with the device cuda."
+    if absent := host.missing(_NEEDED, "coloring"):
+        return 0, absent
     if all(host.missing([name]) for name in ("jax-cuda12-plugin", "jax-cuda13-plugin")):
         install = f"pip install 'jax[cuda12]=={toolchain.release()}'"
         return 0, f"JAX lacks its CUDA libraries. Run: {install}"
@@ -75,7 +77,7 @@ def execute(
     timeout: float,
 ) -> list[Rank]:
     """Run HLO on `platform`, "cpu" or "cuda". Each rank gets the same `inputs`."""
-    if absent := host.missing(["jax", "protobuf"], "coloring"):
+    if absent := host.missing(_NEEDED, "coloring"):
         raise XlaError(absent, "skipped")
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
@@ -96,6 +98,8 @@ def run_ranks(
 
     Left alone, they would wait for it in a collective until the heartbeat timed out.
     """
+    from explore.measure.isolation import run_isolated
+
     replies = run_isolated(
         [functools.partial(work, rank) for rank in range(ranks)],
         jobs=ranks,
@@ -104,11 +108,12 @@ def run_ranks(
         variables=_VARIABLES[platform],
     )
     returned = {}
-    with contextlib.closing(replies):
+    with progress(f"running on {platform}, rank", ranks) as step, contextlib.closing(replies):
         for rank, reply, value in replies:
             if reply.ending != "returned":
                 raise failures.from_reply(reply, flags or (), f"Rank {rank} of {ranks}")
             returned[rank] = value
+            step()
     return [returned[rank] for rank in range(ranks)]
 
 
@@ -131,9 +136,9 @@ def _rank(
         toolchain.set_flags(flags, dump)
     client = _join(address, ranks, rank, platform)
     parsed = program.parse(text)
-    for name in parsed.custom_call_targets:
+    for name, typed in parsed.custom_calls:
         if platform == "cuda":
-            pjrt.Plugin(toolchain.plugin_library()).do_nothing_for(name, typed=True)
+            pjrt.Plugin(toolchain.plugin_library()).do_nothing_for(name, typed=typed)
         else:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pjrt.TYPED_HANDLER))
 
@@ -150,7 +155,6 @@ def _rank(
     shards = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
     results = [shard.block_until_ready() for (shard,) in shards]
     seen = Rank(
-        os.getpid(),
         devices[rank].platform,
         [numpy.array(result) for result in results],
         [array.sharding.memory_kind for array in (*arguments, *results)],

@@ -7,14 +7,16 @@ the op that XLA's rule would have fired on, through the aliases that XLA itself 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from explore.topics.coloring import tables
+from explore.results.tables import Cell, Table
 from explore.topics.coloring.assignment import (
     COLLECTIVE_COLORS,
     Assignment,
     Instruction,
     Value,
+    require_one,
     size_text,
 )
+from explore.topics.coloring.palette import tinted
 
 _NO_OP = "No op accounts for it, so its layout in the source asks for this space."
 _ARENA = "XLA made all of allocation {} collective, though no value in it has that color."
@@ -34,20 +36,16 @@ class Reasons(tuple[Reason, ...]):
         )
 
     def _repr_html_(self) -> str:
-        rows = [
-            (
-                [f"{each.value.name}, {size_text(each.value.size)}", each.why],
-                [each.value.color, None],
-            )
+        rows: list[list[str | Cell]] = [
+            [tinted(f"{each.value.name}, {size_text(each.value.size)}", each.value.color), each.why]
             for each in self
         ]
-        return tables.table(["Collective buffer", "Why"], rows) if rows else f"<p>{self}</p>"
+        return Table(["Collective buffer", "Why"], rows).html() if rows else f"<p>{self}</p>"
 
 
 def explain(assignment: Assignment) -> Reasons:
     """A `Reason` for each value that XLA colored collective. Needs the graph."""
-    if not isinstance(assignment, Assignment):
-        raise TypeError(f"explain takes one Assignment, not {type(assignment).__name__}")
+    require_one(assignment, "explain")
     graph = assignment.require_graph()
     colored = [
         value

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from explore.errors import nearest
-from explore.measure.fork_server import Reply
 from explore.topics.coloring import toolchain
 from explore.topics.coloring.toolchain import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS, XlaError
+
+if TYPE_CHECKING:
+    from explore.measure.fork_server import Reply
 
 _LOG_PREFIX = r"(?m)^[{}]\d{{4}} [\d:.]+ +\d+ [\w.-]+:\d+\] (.*)"
 _COMMON_FLAGS = (NVSHMEM, USER_BUFFERS, SYMMETRIC_BUFFERS)
 _LONGEST_MESSAGE = 4000
 
 
-def from_reply(reply: Reply, flags: Iterable[str], who: str = "The compiler") -> XlaError:
+def from_reply(reply: "Reply", flags: Iterable[str], who: str = "The compiler") -> XlaError:
     """For a child that raised, died or ran out of time."""
     if unknown := re.search(r"Unknown flags? in XLA_FLAGS: (.*)", reply.log):
         names = [name for name in flags if f"--{name}=" in unknown[1]]

@@ -1,7 +1,7 @@
 """The dataflow graph, coloured by memory space."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from explore.errors import InputError, nearest
@@ -11,27 +11,30 @@ from explore.topics.coloring.assignment import (
     COLLECTIVE_COLORS,
     Assignment,
     Instruction,
+    require_one,
     size_text,
-    space_name,
 )
-from explore.topics.coloring.tables import INK, fill, some
+from explore.topics.coloring.compiling import checked_count
+from explore.topics.coloring.palette import FAINT, INK, fill, shortened, space_legend, write
+from explore.words import some
 
-MAX_NODES = 40
+_MOST_ROWS = 300
 _ROW_INCHES = 0.4
 _BOX = (0.0, 4.3)  # the left and right of a box, in a row that is 8.2 wide with its arcs
 _LANE = 0.2
 _LANES = 5
 
 
-def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
+def show_graph(assignment: Assignment, *, around: str | None = None, most: int = 40) -> Picture:
     """One instruction a row, in the order of the schedule, with a line from each operand.
 
-    Of a graph with over 40 instructions it shows those nearest to the collective buffers, or
+    Of a graph with over `most` instructions it shows those nearest to the collective buffers, or
     nearest to the instruction `around`.
     """
     from matplotlib.patches import Rectangle
 
-    ops = _nearest_ops(assignment, around)
+    require_one(assignment, "show_graph")
+    ops = _nearest_ops(assignment, around, checked_count("most", most, _MOST_ROWS))
     rows = {op.name: row for row, op in enumerate(ops)}
     inserted = {copy.name for copy in assignment.copies}
     total, left, right = len(assignment.instructions), *_BOX
@@ -63,39 +66,16 @@ def show_graph(assignment: Assignment, *, around: str | None = None) -> Picture:
         title = f"{shortened(assignment.name, 40)}, in the order of the schedule{part_of}"
         axes.set_title(title, parse_math=False)
         space_legend(figure, (space for op in ops for space in op.spaces))
-    collective = some(op.name for op in ops if _is_collective(op)) or "nothing"
+    collective = some((op.name for op in ops if _is_collective(op)), 6) or "nothing"
     return Picture(
         figure, f"The dataflow of {assignment.name}. In collective memory: {collective}."
     )
 
 
-def write(axes: Any, x: float, y: float, text: str, **style: Any) -> Any:
-    return axes.text(x, y, text, **{"va": "center", "color": INK, "parse_math": False, **style})
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 7]}…{text[-6:]}"
-
-
-def space_legend(figure: Any, spaces: Iterable[int]) -> None:
-    from matplotlib.patches import Patch
-
-    keys = [
-        Patch(facecolor=fill(space), edgecolor="#9aa3ad", label=space_name(space))
-        for space in sorted(set(spaces))
-    ]
-    figure.legend(handles=keys, loc="outside lower center", ncols=4)
-
-
-def _is_hazard(assignment: Assignment, op: Instruction) -> bool:
-    touched = assignment.touched_by(op).values() if op.uses_nvshmem else ()
-    return any(not assignment.allocation_of(value).is_collective for value, _ in touched)
-
-
 def _edge(assignment: Assignment, op: Instruction) -> str:
-    if _is_hazard(assignment, op):
+    if assignment.misplaced(op):
         return VERDICT_LOOKS["hazard"].fill
-    return INK if op.demand else "#9aa3ad"
+    return INK if op.demand else FAINT
 
 
 def _kind(op: Instruction) -> str | None:
@@ -108,11 +88,11 @@ def _is_collective(op: Instruction) -> bool:
     return any(space in COLLECTIVE_COLORS for space in op.spaces)
 
 
-def _nearest_ops(assignment: Assignment, around: str | None) -> list[Instruction]:
+def _nearest_ops(assignment: Assignment, around: str | None, most: int) -> list[Instruction]:
     ops = assignment.instructions
     if around is not None and around not in ops:
         raise InputError(f"There is no instruction {around!r}.{nearest(around, ops)}")
-    if len(ops) <= MAX_NODES:
+    if len(ops) <= most:
         return list(ops.values())
     neighbours = defaultdict(list)
     for op in ops.values():
@@ -123,12 +103,12 @@ def _nearest_ops(assignment: Assignment, around: str | None) -> list[Instruction
         name for name, op in ops.items() if op.demand or (op.collective and _is_collective(op))
     ]
     seeds = seeds or [name for name, op in ops.items() if op.collective] or list(ops)
-    seeds.sort(key=lambda name: not _is_hazard(assignment, ops[name]))
-    queue = [around] if around else seeds[: MAX_NODES // 4]
+    seeds.sort(key=lambda name: not assignment.misplaced(ops[name]))
+    queue = [around] if around else seeds[: max(1, most // 4)]
     chosen = set(queue)
     for name in queue:
         for other in neighbours[name]:
-            if other not in chosen and len(chosen) < MAX_NODES:
+            if other not in chosen and len(chosen) < most:
                 chosen.add(other)
                 queue.append(other)
     return [op for name, op in ops.items() if name in chosen]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from explore.results import Metric, Result, Results
-from explore.topics.coloring import compiling, executing
+from explore.results.model import FINDINGS
+from explore.topics.coloring import compiling, executing, reproducing
 from explore.topics.coloring.assignment import COLLECTIVE_COLORS, Assignment, Value, space_name
 from explore.topics.coloring.programs import PROGRAMS
 from explore.topics.coloring.targets import Target
@@ -13,6 +14,13 @@ from explore.topics.coloring.toolchain import NVSHMEM, USER_BUFFERS, XlaError
 
 ORIGINALS = ("mosaic_kernel", "nvshmem_all_reduce", "plain_all_reduce")
 _BACKENDS = {"cpu": "xla:CPU", "cuda": "xla:CUDA"}
+# What `judge` looks at, as a reproducer spells it.
+_SPACES_OF_OUTPUT = "spaces = set(compiled.root.spaces)"
+_SPACES_OF_ALL_REDUCE = (
+    "names = [n for op in compiled.instructions.values() if op.collective "
+    "for n in (op.name, *op.operands)]\n"
+    "spaces = {space for name in names for space in compiled.instructions[name].spaces}"
+)
 
 
 def compile_originals(*, target: str | Target = "H100") -> Results:
@@ -55,16 +63,23 @@ def judge(
         on_nvshmem = program == "nvshmem_all_reduce" or any(op.uses_nvshmem for op in starts)
         subject = "The all-reduce and its operand are"
         expected = user_buffers or (nvshmem and on_nvshmem)
+    allowed = set(COLLECTIVE_COLORS if expected else [0])
+    assertions = (
+        _SPACES_OF_OUTPUT if program == "mosaic_kernel" else _SPACES_OF_ALL_REDUCE,
+        f'assert spaces and spaces <= {allowed}, f"It is in the memory spaces {{spaces}}."',
+        'assert set(compiled.output_memory_kinds) == {"device"}, compiled.output_memory_kinds',
+    )
     if not watched:
-        return replace(blank, verdict="wrong", detail="The all-reduce was compiled away.")
+        vanished = replace(blank, verdict="wrong", detail="The all-reduce was compiled away.")
+        return reproducing.with_reproducer(vanished, compiled.recipe, *assertions)
 
     spaces = sorted({value.color for value in watched})
     faults = []
-    if not all(space in (COLLECTIVE_COLORS if expected else (0,)) for space in spaces):
+    if not allowed.issuperset(spaces):
         faults.append(f"Expected {'collective' if expected else 'default'} memory.")
     if kinds := set(compiled.output_memory_kinds or ()) - {"device"}:
         faults.append(f"The output's memory kind is {', '.join(sorted(kinds))}, not device.")
-    return replace(
+    result = replace(
         blank,
         verdict="wrong" if faults else blank.verdict,
         detail=" ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
@@ -74,6 +89,7 @@ def judge(
         },
         artifacts={"HLO": compiled.hlo} if faults else {},
     )
+    return reproducing.with_reproducer(result, compiled.recipe, *assertions)
 
 
 def execute_originals(
@@ -95,9 +111,12 @@ def execute_originals(
     ]
     if gpus:
         return Results([execute_original("mosaic_kernel", 1, "cuda", timeout), *results])
-    skipped = XlaError(why_none, "skipped")
-    case = {"program": "mosaic_kernel", "ranks": 1}
-    return Results([skipped.as_result("coloring/executed", case, _BACKENDS["cuda"]), *results])
+    return Results([not_executed("mosaic_kernel", 1, why_none), *results])
+
+
+def not_executed(program: str, ranks: int, why: str) -> Result:
+    case: dict[str, Any] = {"program": program, "ranks": ranks}
+    return Result("coloring/executed", case, _BACKENDS["cuda"], "none", "skipped", detail=why)
 
 
 def execute_original(program: str, ranks: int, platform: str, timeout: float) -> Result:
@@ -112,8 +131,15 @@ def execute_original(program: str, ranks: int, platform: str, timeout: float) ->
             PROGRAMS[program], inputs, ranks=ranks, platform=platform, flags=flags, timeout=timeout
         )
     except XlaError as error:
-        return error.as_result("coloring/executed", case, _BACKENDS[platform])
-    return judge_run(Result("coloring/executed", case, _BACKENDS[platform], "none", "pass"), seen)
+        result = error.as_result("coloring/executed", case, _BACKENDS[platform])
+    else:
+        blank = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
+        result = judge_run(blank, seen)
+    if result.verdict not in FINDINGS:
+        return result
+    return reproducing.with_reproducer(
+        result, reproducing.of_run(program, ranks, platform, timeout)
+    )
 
 
 def judge_run(blank: Result, seen: Sequence[executing.Rank]) -> Result:

@@ -11,6 +11,7 @@ from explore.topics.coloring import protos
 
 _MLIR = re.compile(r'(?m)^[ \t]*(?:module\b|"builtin\.module"|func\.func\b)')
 _HLO = re.compile(r"(?m)^[ \t]*(?:HloModule|ENTRY)\b")
+_TYPED_FFI = 4  # in XLA's CustomCallApiVersion
 _SDY_MESH = re.compile(r"sdy\.mesh[^<\n]*<\[([^\]]*)\]")
 
 
@@ -26,8 +27,10 @@ class Program:
         return [op for computation in module.computations for op in computation.instructions]
 
     @property
-    def custom_call_targets(self) -> set[str]:
-        return {op.custom_call_target for op in self.instructions if op.opcode == "custom-call"}
+    def custom_calls(self) -> set[tuple[str, bool]]:
+        """Each target, and whether it is called through the typed FFI."""
+        calls = (op for op in self.instructions if op.opcode == "custom-call")
+        return {(op.custom_call_target, op.custom_call_api_version == _TYPED_FFI) for op in calls}
 
     @property
     def is_sharded(self) -> bool:

@@ -1,6 +1,6 @@
 """The HLO that the notebook studies."""
 
-from explore.errors import InputError, nearest
+from explore.errors import one_of
 
 
 def _adder(dtype: str) -> str:
@@ -65,11 +65,7 @@ COLLECTIVES = {
 
 def one_collective(name: str, length: int = 1024, dtype: str = "f32") -> str:
     """A collective over two replicas, with an op on each side to keep it off the module's edges."""
-    if name not in COLLECTIVES:
-        known = ", ".join(COLLECTIVES)
-        raise InputError(
-            f"Unknown collective {name!r}.{nearest(name, COLLECTIVES)} Known: {known}."
-        )
+    one_of("collective", name, COLLECTIVES)
     growth, attributes = COLLECTIVES[name]
     operand, result = f"{dtype}[{length}]", f"{dtype}[{int(length * growth)}]"
     return f"""HloModule {name.replace("-", "_")}

@@ -45,6 +45,7 @@ FIELDS: dict[str, dict[str, tuple[int, str]]] = {
         "source_target_pairs": (52, "Pair*"),
         "frontend_attributes": (68, "Attributes"),
         "use_global_device_ids": (71, "bool"),
+        "custom_call_api_version": (77, "int64"),
         "collective_device_list": (87, "DeviceList"),
         "iota_collective_device_list": (92, "IotaGroups"),
         "backend_config_payload": (99, "Payload"),

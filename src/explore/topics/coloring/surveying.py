@@ -4,12 +4,14 @@ import bisect
 import functools
 from collections.abc import Callable, Iterable
 
-from explore.errors import InputError
+from explore.errors import one_of
+from explore.measure.progress import progress
 from explore.results import Metric, Result, Results
 from explore.topics.coloring import compiling
 from explore.topics.coloring.assignment import Assignment, size_text, space_name
-from explore.topics.coloring.auditing import colored_inputs, misplaced_arrays
+from explore.topics.coloring.auditing import colored_inputs, misplaced_arrays, no_hazard
 from explore.topics.coloring.programs import COLLECTIVES, one_collective
+from explore.topics.coloring.reproducing import with_reproducer
 from explore.topics.coloring.targets import Target, find_target
 from explore.topics.coloring.toolchain import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS, XlaError
 
@@ -22,6 +24,7 @@ SETTINGS = {
 }
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "s32": 4, "f64": 8}
 _LARGEST_POWER = 28  # of the number of elements that the search tries
+_MOST_COMPILES = _LARGEST_POWER.bit_length() + _LARGEST_POWER
 
 
 def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
@@ -29,10 +32,9 @@ def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "
 
     The metrics say where it went. The verdict is its audit's.
     """
-    names = [collectives] if isinstance(collectives, str) else collectives or COLLECTIVES
-    cases = [
-        {"collective": name, "flags": key} for name in dict.fromkeys(names) for key in SETTINGS
-    ]
+    names = [collectives] if isinstance(collectives, str) else collectives
+    names = dict.fromkeys(COLLECTIVES if names is None else names)
+    cases = [{"collective": name, "flags": key} for name in names for key in SETTINGS]
     requests = [
         compiling.request(
             one_collective(case["collective"]), dict.fromkeys(SETTINGS[case["flags"]], True), target
@@ -59,7 +61,7 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
         "nvshmem": Metric(on_nvshmem),
         "collective_bytes": Metric(compiled.collective_bytes, "B", "lower"),
     }
-    return Result(
+    result = Result(
         "coloring/survey",
         dict(case),
         compiled.backend,
@@ -68,6 +70,7 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
         metrics,
         " ".join([said, *hazards[:1], *compiled.warnings]),
     )
+    return with_reproducer(result, compiled.recipe, no_hazard())
 
 
 def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> Result:
@@ -75,20 +78,22 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
 
     The metric `limit` is its size in bytes. It is absent if the search met no boundary.
     """
-    if dtype not in _ITEM_BYTES:
-        raise InputError(f"dtype is one of {', '.join(_ITEM_BYTES)}, not {dtype!r}.")
+    one_of("dtype", dtype, _ITEM_BYTES)
     check, case, item = "coloring/nvshmem_limit", {"dtype": dtype}, _ITEM_BYTES[dtype]
-    backend, probes = compiling.backend_name(find_target(target)), []
+    backend = compiling.backend_name(find_target(target))
+    probes: list[str] = []
 
     def uses_nvshmem(length: int) -> bool:
         text = one_collective("all-reduce", length, dtype)
-        compiled = compiling.compile_hlo(text, flags={NVSHMEM: True}, target=target)
+        wanted = compiling.request(text, {NVSHMEM: True}, target)
+        compiled = compiling.announced(*compiling.compile_all([wanted], step=step))
         chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
         probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
         return chosen
 
     try:
-        length = first_refused(uses_nvshmem, _LARGEST_POWER)
+        with progress("searching", _MOST_COMPILES) as step:
+            length = first_refused(uses_nvshmem, _LARGEST_POWER)
     except XlaError as error:
         return error.as_result(check, case, backend)
     metrics = {"compiles": Metric(len(probes))}

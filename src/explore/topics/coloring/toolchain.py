@@ -10,6 +10,7 @@ from typing import Any
 from explore import host
 from explore.errors import InputError
 from explore.results.model import FINDINGS, Result, Verdict
+from explore.topics.coloring.reproducing import with_reproducer
 
 Flags = Mapping[str, bool | int | float | str]
 
@@ -30,12 +31,16 @@ class XlaError(InputError):
     def __init__(self, message: str, verdict: Verdict = "error", log: str = "") -> None:
         super().__init__(message)
         self.verdict, self.log = verdict, log
+        self.recipe = ""  # Python that fails in the same way
 
     def as_result(self, check: str, case: Mapping[str, Any], backend: str) -> Result:
         first, _, rest = str(self).partition("\n")
         kept = {"message": str(self) if rest else "", "log": self.log}
         artifacts = {name: text for name, text in kept.items() if text and self.verdict in FINDINGS}
-        return Result(check, dict(case), backend, "none", self.verdict, {}, first, None, artifacts)
+        result = Result(
+            check, dict(case), backend, "none", self.verdict, {}, first, None, artifacts
+        )
+        return with_reproducer(result, self.recipe)
 
 
 def release() -> str:
@@ -45,7 +50,7 @@ def release() -> str:
 def plugin_library() -> Path:
     """The GPU plugin that matches jaxlib."""
     installed = [name for name in _PLUGINS if not host.missing([name])]
-    needed = ["jaxlib", "protobuf", (installed or list(_PLUGINS))[0]]
+    needed = ["jaxlib", "protobuf", "cloudpickle", (installed or list(_PLUGINS))[0]]
     if absent := host.missing(needed, "coloring"):
         raise XlaError(absent, "skipped")
     for name in installed:

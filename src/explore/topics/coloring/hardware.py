@@ -1,0 +1,20 @@
+"""The original programs, executed on CUDA GPUs. This has never run on one."""
+
+from collections.abc import Iterator
+
+from explore import host
+from explore.results import Result
+from explore.topics.coloring import executing, originals
+
+_RUNS = (("mosaic_kernel", 1), ("plain_all_reduce", 2), ("plain_all_reduce", 4))
+_TIMEOUT = 60.0
+
+
+def checks() -> Iterator[Result]:
+    gpus, why_none = executing.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")
+    for program, ranks in _RUNS:
+        if gpus >= ranks:
+            yield originals.execute_original(program, ranks, "cuda", _TIMEOUT)
+        else:
+            too_few = f"JAX sees {gpus} of the {ranks} GPUs that this needs. Use a larger host."
+            yield originals.not_executed(program, ranks, why_none or too_few)

@@ -1,0 +1,81 @@
+"""Each kind of finding has a script, and the script fails."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from coloring_samples import NEEDS_COMPILER, NVSHMEM, SAMPLES, copied
+from hypothesis import given
+from hypothesis import strategies as st
+
+from explore import Result
+from explore.topics import coloring
+from explore.topics.coloring import executing, originals, reproducing, surveying
+
+pytestmark = [*NEEDS_COMPILER, pytest.mark.needs("jax")]
+KERNEL = coloring.PROGRAMS["mosaic_kernel"]
+
+
+def run(result):
+    exec(result.artifacts["reproducer"], {})
+
+
+def test_a_hazard_in_a_jax_function_shows_in_a_new_process_with_its_source(tmp_path):
+    import jax
+
+    def bare(x):
+        return jax.lax.psum(x, "x")
+
+    spec = jax.sharding.PartitionSpec("x")
+    sharded = jax.shard_map(bare, in_specs=spec, out_specs=spec, check_vma=False)
+    compiled = coloring.compile_jax(sharded, (4096,), mesh={"x": 4}, flags=NVSHMEM)
+    (hazard,) = coloring.audit(compiled).where(verdict="hazard")
+    script = hazard.artifacts["reproducer"]
+    assert "# def bare(x):" in script and f"jaxlib {jax.lib.__version__}" in script
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "AssertionError: Parameter 0 (4,096 bytes) is colored 1" in done.stderr
+    exec(script.replace(coloring.NVSHMEM, coloring.USER_BUFFERS), {})  # which cures it
+
+
+def test_a_hazard_on_another_gpu_and_one_in_a_dump(tmp_path):
+    hopper = replace(coloring.TARGETS["H100"], name="H200")
+    with pytest.raises(AssertionError, match="an operand of kernel"):
+        run(coloring.check(KERNEL, target=hopper)[0])
+    folder = copied("0.10.0", tmp_path / "it's here")
+    with pytest.raises(AssertionError, match="Constant"):
+        run(coloring.audit(coloring.load_dump(folder))[1])
+    clean = coloring.audit(coloring.load_dump(SAMPLES / "0.12.1"))
+    assert not any(result.artifacts for result in clean)
+
+
+def test_a_refusal_and_a_hang():
+    with pytest.raises(coloring.XlaError, match="does not exist: z"):
+        run(coloring.check(KERNEL.replace("(input)", "(z)"))[0])
+    with pytest.raises(coloring.XlaError, match=r"stopped after 0\.01 s"):
+        run(coloring.check(KERNEL, timeout=0.01)[0])
+
+
+@pytest.mark.parametrize("name", originals.ORIGINALS[:2])
+def test_a_wrong_color_and_a_surveyed_hazard(name):
+    """The fault is planted: the module is compiled without the flag that it is judged by."""
+    blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
+    plain = coloring.compile_hlo(coloring.PROGRAMS[name])
+    with pytest.raises(AssertionError, match=r"memory spaces \{0\}"):
+        run(originals.judge(blank, plain, name, True, False))
+    with pytest.raises(AssertionError, match="is in space 0"):
+        run(surveying._surveyed({}, plain))
+
+
+def test_a_wrong_sum(monkeypatch):
+    ranks = [executing.Rank("cpu", [7], ["device"], None)] * 2
+    monkeypatch.setattr(executing, "execute", lambda *arguments, **options: ranks)
+    with pytest.raises(AssertionError, match=r"The ranks got \[7, 7\]"):
+        run(coloring.execute_originals([2], device="cpu")[1])
+
+
+@given(st.text(st.sampled_from("a\\'\"\n\r\t{}é\0 ")))
+def test_the_modules_text_stays_text(text):
+    lines = reproducing.of_text(text, {}).rpartition("compiled = ")[0]
+    exec(lines, found := {})
+    assert found["text"].rstrip() == text.rstrip()
