@@ -177,7 +177,7 @@ def test_bad_arguments(monkeypatch):
 
 def test_the_words_follow_the_verdicts():
     def said(*verdicts):
-        pairs = zip(split.MODES, verdicts, strict=False)
+        pairs = zip(("lazy", "eager", "compile"), verdicts, strict=False)
         return split.in_words(Result("a", {"mode": m}, "b", "cpu", v) for m, v in pairs)
 
     assert said("pass", "pass", "pass") == "is right in all 3 modes"

@@ -46,11 +46,17 @@ def test_the_original_case():
         assert result.metrics["mismatches"].value == 24_480
         assert result.cause == "functionalization is off"
         assert "8224" in "".join(result.artifacts.values())
+        assert "explore" not in result.artifacts["reproducer"]
 
 
 @pytest.mark.parametrize("name", OFF)
 def test_the_survey(name):
-    assert letters(split.survey([name], device="cpu", modes=THREE_MODES)) == "RRR" + OFF[name]
+    results = split.survey(name, device="cpu", modes=THREE_MODES)
+    assert letters(results) == "RRR" + OFF[name]
+    for result in results:
+        assert ("import torch, torch_xla" in result.artifacts.get("reproducer", "")) == (
+            result.verdict != "pass"
+        )
 
 
 def test_functionalization_does_not_save_a_slice_written_after_a_graph_break():

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore.errors import InputError, nearest
+from explore.errors import one_of
 from explore.results import Results
 from explore.topics.split import checking
-from explore.topics.split.program import capture
+from explore.topics.split.program import Call
 from explore.topics.split.settings import Settings
 
 
@@ -120,11 +120,10 @@ def survey(
     seed: int = 0,
 ) -> Results:
     """`check` each of the `PROBES` named, or all of them, on seeded normal data."""
-    programs = {}
-    for name in PROBES if names is None else names:
-        if name not in PROBES:
-            raise InputError(f"Unknown probe {name!r}.{nearest(name, PROBES)} See split.PROBES.")
+    calls: dict[str, Call] = {}
+    for name in [names] if isinstance(names, str) else PROBES if names is None else names:
+        one_of("probe", name, PROBES)
         x = torch.randn(PROBES[name].shape, generator=torch.Generator().manual_seed(seed))
-        programs[name] = capture(PROBES[name].fn, [x], {})
+        calls[name] = (PROBES[name].fn, (x,), {})
     settings = Settings(checking.device_type(device))
-    return checking.check_programs(programs, modes, functionalization, settings, checking.TIMEOUT)
+    return checking.check_calls(calls, modes, functionalization, settings, checking.TIMEOUT)

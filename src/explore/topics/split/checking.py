@@ -7,18 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from explore import host
-from explore.errors import InputError, nearest
+from explore.errors import InputError, one_of
 from explore.measure.comparison import require_tolerances
-from explore.measure.isolation import run_isolated
+from explore.measure.progress import progress
 from explore.measure.sweeps import Job, function_name, run_apart
 from explore.results import Result, Results
 from explore.results.model import FINDINGS
-from explore.topics.split.program import Program, capture
+from explore.topics.split.case_scripts import CaseScripts, with_script, with_standalone
+from explore.topics.split.program import Call, Program, capture
 from explore.topics.split.settings import Observation, Settings
 
 MODES = ("lazy", "eager", "compile", "trace", "export")
 TIMEOUT = 600.0
 _DEVICES = ("tpu", "neuron", "cpu")
+_STEPS = {"observe": "running", "step": "stepping through the ops", "fails": "trying a reproducer"}
 # Seconds to import, which every case would otherwise pay.
 _SLOW_IMPORTS = {"transformers": "transformers.modeling_layers"}
 
@@ -41,15 +43,15 @@ def check(
 
     `fn` is a function or an `nn.Module`. Compared are its outputs, every tensor that it writes to,
     and the gradient of every tensor that requires one. The check is called `split/<name>`, and
-    its case keys are `functionalization` and `mode`.
+    its case keys are `functionalization` and `mode`. A finding has the artifact `reproducer`.
 
     `prepare` runs in each case's process after the reference, to install a workaround or a kernel.
     `fullgraph` goes to `torch.compile`. `timeout` is in seconds for each case.
     """
     require_tolerances(rtol, atol)
     settings = Settings(device_type(device), rtol, atol, fullgraph, prepare)
-    programs = {name or function_name(fn): capture(fn, inputs, kwargs or {})}
-    return check_programs(programs, modes, functionalization, settings, timeout)
+    calls = {name or function_name(fn): (fn, inputs, dict(kwargs or {}))}
+    return check_calls(calls, modes, functionalization, settings, timeout)
 
 
 def observe(
@@ -61,7 +63,7 @@ def observe(
 ) -> Observation:
     """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict."""
     settings = Settings(device_type(device))
-    (blank,) = _blanks("observe", mode, functionalization, settings)
+    (blank,) = blanks("observe", mode, functionalization, settings)
     program = capture(fn, inputs, {})
     seen: Observation = ask(program, settings, TIMEOUT, "observe", program, blank, settings)
     return seen
@@ -70,42 +72,78 @@ def observe(
 def ask(program: Program, settings: Settings, timeout: float | None, step: str, *args: Any) -> Any:
     """Call a function of `trial` in a process of its own. Anything but a return is an error."""
     require_torch_xla()
-    ((_, reply, answer),) = run_isolated(
-        [functools.partial(_in_case, step, *args)],
-        timeout=timeout,
-        preload=_preload([program]),
-        variables=_variables(settings),
-    )
+    reply, answer = _run_alone(program, settings, timeout, step, *args)
     if reply.ending != "returned":
         raise RuntimeError(f"{reply.ending} on XLA: {reply.detail}\n{reply.log}")
     return answer
 
 
-def check_programs(
-    programs: Mapping[str, Program],
+def _run_alone(
+    program: Program, settings: Settings, timeout: float | None, step: str, *args: Any
+) -> tuple[Any, Any]:
+
+    from explore.measure.isolation import run_isolated
+
+    with progress(_STEPS[step], 1):
+        ((_, reply, answer),) = run_isolated(
+            [functools.partial(_in_case, step, *args)],
+            timeout=timeout,
+            preload=_preload([program]),
+            variables=_variables(settings),
+        )
+    return reply, answer
+
+
+def check_calls(
+    calls: Mapping[str, Call],
     modes: str | Iterable[str],
     functionalization: bool | Iterable[bool],
     settings: Settings,
     timeout: float | None,
 ) -> Results:
-    blanks = _blanks("", modes, functionalization, settings)
-    work = [
-        Job(named, functools.partial(_in_case, "judge", program, named, settings))
-        for name, program in programs.items()
-        for blank in blanks
-        for named in [replace(blank, check=name if name.startswith("split/") else f"split/{name}")]
-    ]
+    """Each call's cases, by its name. A finding gets its cause and its reproducer."""
+    unnamed = blanks("", modes, functionalization, settings)
+    cases = {name: [replace(case, check=_check(name)) for case in unnamed] for name in calls}
     if why := _missing():
-        return Results(replace(job.blank, detail=why) for job in work)
-    results = run_apart(
-        work[0].blank.check if len(programs) == 1 else "split",
-        work,
+        return Results(replace(case, detail=why) for each in cases.values() for case in each)
+    work = []
+    for name, call in calls.items():
+        program = capture(*call)
+        scripts = CaseScripts(call, program, settings)
+        work += [(program, case, scripts) for case in cases[name]]
+    drafted = [(program, case, scripts.standalone(case)) for program, case, scripts in work]
+    results = []
+    for result, (program, case, scripts) in zip(run(drafted, settings, timeout), work, strict=True):
+        if result.verdict in FINDINGS and "reproducer" not in result.artifacts:
+            # A case that died could not try its own script.
+            draft = scripts.standalone(case) if result.verdict == "crash" else None
+            if (
+                draft
+                and _run_alone(program, settings, timeout, "fails", draft)[0].ending == "crash"
+            ):
+                result = with_standalone(result, draft)
+            else:
+                result = with_script(result, scripts.through_check(result, timeout))
+        results.append(result)
+    return _with_causes(Results(results))
+
+
+def run(
+    cases: Sequence[tuple[Program, Result, str | None]], settings: Settings, timeout: float | None
+) -> Results:
+    """Judge each program as its blank Result says. If it fails, so may the script beside it."""
+    names = {blank.check for _, blank, _ in cases}
+    return run_apart(
+        names.pop() if len(names) == 1 else "split",
+        [
+            Job(blank, functools.partial(_in_case, "judge", program, blank, settings, script))
+            for program, blank, script in cases
+        ],
         timeout=timeout,
         jobs=None if settings.device_type == "CPU" else 1,  # one process owns an accelerator
-        preload=_preload(programs.values()),
+        preload=_preload(program for program, _, _ in cases),
         variables=_variables(settings),
     )
-    return _with_causes(results)
 
 
 def device_type(device: str) -> str:
@@ -130,7 +168,7 @@ def require_torch_xla() -> None:
 
 
 def _missing() -> str | None:
-    return host.missing(["torch-xla"], "xla")
+    return host.missing(["torch-xla", "cloudpickle"], "xla")
 
 
 def _variables(settings: Settings) -> dict[str, str]:
@@ -138,7 +176,7 @@ def _variables(settings: Settings) -> dict[str, str]:
     return {"PJRT_DEVICE": settings.device_type}
 
 
-def _blanks(
+def blanks(
     name: str,
     modes: str | Iterable[str],
     functionalization: bool | Iterable[bool],
@@ -151,14 +189,12 @@ def _blanks(
         else [functionalization]
     )
     for mode in chosen or [""]:
-        if mode not in MODES:
-            hint = nearest(str(mode), MODES)
-            raise InputError(f"Unknown mode {mode!r}.{hint} The modes are {', '.join(MODES)}.")
+        one_of("mode", mode, MODES)
     if not flags or any(flag not in (True, False) for flag in flags):
         raise InputError(f"functionalization is True, False or both, not {functionalization!r}.")
     return [
         Result(
-            name,
+            _check(name),
             {"functionalization": bool(flag), "mode": mode},
             _backend(mode, settings.device_type),
             "none",
@@ -167,6 +203,10 @@ def _blanks(
         for flag in flags
         for mode in chosen
     ]
+
+
+def _check(name: str) -> str:
+    return name if name.startswith("split/") else f"split/{name}"
 
 
 def _backend(mode: str, device_type: str) -> str:

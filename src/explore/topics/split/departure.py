@@ -19,9 +19,7 @@ Exact = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 class Departure:
     detail: str
     max_abs: float
-    excess: float = (
-        math.inf
-    )  # the error, in roundings of the inputs; inf if no rounding is to blame
+    excess: float = math.inf  # the error in roundings of the inputs; inf if none is to blame
 
     @property
     def plain(self) -> bool:

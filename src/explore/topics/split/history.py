@@ -4,8 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
 from explore.topics.split.arguments import flattened
 from explore.topics.split.fault import Layout, Place
+
+_MOST_INDICES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +43,16 @@ class Step:
     @property
     def inputs(self) -> list[Ref]:
         return [leaf for leaf in flattened((self.args, self.kwargs)) if isinstance(leaf, Ref)]
+
+
+def describe(value: torch.Tensor, base: Ref | None = None, on_xla: bool = True) -> Ref:
+    layout = Layout.of(value)
+    if value.numel() <= (1 if value.is_floating_point() else _MOST_INDICES) and not base:
+        return Ref(layout, on_xla, values=value.tolist())
+    if value.is_floating_point() or value.is_complex() or base:
+        return Ref(layout, on_xla, base)
+    low, high = value.long().aminmax()
+    return Ref(layout, on_xla, bounds=(int(low), int(high)))
 
 
 def leading_to(

@@ -31,8 +31,8 @@ def locate(
     settings = Settings(checking.device_type(device), prepare=prepare)
     program = capture(fn, inputs, kwargs or {})
     checking.require_torch_xla()
-    named = {function_name(fn): program}
-    (whole,) = checking.check_programs(named, "lazy", functionalization, settings, timeout)
+    (blank,) = checking.blanks(function_name(fn), "lazy", functionalization, settings)
+    (whole,) = checking.run([(program, blank, None)], settings, timeout)
     if whole.verdict == "skipped":  # a sweep keeps an interrupt to itself
         raise KeyboardInterrupt
     if whole.detail.startswith(NO_REFERENCE):

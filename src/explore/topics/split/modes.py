@@ -68,8 +68,10 @@ def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
 def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
     flat = _Flattened(program, expected, on_xla=True)
     if xla.device_type() == "NEURON":
-        import torch_neuronx
-
+        try:
+            import torch_neuronx
+        except ModuleNotFoundError:
+            raise Unsupported("on Neuron, trace needs AWS's package torch-neuronx") from None
         traced = torch_neuronx.trace(flat.run, flat.inputs())
         return flat.outcome(traced(*flat.inputs()), "")
     # Traced on other values than it is replayed on, so an input frozen into the graph shows.

@@ -6,7 +6,6 @@ the function closes over. Each rebuild is a fresh copy, so the caller's objects 
 
 import io
 import pickle
-import pkgutil
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +15,7 @@ from typing import Any
 import torch
 
 from explore.errors import InputError
-from explore.measure.shipping import pack
-from explore.topics.split import reach
+from explore.topics.split import imported, reach
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -57,14 +55,20 @@ class Program:
         ]
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Call:
-        """The function and its arguments, with `tensors` in the slots."""
+        """The function and its arguments, with `tensors` in the slots.
+
+        This sets globals of the user's modules, so it is only for a case's own process.
+        """
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: int | str) -> Any:
-                return tensors[key] if isinstance(key, int) else pkgutil.resolve_name(key)
+            def persistent_load(self, key: int) -> Any:
+                return tensors[key]
 
         unpickler = Unpickler(io.BytesIO(self.pickled))
-        call: Call = unpickler.load()
+        loaded: tuple[Call, list[imported.Variable]] = unpickler.load()
+        call, variables = loaded
+        for owner, name, held in variables:
+            setattr(owner, name, held)
         for value in unpickler.memo.copy().values():
             if isinstance(value, types.FunctionType):
                 _disown(value.__globals__)
@@ -74,21 +78,26 @@ class Program:
 def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
     if not callable(fn):
         raise TypeError(f"The first argument is a function or a module, not {type(fn).__name__}")
-    found: dict[int, tuple[int, torch.Tensor]] = {}
-    classes = set()
+    from explore.measure.shipping import pack
 
-    def position(value: Any) -> int | str | None:
+    found: dict[int, tuple[int, torch.Tensor]] = {}
+    classes: set[type] = set()
+    code: list[Any] = []
+
+    def position(value: Any) -> int | None:
         classes.add(type(value))
-        if value is torch.ops:  # neither it nor an op can be pickled, so they go by name
-            return "torch:ops"
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return f"torch:ops.{value}"
+        if isinstance(value, type | types.FunctionType):
+            code.append(value)
         if not isinstance(value, torch.Tensor):
             return None
         return found.setdefault(id(value), (len(found), value))[0]
 
-    pickled = pack((fn, tuple(args), dict(kwargs)), persistent_id=position)
-    names = {id(value): path for path, value in reach.reachable(reach.roots(fn, args, kwargs))}
+    call = (fn, tuple(args), dict(kwargs))
+    pickled = pack((call, []), persistent_id=position)
+    if variables := imported.variables(code):
+        pickled = pack((call, variables), persistent_id=position)
+    named = [*reach.roots(*call), *((name, held) for _, name, held in variables)]
+    names = {id(value): path for path, value in reach.reachable(named)}
     for key, (_, tensor) in found.items():
         _require_values(names.get(key, "A captured tensor"), tensor)
     slots = tuple(

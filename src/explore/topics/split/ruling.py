@@ -11,6 +11,7 @@ from explore.topics.split import rounding, unspecified
 from explore.topics.split.modes import Outcome, identical
 from explore.topics.split.program import Program
 from explore.topics.split.settings import Settings
+from explore.words import some
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,18 @@ def rule(program: Program, actual: Outcome, expected: Outcome, settings: Setting
     excused = {name: replace(parts[name], mismatches=0) for name in having("rounding")}
     overall = merge(list((parts | excused).values()))
     if wrong := having("wrong"):
-        also = f"; also wrong: {_some(wrong[1:])}" if wrong[1:] else ""
+        also = f"; also wrong: {some(wrong[1:], 3)}" if wrong[1:] else ""
         lines = "\n".join(f"{name}: {parts[name]!r}" for name in wrong) if also else ""
         return Ruling("wrong", overall, repr(parts[wrong[0]]) + also, lines)
     doubts = list(open_ended.values())
     if undecided := having("undecided"):
         far = f"over {rounding.TRUSTED_ERROR:.0%} from fp64"
-        doubts.append(f"the CPU is itself {far} on {_some(undecided)}. Try a wider dtype")
+        doubts.append(f"the CPU is itself {far} on {some(undecided, 3)}. Try a wider dtype")
     if flipped := having("flipped"):
-        doubts.append(f"rounding changes {_some(flipped)} on the CPU too. Try a wider dtype")
+        doubts.append(f"rounding changes {some(flipped, 3)} on the CPU too. Try a wider dtype")
     if doubts:
         return Ruling("measured", overall, f"not comparable: {doubts[0]}")
-    why = f"past the dtype's tolerance, but about as near fp64 as the CPU: {_some([*excused])}"
+    why = f"past the dtype's tolerance, but about as near fp64 as the CPU: {some(excused, 3)}"
     return Ruling("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
 
 
@@ -87,7 +88,3 @@ def _why_vacuous(values: list[Any]) -> str | None:
     if filled and all(torch.as_tensor(value != value).all() for value in filled):
         return "nothing to compare: every value is NaN, on the CPU too"
     return None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

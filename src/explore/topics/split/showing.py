@@ -12,6 +12,7 @@ from explore.figures import Picture, SideBySide, canvas
 from explore.results import Result
 from explore.results.legend import VERDICT_LOOKS
 from explore.results.views import worst_first
+from explore.words import listed
 
 _TOKENS_SHOWN = 6
 _PARTS = {"q": "#bfdcf2", "k": "#f7dfa6", "v": "#b5e3d3"}
@@ -31,8 +32,7 @@ def in_words(results: Iterable[Result]) -> str:
     for verdict, group in itertools.groupby(ordered, lambda result: result.verdict):
         modes = list(dict.fromkeys(str(result.case["mode"]) for result in group))
         everywhere = len(modes) > 2 and all(result.verdict == verdict for result in ordered)
-        listed = " and ".join(filter(None, [", ".join(modes[:-1]), modes[-1]]))
-        where = f"all {len(modes)} modes" if everywhere else listed
+        where = f"all {len(modes)} modes" if everywhere else listed(modes)
         clauses.append(f"{_VERBS.get(verdict, f'is {verdict}')} in {where}")
     return ", and ".join(clauses) or "was not run"
 

@@ -16,11 +16,11 @@ from explore.errors import one_line
 from explore.topics.split import xla
 from explore.topics.split.arguments import flattened, mapped
 from explore.topics.split.departure import Departure, departure
-from explore.topics.split.history import Ref, Step
+from explore.topics.split.history import Ref, Step, describe
 from explore.topics.split.modes import identical
 from explore.topics.split.places import Places
 from explore.topics.split.replay import Replay
-from explore.topics.split.twins import Twin, Twins, describe, lost_write
+from explore.topics.split.twins import Twin, Twins, lost_write
 from explore.topics.split.xla import is_xla
 
 

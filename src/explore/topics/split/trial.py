@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +14,9 @@ from explore.errors import one_line
 from explore.measure.comparison import error_metrics
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
+from explore.results.model import FINDINGS
 from explore.topics.split import modes, xla
+from explore.topics.split.case_scripts import with_standalone
 from explore.topics.split.fault import Walk
 from explore.topics.split.modes import Outcome
 from explore.topics.split.program import Program
@@ -22,21 +25,29 @@ from explore.topics.split.settings import NO_REFERENCE, Observation, Settings
 from explore.topics.split.walking import walk
 
 
-def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
+def judge(program: Program, blank: Result, settings: Settings, script: str | None) -> list[Result]:
+    """`script` becomes a finding's reproducer if it fails in the same way."""
     with _runtime(blank, settings) as saved_hlo:
-        try:
-            expected = modes.reference(program)
-        except Exception as error:
-            why = f"{NO_REFERENCE}: {one_line(error)}"
-            return [replace(failed(blank, error), detail=why)]
-        blank = replace(blank, evidence=xla.evidence())
-        try:
-            actual = _run_mode(program, expected, blank, settings)
-        except modes.Unsupported as error:
-            return [replace(blank, verdict="unsupported", evidence="none", detail=str(error))]
-        except Exception as error:
-            return [failed(blank, error)]
-        graph = {"stablehlo": actual.stablehlo} if actual.stablehlo else {"hlo": saved_hlo()}
+        result = _judged(program, blank, settings, saved_hlo)
+        shown = script and result.verdict in FINDINGS and _shows(script, result)
+    return [with_standalone(result, script) if script and shown else result]
+
+
+def _judged(
+    program: Program, blank: Result, settings: Settings, saved_hlo: Callable[[], str]
+) -> Result:
+    try:
+        expected = modes.reference(program)
+    except Exception as error:
+        return replace(failed(blank, error), detail=f"{NO_REFERENCE}: {one_line(error)}")
+    blank = replace(blank, evidence=xla.evidence())
+    try:
+        actual = _run_mode(program, expected, blank, settings)
+    except modes.Unsupported as error:
+        return replace(blank, verdict="unsupported", evidence="none", detail=str(error))
+    except Exception as error:
+        return failed(blank, error)
+    graph = {"stablehlo": actual.stablehlo} if actual.stablehlo else {"hlo": saved_hlo()}
 
     ruling = rule(program, actual, expected, settings)
     fallbacks = xla.fallbacks()
@@ -51,14 +62,26 @@ def judge(program: Program, blank: Result, settings: Settings) -> list[Result]:
         "cpu_fallbacks": Metric(len(fallbacks), better="lower"),
     }
     evidence = graph | {"what differs": ruling.differences} if ruling.verdict == "wrong" else {}
-    result = replace(
+    return replace(
         blank,
         verdict=ruling.verdict,
         metrics=error_metrics(ruling.overall) | counts,
         detail="; ".join(notes),
         artifacts={name: text for name, text in evidence.items() if text},
     )
-    return [result]
+
+
+def _shows(script: str, finding: Result) -> bool:
+    """Tried in the case's own process, where XLA has the graph compiled already."""
+    gc.collect()  # the case's tensors, which the script's sync would compute again
+    variables: dict[str, object] = {}
+    try:
+        exec(script, variables)
+    except Exception as error:
+        if finding.verdict == "wrong":
+            return "actual" in variables
+        return finding.detail.endswith(one_line(error))
+    return False
 
 
 def observe(program: Program, blank: Result, settings: Settings) -> Observation:

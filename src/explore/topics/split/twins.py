@@ -7,9 +7,7 @@ import torch
 
 from explore.topics.split import xla
 from explore.topics.split.fault import Layout
-from explore.topics.split.history import Ref, Step
-
-_MOST_INDICES = 16
+from explore.topics.split.history import Ref, Step, describe
 
 
 @dataclass(eq=False)
@@ -78,16 +76,6 @@ class Twins:
         """
         twin = self.get(tensor)
         return xla.peek(tensor) if twin and twin.family.is_shared() else tensor.cpu()
-
-
-def describe(value: torch.Tensor, base: Ref | None = None, on_xla: bool = True) -> Ref:
-    layout = Layout.of(value)
-    if value.numel() <= (1 if value.is_floating_point() else _MOST_INDICES) and not base:
-        return Ref(layout, on_xla, values=value.tolist())
-    if value.is_floating_point() or value.is_complex() or base:
-        return Ref(layout, on_xla, base)
-    low, high = value.long().aminmax()
-    return Ref(layout, on_xla, bounds=(int(low), int(high)))
 
 
 def lost_write(twin: Twin, actual: torch.Tensor) -> Step | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from explore.topics.split import modes, reproducer, xla
+from explore.topics.split import modes, op_script, scripting, xla
 from explore.topics.split.fault import Fault, Walk
 from explore.topics.split.history import Ref, Step, leading_to
 from explore.topics.split.places import Places
@@ -64,10 +64,10 @@ def _scripts(finding: Finding, history: list[Step], functionalization: bool) -> 
         attempts.append([*attempts[0][:at], Step("sync"), *attempts[0][at:]])
     trials: list[tuple[list[Step], dict[Ref, torch.Tensor]]]
     trials = [(steps, {}) for steps in attempts] if finding.departure.plain else []
-    if 0 < sum(t.nbytes for t in finding.values.values()) <= reproducer.MAX_EMBEDDED_BYTES:
+    if 0 < sum(t.nbytes for t in finding.values.values()) <= scripting.MAX_EMBEDDED_BYTES:
         trials.append(([step], finding.values))
     for steps, values in trials:
-        yield reproducer.script(
+        yield op_script.script(
             steps,
             shown,
             functionalization=functionalization,
