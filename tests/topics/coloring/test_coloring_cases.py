@@ -135,7 +135,7 @@ importlib.metadata.distributions = lambda name: []
 from explore import host
 host.devices = lambda: {"cuda": "a GPU", "cpu": "a CPU"}
 from explore.topics.coloring import hardware
-print(*{(r.verdict, "'.[coloring]'" in r.detail) for r in hardware.checks()})
+print(*{(r.verdict, "[coloring]" in r.detail) for r in hardware.checks()})
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "('skipped', True)\n", done.stderr

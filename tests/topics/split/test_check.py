@@ -161,7 +161,7 @@ def test_without_torch_xla_each_case_is_a_skip_that_says_how(monkeypatch):
     results = split.check(torch.sin, data(1), modes=["lazy", "trace"], functionalization=False)
     assert [r.backend for r in results] == ["torch-xla:NEURON", "torch-neuronx:NEURON"]
     assert {(r.verdict, r.evidence) for r in results} == {("skipped", "none")}
-    assert "pip install '.[xla]'" in results[0].detail
+    assert "pip install" in results[0].detail and "[xla]" in results[0].detail
 
 
 def test_bad_arguments(monkeypatch):
@@ -173,6 +173,24 @@ def test_bad_arguments(monkeypatch):
     ]:
         with pytest.raises(InputError, match=said):
             split.check(torch.sin, data(1), **options)
+
+
+def test_mistaken_arguments_are_named_and_never_a_finding():
+    for fn, options, said in [
+        (torch.nn.Linear, {}, "Pass an instance"),
+        (torch.jit.script(torch.nn.ReLU()), {}, "TorchScript"),
+        (torch.sin, {"kwargs": [1]}, "kwargs is a dict"),
+        (torch.sin, {"prepare": "use_slices"}, "prepare is a function"),
+    ]:
+        with pytest.raises(TypeError, match=said):
+            split.check(fn, data(1), **options)
+    with pytest.raises(InputError, match="True or False here"):
+        split.observe(torch.sin, data(1), functionalization=(True, False))
+
+
+def test_a_compiled_module_is_checked_as_the_module():
+    result = one(torch.compile(torch.nn.Linear(2, 2), backend="aot_eager"), data(2))
+    assert (result.check, result.verdict) == ("split/Linear", "pass")
 
 
 def test_the_words_follow_the_verdicts():

@@ -11,10 +11,19 @@ _TIMEOUT = 60.0
 
 
 def checks() -> Iterator[Result]:
-    gpus, why_none = executing.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")
+    gpus, why_none = _gpus()
     for program, ranks in _RUNS:
         if gpus >= ranks:
             yield originals.execute_original(program, ranks, "cuda", _TIMEOUT)
         else:
             too_few = f"JAX sees {gpus} of the {ranks} GPUs that this needs. Use a larger host."
             yield originals.not_executed(program, ranks, why_none or too_few)
+
+
+def obstacle() -> str | None:
+    """What keeps JAX from a GPU, for `explore doctor`."""
+    return _gpus()[1] or None
+
+
+def _gpus() -> tuple[int, str]:
+    return executing.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")

@@ -154,7 +154,7 @@ class CaseScripts:
         fn, slots = self._call[0], self._program.slots
         classes = [type(part) for part in fn.modules()] if isinstance(fn, nn.Module) else []
         shown = Source()
-        for value in dict.fromkeys(classes) or [fn]:
+        for value in dict.fromkeys(classes) or [inspect.unwrap(fn)]:
             if not str(getattr(value, "__module__", "")).startswith("torch."):
                 shown.write(value)
         shown.notes.clear()

@@ -112,10 +112,10 @@ PROBES = {
 
 
 def survey(
-    names: Iterable[str] | None = None,
+    names: str | Iterable[str] | None = None,
     *,
     device: str = "auto",
-    modes: str | Iterable[str] = checking.MODES,
+    modes: str | Iterable[str] | None = None,
     functionalization: bool | Iterable[bool] = (True, False),
     seed: int = 0,
 ) -> Results:

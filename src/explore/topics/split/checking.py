@@ -14,7 +14,7 @@ from explore.measure.sweeps import Job, function_name, run_apart
 from explore.results import Result, Results
 from explore.results.model import FINDINGS
 from explore.topics.split.case_scripts import CaseScripts, with_script, with_standalone
-from explore.topics.split.program import Call, Program, capture
+from explore.topics.split.program import Call, Program, as_call, capture
 from explore.topics.split.settings import Observation, Settings
 
 MODES = ("lazy", "eager", "compile", "trace", "export")
@@ -30,7 +30,7 @@ def check(
     *inputs: Any,
     name: str | None = None,
     device: str = "auto",
-    modes: str | Iterable[str] = MODES,
+    modes: str | Iterable[str] | None = None,
     functionalization: bool | Iterable[bool] = (True, False),
     kwargs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
@@ -50,7 +50,8 @@ def check(
     """
     require_tolerances(rtol, atol)
     settings = Settings(device_type(device), rtol, atol, fullgraph, prepare)
-    calls = {name or function_name(fn): (fn, inputs, dict(kwargs or {}))}
+    call = as_call(fn, inputs, kwargs)
+    calls = {str(name or function_name(call[0])): call}
     return check_calls(calls, modes, functionalization, settings, timeout)
 
 
@@ -63,8 +64,8 @@ def observe(
 ) -> Observation:
     """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict."""
     settings = Settings(device_type(device))
-    (blank,) = blanks("observe", mode, functionalization, settings)
-    program = capture(fn, inputs, {})
+    blank = one_blank("observe", mode, functionalization, settings)
+    program = capture(*as_call(fn, inputs, None))
     seen: Observation = ask(program, settings, TIMEOUT, "observe", program, blank, settings)
     return seen
 
@@ -96,7 +97,7 @@ def _run_alone(
 
 def check_calls(
     calls: Mapping[str, Call],
-    modes: str | Iterable[str],
+    modes: str | Iterable[str] | None,
     functionalization: bool | Iterable[bool],
     settings: Settings,
     timeout: float | None,
@@ -178,10 +179,11 @@ def _variables(settings: Settings) -> dict[str, str]:
 
 def blanks(
     name: str,
-    modes: str | Iterable[str],
+    modes: str | Iterable[str] | None,
     functionalization: bool | Iterable[bool],
     settings: Settings,
 ) -> list[Result]:
+    modes = MODES if modes is None else modes
     chosen = list(dict.fromkeys([modes] if isinstance(modes, str) else modes))
     flags: Sequence[Any] = (
         list(dict.fromkeys(functionalization))
@@ -203,6 +205,13 @@ def blanks(
         for flag in flags
         for mode in chosen
     ]
+
+
+def one_blank(name: str, mode: str, functionalization: bool, settings: Settings) -> Result:
+    if functionalization not in (True, False):
+        raise InputError(f"functionalization is True or False here, not {functionalization!r}.")
+    one_of("mode", mode, MODES)
+    return blanks(name, mode, functionalization, settings)[0]
 
 
 def _check(name: str) -> str:

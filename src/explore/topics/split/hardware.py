@@ -18,5 +18,5 @@ def checks() -> Iterator[Result]:
             yield from catalog.survey([_PROBE], device=device)
             continue
         why = f"There is no {device} device here. Run this on {where}, with its torch-xla."
-        cases = checking.blanks(_PROBE, checking.MODES, (True, False), Settings(device.upper()))
+        cases = checking.blanks(_PROBE, None, (True, False), Settings(device.upper()))
         yield from (replace(case, detail=why) for case in cases)

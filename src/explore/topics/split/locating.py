@@ -8,7 +8,7 @@ from explore.errors import InputError
 from explore.measure.sweeps import function_name
 from explore.topics.split import checking
 from explore.topics.split.fault import Fault, Walk
-from explore.topics.split.program import capture
+from explore.topics.split.program import as_call, capture
 from explore.topics.split.settings import NO_REFERENCE, Settings
 
 
@@ -26,12 +26,10 @@ def locate(
     The arguments are those of `check`, and the mode is lazy. If no single op is wrong, this prints
     a line that says so, and returns None.
     """
-    if functionalization not in (True, False):
-        raise InputError(f"functionalization is True or False here, not {functionalization!r}.")
     settings = Settings(checking.device_type(device), prepare=prepare)
-    program = capture(fn, inputs, kwargs or {})
+    blank = checking.one_blank(function_name(fn), "lazy", functionalization, settings)
     checking.require_torch_xla()
-    (blank,) = checking.blanks(function_name(fn), "lazy", functionalization, settings)
+    program = capture(*as_call(fn, inputs, kwargs))
     (whole,) = checking.run([(program, blank, None)], settings, timeout)
     if whole.verdict == "skipped":  # a sweep keeps an interrupt to itself
         raise KeyboardInterrupt

@@ -75,9 +75,22 @@ class Program:
         return call
 
 
-def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    """What a user gave, checked. A compiled module is unwrapped, since compiling is a mode."""
     if not callable(fn):
         raise TypeError(f"The first argument is a function or a module, not {type(fn).__name__}")
+    if isinstance(fn, type) and issubclass(fn, torch.nn.Module):
+        raise TypeError(f"{fn.__name__} is a class. Pass an instance of it.")
+    if isinstance(fn, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript module cannot be copied. Pass the one it was made from.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a dict of names to values, not {type(kwargs).__name__}")
+    if isinstance(fn, torch.nn.Module):
+        fn = getattr(fn, "_orig_mod", fn)
+    return fn, tuple(args), dict(kwargs or {})
+
+
+def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
     from explore.measure.shipping import pack
 
     found: dict[int, tuple[int, torch.Tensor]] = {}

@@ -16,6 +16,10 @@ class Settings:
     fullgraph: bool = False
     prepare: Callable[[], object] | None = None
 
+    def __post_init__(self) -> None:
+        if not (self.prepare is None or callable(self.prepare)):
+            raise TypeError(f"prepare is a function of no arguments, not {self.prepare!r}")
+
 
 @dataclass(frozen=True)
 class Observation:
