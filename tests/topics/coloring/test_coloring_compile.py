@@ -87,8 +87,11 @@ def test_a_pinned_output_has_its_own_memory_kind():
     assert compiled.collective_bytes == 0
 
 
-def test_stablehlo_with_an_untyped_custom_call_as_windows_saves_it():
-    compiled = coloring.compile_hlo("\ufeff" + STABLEHLO.replace("\n", "\r\n"), flags=NVSHMEM)
+def test_stablehlo_with_an_untyped_custom_call_as_windows_saves_it(tmp_path):
+    text = "\ufeff" + STABLEHLO.replace("\n", "\r\n")
+    compiled = coloring.compile_hlo(text, flags=NVSHMEM, dump_to=tmp_path)
+    with pytest.raises(InputError, match="already holds a dump"):  # XLA does not number this one 0
+        coloring.compile_hlo(text, dump_to=tmp_path)
     (kernel,) = [op for op in compiled.instructions.values() if op.target == "my_kernel"]
     assert (compiled.name, kernel.space, compiled.root.space) == ("sums", 1, 1)
 

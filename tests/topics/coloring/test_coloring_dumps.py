@@ -136,6 +136,12 @@ def test_a_bad_file_is_named_as_such(content, said, tmp_path):
         coloring.load_dump(tmp_path / "suspect.bin")
 
 
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_an_archive_is_named_as_one(kind, tmp_path):
+    with pytest.raises(InputError, match="unpack it"):
+        coloring.load_dump(shutil.make_archive(tmp_path / "dump", kind, SAMPLES / "0.10.0"))
+
+
 def test_a_wrong_path_says_how_to_dump(tmp_path):
     for path in (tmp_path, tmp_path / "absent", ""):
         with pytest.raises(InputError, match="--xla_dump_to"):

@@ -65,6 +65,7 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
     else:
         ops = sum(op.uses_nvshmem for op in assignment.instructions.values())
         clean = f"{plural(ops, 'NVSHMEM op')}, with nothing outside collective memory."
+        clean = clean if ops else "No op uses NVSHMEM, so there is none to misplace."
         found = list(misplaced_arrays(assignment))
         yield _judged(operands, assignment, found, "outside collective memory", clean)
     found = list(colored_inputs(assignment))

@@ -188,7 +188,7 @@ def read_compiled(folder: Path) -> Assignment:
 
 
 def _unused_folder(folder: Path) -> Path:
-    if folder.exists() and (not folder.is_dir() or any(folder.glob("module_0000.*"))):
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("module_[0-9]*"))):
         raise InputError(f"{folder} is a file, or already holds a dump. Give dump_to a new folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -105,6 +105,8 @@ def _read_module(path: Path, files: Files) -> Assignment:
         if opening.startswith((text_dump.HEADER, "allocation 0:")):
             name = re.sub(r"^.*?module_\d+\.", "", match["module"]) if match else path.stem
             assignment = Assignment(name, text_dump.read_allocations(_decode(data), lifetimes))
+        elif data.startswith(b"PK\x03\x04") or data[257:262] == b"ustar":
+            raise DamagedError("is an archive: unpack it, and open the folder")
         elif opening.startswith("HloModule"):
             raise DamagedError(f"is HLO text, with no buffer assignment: open *{_TEXT}")
         elif not data or (opening and text_dump.HEADER.startswith(opening)):
