@@ -131,7 +131,7 @@ def test_the_hardware_checks_on_a_gpu_host_with_few_packages():
 import importlib.metadata, sys
 absent = "jax jaxlib google cloudpickle IPython matplotlib pydantic click"
 sys.modules.update(dict.fromkeys(absent.split()))
-importlib.metadata.distributions = lambda name: []
+importlib.metadata.distributions = lambda **query: []
 from explore import host
 host.devices = lambda: {"cuda": "a GPU", "cpu": "a CPU"}
 from explore.topics.coloring import hardware

@@ -156,7 +156,7 @@ def test_with_a_mock_of_neuron_trace_is_torch_neuronx():
 
 
 def test_without_torch_xla_each_case_is_a_skip_that_says_how(monkeypatch):
-    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
+    monkeypatch.setattr("importlib.metadata.distributions", lambda **query: [])
     monkeypatch.setattr(host, "devices", lambda: {"neuron": "AWS Neuron", "cpu": "a CPU"})
     results = split.check(torch.sin, data(1), modes=["lazy", "trace"], functionalization=False)
     assert [r.backend for r in results] == ["torch-xla:NEURON", "torch-neuronx:NEURON"]

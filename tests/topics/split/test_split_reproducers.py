@@ -149,7 +149,7 @@ import importlib.metadata, sys
 absent = "torch_xla cloudpickle IPython matplotlib pydantic click"
 sys.modules.update(dict.fromkeys(absent.split()))
 from explore.topics.split import hardware
-importlib.metadata.distributions = lambda name: []
+importlib.metadata.distributions = lambda **query: []
 hardware.host.devices = lambda: {"tpu": "a TPU", "cuda": "a GPU", "cpu": "a CPU"}
 print(sorted({(r.verdict, r.detail[:18]) for r in hardware.checks()}))
 """
