@@ -136,6 +136,7 @@ def test_the_hardware_checks_use_the_device_that_is_present(monkeypatch):
 
     monkeypatch.setattr(host, "devices", lambda: {"tpu": "TPU v5e", "cpu": "a CPU"})
     monkeypatch.setattr(catalog, "survey", survey)
+    monkeypatch.setattr(hardware, "tpu_obstacle", lambda: None)
     on, off, *rest = hardware.checks()
     assert (asked, on.verdict, off.verdict) == (["tpu"], "pass", "wrong")
     assert {(r.check, r.verdict, "NEURON" in r.backend) for r in rest} == {
@@ -154,5 +155,5 @@ hardware.host.devices = lambda: {"tpu": "a TPU", "cuda": "a GPU", "cpu": "a CPU"
 print(sorted({(r.verdict, r.detail[:18]) for r in hardware.checks()}))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    expected = [("skipped", "Not installed: tor"), ("skipped", "There is no neuron")]
+    expected = [("skipped", "Not installed: lib"), ("skipped", "There is no Neuron")]
     assert done.stdout == f"{expected}\n", done.stderr

@@ -9,14 +9,29 @@ from explore.topics.split import catalog, checking
 from explore.topics.split.settings import Settings
 
 _PROBE = "grouped_query"
-_HOSTS = {"tpu": "a Cloud TPU VM", "neuron": "a Trainium or Inferentia instance"}
 
 
 def checks() -> Iterator[Result]:
-    for device, where in _HOSTS.items():
-        if device in host.devices():
+    for device, obstacle in (("tpu", tpu_obstacle), ("neuron", neuron_obstacle)):
+        if why := obstacle():
+            cases = checking.blanks(_PROBE, None, (True, False), Settings(device.upper()))
+            yield from (replace(case, detail=why) for case in cases)
+        else:
             yield from catalog.survey([_PROBE], device=device)
-            continue
-        why = f"There is no {device} device here. Run this on {where}, with its torch-xla."
-        cases = checking.blanks(_PROBE, None, (True, False), Settings(device.upper()))
-        yield from (replace(case, detail=why) for case in cases)
+
+
+def tpu_obstacle() -> str | None:
+    """What keeps torch-xla from a TPU. `explore doctor` asks this too."""
+    if "tpu" not in host.devices():
+        return "There is no TPU here. Run this on a Cloud TPU VM."
+    if host.missing(["libtpu"]):
+        return "Not installed: libtpu. For torch-xla's own release: pip install 'torch-xla[tpu]'"
+    return None
+
+
+def neuron_obstacle() -> str | None:
+    if "neuron" not in host.devices():
+        return "There is no Neuron device here. Run this on a Trainium or Inferentia instance."
+    if host.missing(["torch-neuronx"]):
+        return "Not installed: torch-neuronx. Install AWS's Neuron SDK, which brings its torch-xla."
+    return None
