@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from explore import host
+from explore import host, packages
 from explore.errors import InputError
 from explore.files import write_atomically
 
@@ -75,7 +75,7 @@ def test_versions_are_of_the_copy_that_is_imported(tmp_path, monkeypatch):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: Jinja2\nVersion: 99.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert host.versions()["jinja2"] == importlib.metadata.version("jinja2") == "99.0"
+    assert packages.versions()["jinja2"] == importlib.metadata.version("jinja2") == "99.0"
 
 
 def test_git_commit_says_when_the_tree_differs(tmp_path):

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from explore.errors import InputError, nearest
-from explore.packages import missing, versions
 
-__all__ = ["missing", "pick_device", "versions"]
+__all__ = ["pick_device"]
 
 DEVICES = ("cuda", "tpu", "neuron", "mps", "cpu")  # best first
 SEED_VARIABLE = "EXPLORE_SEED"

@@ -23,8 +23,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure import reproducers
-from explore.measure.sources import Source
+from explore.measure.reproducing import scripts
+from explore.measure.reproducing.sources import Source
 
 OFFSET = 0.5
 
@@ -164,7 +164,7 @@ def test_a_supplied_reproducer_is_kept_and_a_pass_has_none():
 
 
 def test_a_flood_of_findings_stays_small(monkeypatch):
-    monkeypatch.setattr(reproducers, "MOST_CHARACTERS", 2000)
+    monkeypatch.setattr(scripts, "MOST_CHARACTERS", 2000)
     scripts = [r.artifacts["reproducer"] for r in sweep(lambda n: 1 / 0, grid(n=range(100)))]
     assert sum(map(len, set(scripts))) < 3000
     assert "(n=0)" in scripts[0]

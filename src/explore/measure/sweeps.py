@@ -19,7 +19,7 @@ from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
 from explore.measure.generators import SEEDING_CALLS, Seeds, seeding_cases
 from explore.measure.progress import progress
-from explore.measure.reproducers import ENDING, Reproducers
+from explore.measure.reproducing.scripts import ENDING, Reproducers
 from explore.results import Result, Results
 from explore.results.model import FINDINGS, MAX_CASES, case_key, case_text, plain_case
 from explore.seeding import seed_libraries

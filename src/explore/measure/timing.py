@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any
 
 from explore import quiet
-from explore.measure import reproducers, runtimes
+from explore.measure import runtimes
 from explore.measure.progress import progress
+from explore.measure.reproducing import scripts
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
 
@@ -148,7 +149,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> Result:
     if lane.result.verdict == "error":
-        return reproducers.of_contestant(lane.result, lane.fn, setup, lane.calls)
+        return scripts.of_contestant(lane.result, lane.fn, setup, lane.calls)
     lower, median, upper = statistics.quantiles(lane.seconds, n=4, method="inclusive")
     metrics = {
         "time": Metric(median, "s", "lower", median_interval(lane.seconds)),

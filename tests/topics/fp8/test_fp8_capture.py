@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from explore import host
+from explore import packages
 from explore.errors import InputError
 from explore.topics import fp8
 
@@ -90,8 +90,8 @@ def test_what_cannot_be_captured_is_named(tmp_path):
 
 
 def test_without_transformers_it_names_the_extra(monkeypatch):
-    real = host.missing
-    monkeypatch.setattr(host, "missing", lambda names, extra: real(["absent"], extra))
+    real = packages.missing
+    monkeypatch.setattr(packages, "missing", lambda names, extra: real(["absent"], extra))
     with pytest.raises(fp8.ModelUnavailable, match=r"pip install.*\[models\]"):
         fp8.capture("any/model")
 

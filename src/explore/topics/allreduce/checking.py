@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from explore import host
+from explore import host, packages
 from explore.errors import InputError, one_of
 from explore.measure.progress import progress
 from explore.results import Metric, Result, Results
@@ -112,7 +112,7 @@ def choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tu
 
 def _check(kernels: list[Kernel], options: _Options) -> Results:
     found: list[list[Result]] = [[] for _ in kernels]
-    risky, no_parser = [False] * len(kernels), host.missing(["pycparser"])
+    risky, no_parser = [False] * len(kernels), packages.missing(["pycparser"])
     by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
     rounds = sum(executor in options.executors for executor in ("simulator", "device"))
     pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does

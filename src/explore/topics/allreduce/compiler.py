@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from explore import host
+from explore import packages
 from explore.errors import InputError, one_of
 from explore.measure.progress import progress
 from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, strategy_with
@@ -80,7 +80,7 @@ def _strategy(ir: str) -> str:
 
 @functools.cache
 def load_tvm() -> Any:
-    if why := host.missing(["apache-tvm"], "tvm"):
+    if why := packages.missing(["apache-tvm"], "tvm"):
         raise InputError(why)
     # Beside torch, the first import would otherwise spend a minute compiling a DLPack bridge.
     os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from explore.measure.literals import arguments
-from explore.measure.reproducers import versions
-from explore.measure.sources import comment
+from explore.measure.reproducing.literals import arguments
+from explore.measure.reproducing.scripts import versions
+from explore.measure.reproducing.sources import comment
 from explore.results.model import FINDINGS, Result, case_text
 from explore.topics.allreduce import compiler
 from explore.topics.allreduce.kernels import TARGETS, Kernel, Shape

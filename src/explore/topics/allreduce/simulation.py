@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from explore import host
+from explore import packages
 from explore.errors import InputError, one_of
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
@@ -34,7 +34,7 @@ def simulate(
     """
     as_kernels([kernel])
     require_model(lanes, max_steps)
-    if why := host.missing(["pycparser"]):
+    if why := packages.missing(["pycparser"]):
         raise InputError(why)
     if hasattr(data, "detach"):  # a torch tensor, of any dtype and on any device
         data = data.detach().float().cpu()  # type: ignore[union-attr]

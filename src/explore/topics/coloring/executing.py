@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from explore import host
+from explore import host, packages
 from explore.measure.progress import progress
 from explore.topics.coloring import compiling, failures, pjrt, program, toolchain
 from explore.topics.coloring.assignment import Assignment
@@ -50,9 +50,9 @@ def usable_gpus(device: str) -> tuple[int, str]:
     """How many GPUs JAX can run on; if none, also why, and what would change that."""
     if host.pick_device(device, among=("cuda", "cpu")) != "cuda":
         return 0, "No NVIDIA GPU is in use. Run it on a host that has one, with the device cuda."
-    if absent := host.missing(_NEEDED, "coloring"):
+    if absent := packages.missing(_NEEDED, "coloring"):
         return 0, absent
-    if all(host.missing([name]) for name in ("jax-cuda12-plugin", "jax-cuda13-plugin")):
+    if all(packages.missing([name]) for name in ("jax-cuda12-plugin", "jax-cuda13-plugin")):
         install = f"pip install 'jax[cuda12]=={toolchain.release()}'"
         return 0, f"JAX lacks its CUDA libraries. Run: {install}"
     try:
@@ -77,7 +77,7 @@ def execute(
     timeout: float,
 ) -> list[Rank]:
     """Run HLO on `platform`, "cpu" or "cuda". Each rank gets the same `inputs`."""
-    if absent := host.missing(_NEEDED, "coloring"):
+    if absent := packages.missing(_NEEDED, "coloring"):
         raise XlaError(absent, "skipped")
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from explore import host
+from explore import packages
 from explore.errors import InputError
 from explore.measure.progress import progress
 from explore.topics.coloring import compiling, failures, reproducing, toolchain
@@ -45,7 +45,7 @@ def compile_jax(
     for float32, or a pytree of these. `mesh`, such as `{"x": 4}`, is for a `shard_map`
     that names none.
     """
-    if absent := host.missing(["jax"], "coloring"):
+    if absent := packages.missing(["jax"], "coloring"):
         raise XlaError(absent, "skipped")
     import jax
 

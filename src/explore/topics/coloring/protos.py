@@ -7,7 +7,7 @@ descriptors inside the installed jaxlib.
 import functools
 from typing import Any
 
-from explore import host
+from explore import packages
 from explore.errors import InputError
 
 # Message -> field -> (number, type). A type that ends in * repeats. Enums are read as integers.
@@ -120,7 +120,7 @@ def message(name: str) -> Any:
 
 
 def require_protobuf() -> None:
-    if absent := host.missing(["protobuf"]):
+    if absent := packages.missing(["protobuf"]):
         raise InputError(f"Reading a dumped proto needs protobuf. {absent}")
 
 

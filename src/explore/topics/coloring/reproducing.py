@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from explore.measure.reproducers import script
-from explore.measure.sources import Source, comment
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source, comment
 from explore.results.model import FINDINGS, Result
 from explore.topics.coloring.targets import Target
 

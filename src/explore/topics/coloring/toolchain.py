@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from explore import host
+from explore import packages
 from explore.errors import InputError
 from explore.results.model import FINDINGS, Result, Verdict
 from explore.topics.coloring.reproducing import with_reproducer
@@ -49,9 +49,9 @@ def release() -> str:
 
 def plugin_library() -> Path:
     """The GPU plugin that matches jaxlib."""
-    installed = [name for name in _PLUGINS if not host.missing([name])]
+    installed = [name for name in _PLUGINS if not packages.missing([name])]
     needed = ["jaxlib", "protobuf", "cloudpickle", (installed or list(_PLUGINS))[0]]
-    if absent := host.missing(needed, "coloring"):
+    if absent := packages.missing(needed, "coloring"):
         raise XlaError(absent, "skipped")
     for name in installed:
         if (plugin := importlib.metadata.distribution(name)).version == release():
@@ -66,7 +66,7 @@ def plugin_library() -> Path:
 def cuda_folder() -> Path | None:
     """The wheel's `ptxas` and libdevice, which XLA alone finds only in some layouts."""
     for name, folder in _CUDA_WHEELS.items():
-        if not host.missing([name]):
+        if not packages.missing([name]):
             return Path(str(importlib.metadata.distribution(name).locate_file(folder)))
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from explore import host
+from explore import packages
 from explore.errors import InputError, one_line
 from explore.measure.progress import progress
 from explore.topics.fp8.arguments import on_cpu, require_whole
@@ -44,7 +44,7 @@ def capture(
     require_whole("tokens", tokens, 2)
     if text is not None and not isinstance(text, str):
         raise InputError(f"text must be one string; found {type(text).__name__}.")
-    if absent := host.missing(["transformers"], "models"):
+    if absent := packages.missing(["transformers"], "models"):
         raise ModelUnavailable(absent)
     name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
     with (

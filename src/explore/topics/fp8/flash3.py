@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from explore.measure.progress import progress
-from explore.measure.reproducers import script
-from explore.measure.sources import Source
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source
 from explore.results import Metric, Result, Results
 from explore.topics.fp8 import flash
 from explore.topics.fp8.arguments import on_cpu, require_whole

@@ -8,8 +8,8 @@ import torch
 
 from explore.measure import compare, sweep
 from explore.measure.comparison import Comparison
-from explore.measure.reproducers import script
-from explore.measure.sources import Source
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source
 from explore.results import Result
 from explore.results.model import FINDINGS
 from explore.topics import fp8

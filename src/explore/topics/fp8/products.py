@@ -13,8 +13,8 @@ import torch
 from explore import host
 from explore.errors import InputError, one_line
 from explore.measure.comparison import Comparison, compare, error_metrics
-from explore.measure.reproducers import script
-from explore.measure.sources import Source
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source
 from explore.measure.sweeps import failed
 from explore.results import Result, Results
 from explore.topics.fp8.arguments import described, on_cpu

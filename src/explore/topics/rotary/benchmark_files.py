@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import host
+from explore import packages
 from explore.errors import InputError, one_line
 from explore.measure import compare, race, runtimes
 from explore.measure.comparison import error_metrics
@@ -58,7 +58,7 @@ def run_benchmark(
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the path of a benchmark's Python file.")
     blank = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
-    if why := host.missing(["kernels"], "models"):
+    if why := packages.missing(["kernels"], "models"):
         return Results([replace(blank, detail=why)])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from explore import host
+from explore import host, packages
 from explore.measure import Comparison, compare, grid, sweep
 from explore.results import Result
 from explore.topics import rotary
@@ -46,7 +46,7 @@ def _in_the_way(device: str) -> str | None:
     if device not in host.devices():
         return f"there is no {device} device here; run this on {_WHERE[device]}"
     if device in _XLA:
-        return host.missing(["torch-xla" if device == "tpu" else "torch-neuronx"])
+        return packages.missing(["torch-xla" if device == "tpu" else "torch-neuronx"])
     if device == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed. Run: pip install triton"
     return out_of_reach(device)

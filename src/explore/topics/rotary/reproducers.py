@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore.measure.literals import arguments
-from explore.measure.reproducers import script
-from explore.measure.sources import Source
+from explore.measure.reproducing.literals import arguments
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source
 from explore.results import Result, Results
 from explore.results.model import FINDINGS
 from explore.topics.rotary.guards import guard_size

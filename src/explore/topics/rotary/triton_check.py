@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from explore import host
+from explore import packages
 from explore.measure.sweeps import Job, failed, run_apart
 from explore.results import Metric, Result, Results
 from explore.topics.rotary import reproducers, triton_internals
@@ -32,7 +32,7 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
     The results are `simulated` and `compiled`. On a GPU, `check(apply_rotary)` runs it for real.
     """
     chosen, seed = read_dtypes(dtypes), read_seed(seed)
-    if why := host.missing(["triton"], "triton"):
+    if why := packages.missing(["triton"], "triton"):
         return Results(replace(blank, detail=why) for blank in (_INTERPRETED, _COMPILED))
     work = [
         Job(replace(blank, case={"dtype": dtype_name(dtype)}), functools.partial(run, dtype))

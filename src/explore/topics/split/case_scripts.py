@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from explore.measure.literals import arguments, literal
-from explore.measure.reproducers import script
-from explore.measure.sources import Source, comment
+from explore.measure.reproducing.literals import arguments, literal
+from explore.measure.reproducing.scripts import script
+from explore.measure.reproducing.sources import Source, comment
 from explore.results import Result
 from explore.topics.split import scripting
 from explore.topics.split.history import describe

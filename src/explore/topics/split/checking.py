@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explore import host
+from explore import host, packages
 from explore.errors import InputError, one_of
 from explore.measure.comparison import require_tolerances
 from explore.measure.progress import progress
@@ -169,7 +169,7 @@ def require_torch_xla() -> None:
 
 
 def _missing() -> str | None:
-    return host.missing(["torch-xla", "cloudpickle"], "xla")
+    return packages.missing(["torch-xla", "cloudpickle"], "xla")
 
 
 def _variables(settings: Settings) -> dict[str, str]:

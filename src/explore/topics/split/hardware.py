@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from explore import host
+from explore import host, packages
 from explore.results import Result
 from explore.topics.split import catalog, checking
 from explore.topics.split.settings import Settings
@@ -24,7 +24,7 @@ def tpu_obstacle() -> str | None:
     """What keeps torch-xla from a TPU. `explore doctor` asks this too."""
     if "tpu" not in host.devices():
         return "There is no TPU here. Run this on a Cloud TPU VM."
-    if host.missing(["libtpu"]):
+    if packages.missing(["libtpu"]):
         return "Not installed: libtpu. For torch-xla's own release: pip install 'torch-xla[tpu]'"
     return None
 
@@ -32,6 +32,6 @@ def tpu_obstacle() -> str | None:
 def neuron_obstacle() -> str | None:
     if "neuron" not in host.devices():
         return "There is no Neuron device here. Run this on a Trainium or Inferentia instance."
-    if host.missing(["torch-neuronx"]):
+    if packages.missing(["torch-neuronx"]):
         return "Not installed: torch-neuronx. Install AWS's Neuron SDK, which brings its torch-xla."
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from explore.measure.sources import Source
+from explore.measure.reproducing.sources import Source
 from explore.topics.split.history import Ref
 
 MAX_EMBEDDED_BYTES = 1 << 20

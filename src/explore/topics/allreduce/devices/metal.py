@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from explore import host
+from explore import host, packages
 from explore.topics.allreduce import compiler
 from explore.topics.allreduce.devices.launching import DidNotRun, Launch, Outcome, Ran, refusal
 from explore.topics.allreduce.kernels import Kernel
@@ -17,7 +17,7 @@ def absent(device: str) -> str | None:
         return "there is no Apple GPU here; run this on a Mac with Apple silicon"
     if device not in ("auto", "mps"):
         return f"the device is {device}; choose mps or auto"
-    return host.missing(["apache-tvm"], "tvm")
+    return packages.missing(["apache-tvm"], "tvm")
 
 
 def run(launches: list[Launch], device: str) -> list[Outcome]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from explore import host
+from explore import packages
 from explore.topics.allreduce.devices.launching import (
     DidNotRun,
     Launch,
@@ -26,7 +26,7 @@ _FIX = (
 
 
 def absent(device: str) -> str | None:
-    return host.missing(["pyopencl"], "tvm")
+    return packages.missing(["pyopencl"], "tvm")
 
 
 def run(launches: list[Launch], device: str) -> list[Outcome]:

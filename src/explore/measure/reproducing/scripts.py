@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from explore.measure.generators import SEEDING_CALLS, Seeds
-from explore.measure.literals import arguments
-from explore.measure.sources import Source, comment
+from explore.measure.reproducing.literals import arguments
+from explore.measure.reproducing.sources import Source, comment
 from explore.results.model import FINDINGS, Result, case_text
 
 MOST_CHARACTERS = 10_000_000  # in all the reproducers of one sweep

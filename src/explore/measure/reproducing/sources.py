@@ -15,9 +15,9 @@ from collections.abc import Callable, Container, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from explore.measure import syntax
-from explore.measure.literals import MOST_VALUES, literal
-from explore.measure.origins import closure_of, home_of, is_installed, unwrapped
+from explore.measure.reproducing import syntax
+from explore.measure.reproducing.literals import MOST_VALUES, literal
+from explore.measure.reproducing.origins import closure_of, home_of, is_installed, unwrapped
 
 _MOST_DEFINITIONS = 60  # past these, the user's own modules are imported too
 _USUAL_NAMES = {"numpy": "np", "torch.nn.functional": "F"}
