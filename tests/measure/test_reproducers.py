@@ -165,10 +165,10 @@ def test_a_supplied_reproducer_is_kept_and_a_pass_has_none():
 
 def test_a_flood_of_findings_stays_small(monkeypatch):
     monkeypatch.setattr(scripts, "MOST_CHARACTERS", 2000)
-    scripts = [r.artifacts["reproducer"] for r in sweep(lambda n: 1 / 0, grid(n=range(100)))]
-    assert sum(map(len, set(scripts))) < 3000
-    assert "(n=0)" in scripts[0]
-    assert "Sweep this case alone" in scripts[-1]
+    written = [r.artifacts["reproducer"] for r in sweep(lambda n: 1 / 0, grid(n=range(100)))]
+    assert sum(map(len, set(written))) < 3000
+    assert "(n=0)" in written[0]
+    assert "Sweep this case alone" in written[-1]
 
 
 def test_the_callers_seed_decides_the_cases():

@@ -48,7 +48,7 @@ def _in_the_way(device: str) -> str | None:
     if device in _XLA:
         return packages.missing(["torch-xla" if device == "tpu" else "torch-neuronx"])
     if device == "cuda" and importlib.util.find_spec("triton") is None:
-        return "Triton is not installed. Run: pip install triton"
+        return f"Triton is not installed. Run: {packages.install_command(['triton'])}"
     return out_of_reach(device)
 
 

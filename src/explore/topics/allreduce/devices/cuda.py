@@ -3,7 +3,7 @@
 import importlib.util
 import re
 
-from explore import host
+from explore import host, packages
 from explore.topics.allreduce.devices.launching import Launch, Outcome, Ran, entry_point, refusal
 
 NAME = "cupy:cuda"
@@ -50,7 +50,7 @@ def absent(device: str) -> str | None:
     if device not in ("auto", "cuda"):
         return f"the device is {device}; choose cuda or auto"
     if importlib.util.find_spec("cupy") is None:
-        return "CuPy is not installed. Run: pip install cupy-cuda12x"
+        return f"CuPy is not installed. Run: {packages.install_command(['cupy-cuda12x'])}"
     return None
 
 
