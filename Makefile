@@ -18,8 +18,9 @@ lab: $(READY)
 	PATH="$$PWD/.venv/bin:$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(RUN) jupyterlab \
 		--LabApp.default_url=/lab/tree/notebooks/start_here.ipynb $(AS_ROOT) $(ARGS)
 
+# Idle OpenMP threads would spin on the core that the other worker needs.
 test: lint
-	$(RUN) pytest -n 2 $(ARGS)
+	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(RUN) ruff check .

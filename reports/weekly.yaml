@@ -3,7 +3,12 @@ every: 7d
 timeout: 30m
 
 notebooks:
-  - all # every notebook in notebooks/
+  - split_vs_slice
+  - allreduce_sweep
+  - rotary_correctness
+  - fp8_scale_recipes
+  - nvshmem_coloring
+  - all # the rest of notebooks/, such as what `explore new` writes
 
 known:
   - cause: functionalization is off

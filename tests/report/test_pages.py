@@ -109,7 +109,7 @@ def test_the_answer_comes_first_and_the_code_is_folded(browser, site, width):
         assert text in answer.inner_text()
     assert answer.bounding_box()["y"] + answer.bounding_box()["height"] < 800
     assert "folded_away" not in page.inner_text("body")
-    page.get_by_text("Code cell 1").click()
+    page.locator(".code > summary").first.click()
     assert "folded_away" in page.inner_text("body")
 
 

@@ -1,6 +1,8 @@
 """Results as a browser draws them: with their style sheet, and after a sanitizer."""
 
 import math
+import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -79,6 +81,22 @@ def test_a_flood_of_cases_is_counted_not_drawn():
     html = swept(lambda m, n: m == 1, m=range(4), n=range(2500))._repr_html_()
     assert len(html) < 400_000
     assert html.count(">2,500<") == 4
+
+
+def test_a_flood_of_several_checks_is_counted_by_check_and_a_clean_map_is_folded():
+    first = swept(lambda n: n < 3, n=range(1000))
+    second = Results(replace(result, check="demo/b", verdict="pass") for result in first)
+    table = (
+        (first + second)._repr_html_().partition('class="matrix heat"')[2].partition("</table>")[0]
+    )
+    assert re.findall(r">([^<>]*\w[^<>]*)<", table) == [
+        "demo/a, python",
+        "3 wrong",
+        "997 pass",
+        "demo/b, python",
+        "1,000 pass",
+    ]
+    assert ["What was covered" in each._repr_html_() for each in (first, second)] == [False, True]
 
 
 cases = st.dictionaries(st.sampled_from(["m", "<i>", "backend"]), st.sampled_from([0, 1, "<i>"]))

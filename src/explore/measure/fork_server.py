@@ -10,6 +10,7 @@ which the client's death does too, ends whatever is behind it.
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import math
 import os
@@ -57,6 +58,7 @@ def serve(control: socket.socket, preload: list[str]) -> None:
             importlib.import_module(name)
     except Exception as error:
         failure = Reply("error", detail=one_line(error), log=traceback.format_exc())
+    gc.freeze()  # or a full collection in a case walks, and so copies, all that was imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # monitors are reaped by the system
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with Connection(descriptors[0]) as client:

@@ -11,6 +11,7 @@ from explore.batch.notebooks import Notebook, Part
 from explore.batch.toolchains.wishes import TOOLCHAINS
 from explore.errors import how_it_ended
 from explore.report.wording import aligned, printable
+from explore.words import plural
 
 _PROBE_SECONDS = 60
 _PROBE = "import pkgutil, sys; print('\\n' + (pkgutil.resolve_name(sys.argv[1])() or 'fine'))"
@@ -36,7 +37,7 @@ def examine(notebooks: Sequence[Notebook]) -> str:
 def _machine() -> str:
     here = host.description()
     return (
-        f"{here['name']}: {here['system']}, {here['cores']} cores\n"
+        f"{here['name']}: {here['system']}, {plural(here['cores'], 'core')} to use\n"
         f"explore {_version(packages.DISTRIBUTION)} on Python {platform.python_version()}, "
         f"{sys.executable}"
     )

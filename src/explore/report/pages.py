@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -32,6 +32,11 @@ class _Block:
     number: int = 0  # among the code cells, from 1
     failed: bool = False
     ran: bool = True
+    before: tuple["_Block", ...] = ()  # the cells without output that share its fold
+
+    @property
+    def is_tucked_away(self) -> bool:
+        return self.source is not None and self.ran and not (self.unfolded or self.failed)
 
 
 def summary_page(summary: Summary, root: str) -> str:
@@ -100,6 +105,14 @@ def _blocks(
                 failed=index == stopped_at,
                 ran=index == stopped_at or bool(cell.execution_count),
             )
+            if (
+                blocks
+                and blocks[-1].is_tucked_away
+                and not blocks[-1].content
+                and block.is_tucked_away
+            ):
+                before = blocks.pop()
+                block = replace(block, before=(*before.before, replace(before, before=())))
             blocks.append(block)
     return blocks
 

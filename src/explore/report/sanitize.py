@@ -29,7 +29,7 @@ _STYLES = {
     *("color", "background-color", "font-weight", "font-style", "font-size", "font-family"),
     *("text-align", "vertical-align", "text-decoration", "white-space", "display", "width"),
     *("padding", "border", "border-radius", "border-collapse"),
-    *("flex", "flex-wrap", "gap", "min-width"),
+    *("flex", "flex-wrap", "gap", "min-width", "line-height"),
 }
 _STYLE_BLOCK = re.compile(r"<style[^<>]*>([^<]*)</style>", re.IGNORECASE)
 _STYLER_SELECTORS = re.compile(r"#T_\w+(?:,\s*#T_\w+)*")

@@ -1,6 +1,7 @@
 """Many results at a glance: a matrix of named verdicts, or a heat map with a square for each."""
 
 import bisect
+import contextlib
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -10,7 +11,7 @@ from html import escape
 
 from explore.results.filters import Field, Filters, fields
 from explore.results.legend import VERDICT_LOOKS, chip
-from explore.results.model import VERDICTS, Result, case_text, metrics_text
+from explore.results.model import FINDINGS, VERDICTS, Result, case_text, metrics_text
 
 _FEWEST_FOR_A_MATRIX = 6
 _MOST_COLUMNS = 14
@@ -18,14 +19,16 @@ _MOST_ROWS = 30
 _MOST_CHECKS = 60  # rows that are checks are what the reader came for
 _MOST_ROWS_ALIKE = 12  # many rows of one verdict say no more than the count does
 _FEWEST_SQUARES = 25
-_FEWEST_ALIKE = 100  # for a heat map of one verdict, which at least shows what was covered
 _MOST_SQUARES = 1500  # past this, a cell counts its verdicts
 _SQUARES_A_ROW = 40
 _HEADER_CHARACTERS = 90
+_CHECK: Field = ("label", "check")
+_BACKEND: Field = ("label", "backend")
 _SHADES = ("#cdeee3", "#94d9c3", "#4fbd9c", "#009e73", "#006b4f")
 _LEFT = 'style="text-align:left;vertical-align:top"'
 _CENTER = 'style="text-align:center"'
 _OVER_SQUARES = 'style="text-align:left;padding:2px 7px"'
+_OF_SQUARES = 'style="text-align:left;font-size:6px;line-height:14px;padding:2px 7px"'
 _RIGHT = 'style="text-align:right"'
 
 
@@ -85,27 +88,32 @@ def _rest(result: Result, across: Sequence[str]) -> str:
 
 def heat_map(results: Sequence[Result], filters: Filters) -> str:
     """Rows and columns by the first fields that fit, and in each cell a square for each case."""
-    is_alike = len({result.verdict for result in results}) == 1
-    if len(results) < (_FEWEST_ALIKE if is_alike else _FEWEST_SQUARES):
+    if len(results) < _FEWEST_SQUARES:
         return ""
     described = [fields(result) for result in results]
+    is_counted = len(results) > _MOST_SQUARES
     down, across, within = _axes(described)
+    if is_counted and len({result.check for result in results}) > 1:
+        down, across = [_CHECK, _BACKEND], None  # bare counts of unlike checks read as noise
     rows: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result, values in zip(results, described, strict=True):
         label = ", ".join(_named(field, values[field]) for field in down if field in values)
         rows[label][values[across] if across else ""].append(result)
     columns = list(dict.fromkeys(values[across] if across else "" for values in described))
+    with contextlib.suppress(ValueError):
+        columns = sorted(columns, key=float)
 
     colour, scale = _colours(results)
-    is_counted = len(results) > _MOST_SQUARES
 
     def cell(members: Sequence[Result]) -> str:
         if is_counted:
             tally = Counter(result.verdict for result in members)
-            counted = (chip(v, f"{tally[v]:,}", v) for v in VERDICTS if tally[v])
+            counted = (
+                chip(v, f"{tally[v]:,}" + f" {v}" * (not across), v) for v in VERDICTS if tally[v]
+            )
             return f"<td {_LEFT}>{' '.join(counted)}</td>"
         squares = " ".join(_square(r, colour(r), filters) for r in members)
-        return f'<td style="text-align:left;font-size:6px;padding:2px 7px">{squares}</td>'
+        return f"<td {_OF_SQUARES}>{squares}</td>"
 
     head = ""
     if across:
@@ -117,10 +125,13 @@ def heat_map(results: Sequence[Result], filters: Filters) -> str:
     )
     by = f", by {', '.join(name for _, name in within)}" if 0 < len(within) <= 4 else ""
     key = f"One square a case{by}: point at it for more.{scale}"
-    return (
+    drawn = (
         f'<table class="matrix heat">{head}<tbody>{body}</tbody></table>'
         f"<p><small>{'Cases by verdict.' if is_counted else escape(key)}</small></p>"
     )
+    if scale or any(result.verdict in FINDINGS for result in results):
+        return drawn
+    return f"<details><summary>What was covered</summary>{drawn}</details>"
 
 
 def _axes(described: Sequence[dict[Field, str]]) -> tuple[list[Field], Field | None, list[Field]]:
@@ -129,18 +140,17 @@ def _axes(described: Sequence[dict[Field, str]]) -> tuple[list[Field], Field | N
     def distinct(*chosen: Field) -> int:
         return len({tuple(map(values.get, chosen)) for values in described})
 
-    check, backend = ("label", "check"), ("label", "backend")
     names = dict.fromkeys(field for values in described for field in values if field[0] == "case")
-    left = [field for field in (check, *names, backend) if distinct(field) > 1]
+    left = [field for field in (_CHECK, *names, _BACKEND) if distinct(field) > 1]
     down: list[Field] = []
     across = None
     for field in list(left):
-        if field != check and not all(field in values for values in described):
+        if field != _CHECK and not all(field in values for values in described):
             continue
         is_wide = len(described) > _SQUARES_A_ROW * distinct(*down)
         if (is_wide or not down) and distinct(*down, field) <= _MOST_ROWS and len(left) > 1:
             down.append(field)
-        elif not across and field != check and _fits_across(field, described):
+        elif not across and field != _CHECK and _fits_across(field, described):
             across = field
         else:
             continue
