@@ -80,7 +80,8 @@ def test_measured_cases_are_shaded_by_their_figure():
 def test_a_flood_of_cases_is_counted_not_drawn():
     html = swept(lambda m, n: m == 1, m=range(4), n=range(2500))._repr_html_()
     assert len(html) < 400_000
-    assert html.count(">2,500<") == 4
+    table = html.partition('class="matrix heat"')[2]
+    assert (table.count(">2,500 wrong<"), table.count(">2,500 pass<")) == (1, 3)
 
 
 def test_a_flood_of_several_checks_is_counted_by_check_and_a_clean_map_is_folded():
