@@ -68,12 +68,13 @@ class ThisMachine(contextlib.ExitStack):
 
     def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
         self._supervisors = {entry.name: Supervisor() for entry, *_ in jobs}
+        for settled in (before for _, before, _ in jobs if before.status != "pending"):
+            report(settled)
+        jobs = [job for job in jobs if job[1].status == "pending"]
         turns = {kind: threading.Lock() for kind in _EXCLUSIVE_DEVICES}
 
         def work(job: Job) -> Execution:
             entry, before, path = job
-            if before.status != "pending":
-                return before
             found = self._environment(entry)
             assert isinstance(found, Environment)
             with turns.get(entry.device or "", contextlib.nullcontext()):
