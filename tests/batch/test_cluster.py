@@ -37,7 +37,7 @@ class Cluster:
         cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
         self.tls = ["--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key]
         self.file = folder / "scheduler.json"
-        self._start("scheduler", "scheduler", "--port", "0")
+        self.scheduler = self._start("scheduler", "scheduler", "--port", "0")
         wait_for(lambda: self.file.exists() and self.file.read_text().endswith("}"))
         self.address = json.loads(self.file.read_text())["address"]
         self.flags = ["--scheduler", self.address, *self.tls]
@@ -180,3 +180,18 @@ def test_a_runner_that_is_stopped_leaves_no_kernel(cluster, tmp_path, number):
     entry = stored(tmp_path)["n"]
     kept = ("interrupted", 1) if number == signal.SIGINT else ("pending", 0)
     assert (entry["status"], len(entry["results"])) == kept
+
+
+def test_a_lost_scheduler_ends_the_run_and_its_kernels(tmp_path):
+    waits_on(["only"], tmp_path)
+    (tmp_path / "cluster").mkdir()
+    with contextlib.ExitStack() as stack:
+        own = Cluster(tmp_path / "cluster", stack)
+        own.add(only="cpu=1")
+        runner = subprocess.Popen([*COMMAND, "run", "n", *own.flags], cwd=tmp_path)
+        stack.callback(runner.kill)
+        wait_for((tmp_path / "only").exists)
+        own.scheduler.kill()
+        wait_for(lambda: is_gone((tmp_path / "only").read_text()))
+        assert runner.wait(120) == 1
+    assert "The scheduler was lost" in stored(tmp_path)["n"]["failure"]["message"]

@@ -3,13 +3,15 @@
 import ipaddress
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from driving import RECORD_ONE, parameters, write_notebook
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore.batch.cluster import inputs, mentions
+from explore.batch import runner
+from explore.batch.cluster import connection, dispatch, inputs, mentions
 from explore.batch.cluster.address import checked
 from explore.batch.plan import Options, make_plan
 from explore.errors import InputError
@@ -122,6 +124,25 @@ def test_auto_means_the_best_device_that_a_worker_has(tmp_path):
     assert (
         make_plan([str(path)], Options(workers_devices=["tpu", "cpu"])).entries[0].device == "tpu"
     )
+
+
+def test_losing_the_one_worker_with_the_packages_is_no_skip(tmp_path, monkeypatch):
+    present = {name: connection.Worker(name, name, 1, 0, {}) for name in ("bare", "stocked")}
+    monkeypatch.setattr(connection, "connect", lambda access: mock.Mock())
+    monkeypatch.setattr(connection, "workers", lambda client: dict(present))
+    monkeypatch.setattr(
+        connection, "survey", lambda _, place, names: set(names * (place != "bare"))
+    )
+    monkeypatch.setattr(dispatch, "_GRACE_SECONDS", 0)
+    path = write_notebook(tmp_path / "n.ipynb", explore={"requires": ["kit"]})
+    (entry,), reports = make_plan([str(path)], Options()).entries, []
+    cluster = dispatch.Cluster(None, None, pytest.fail)
+    (pending,) = cluster.expect([entry], [runner.blank(entry)])
+    del present["stocked"]
+    cluster.execute([(entry, pending, tmp_path / "out.ipynb")], reports.append)
+    assert [(each.status, "is left" in each.failure.message) for each in reports] == [
+        ("error", True)
+    ]
 
 
 def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_path):
