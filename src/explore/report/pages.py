@@ -15,6 +15,7 @@ from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
 from explore.report import outputs, prose, trends, versions, wording
 from explore.report.history import digest_of
+from explore.report.sanitize import clean
 from explore.report.summary import Summary, linker
 from explore.results import Result, legend, views
 from explore.results.model import case_text
@@ -146,7 +147,7 @@ def _environment() -> jinja2.Environment:
         chip=lambda verdict, title="": Markup(views.chip(verdict, title=title)),
         ran_where=views.ran_where,
         legend=legend,
-        results_table=lambda results: Markup(views.html(results)),
+        results_table=lambda results: clean(views.html(results)),
         case_text=case_text,
         plural=plural,
         some=some,
