@@ -154,6 +154,14 @@ def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_pat
         sent(tmp_path, parameters("data = Path('big.bin')"))
 
 
+def test_a_pattern_travels_whole_or_not_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_FILES", 3)
+    for name in ("a.txt", *(f"{n}.csv" for n in range(9))):
+        (tmp_path / name).touch()
+    files, (note,) = sent(tmp_path, "glob('*.csv'), open('a.txt')")
+    assert (files, "*.csv, which is not sent" in note) == ({"a.txt"}, True)
+
+
 def test_without_a_scheduler_nothing_of_dask_is_needed(tmp_path):
     write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
     absent = "import sys; sys.modules.update(dict.fromkeys(['dask', 'distributed']))"

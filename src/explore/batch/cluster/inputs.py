@@ -1,6 +1,7 @@
 """The files that a notebook needs on a worker, which shares no file system with the runner."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,8 @@ MAX_BYTES = 512 * 2**20  # for one notebook
 MAX_FILES = 5000
 _LONGEST_NAME = 300
 
+_Named = tuple[str, list[Path]]  # a name or pattern, and what it stands for
+
 
 class _TooMuch(Exception):
     pass
@@ -26,30 +29,32 @@ def find(entry: Entry, say: Callable[[str], None]) -> list[Path]:
     """Files and folders, by absolute path. What is only guessed at is dropped if it is too big."""
     found: dict[Path, int] = {}
 
-    def add(path: Path) -> None:
-        fuller, size = dict(found), sum(found.values())
-        for each in _contents(path):
-            if each not in fuller:
-                fuller[each] = each.stat().st_size
-                size += fuller[each]
-            if len(fuller) > MAX_FILES or size > MAX_BYTES:
+    def add(paths: Iterable[Path]) -> None:
+        """All of them or none, since a notebook would not notice that a pattern fits fewer."""
+        new: dict[Path, int] = {}
+        size = sum(found.values())
+        for each in (each for path in paths for each in _contents(path)):
+            if each not in found and each not in new:
+                new[each] = each.stat().st_size
+                size += new[each]
+            if len(found) + len(new) > MAX_FILES or size > MAX_BYTES:
                 raise _TooMuch
-        found.update(fuller)
+        found.update(new)
 
     limit = f"{MAX_BYTES >> 20} MiB or {MAX_FILES:,} files"
-    for path in _declared(entry):
+    for name, paths in _declared(entry):
         try:
-            add(path)
+            add(paths)
         except _TooMuch:
             raise InputError(
-                f"{entry.name}: with {path}, its inputs are over {limit}, which is the most that "
+                f"{entry.name}: with {name}, its inputs are over {limit}, which is the most that "
                 "is sent to a worker. Copy it there, and give a path that exists only there."
             ) from None
-    for path in dict.fromkeys(_mentioned(entry)):
+    for name, paths in _mentioned(entry):
         try:
-            add(path)
+            add(paths)
         except _TooMuch:
-            say(f"{entry.name} mentions {path}, which is not sent: it would make over {limit}.")
+            say(f"{entry.name} mentions {name}, which is not sent: it would make over {limit}.")
     return list(found)
 
 
@@ -75,31 +80,34 @@ def _leaves(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def _declared(entry: Entry) -> Iterator[Path]:
+def _declared(entry: Entry) -> Iterator[_Named]:
     defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
     values = _leaves((defaults | entry.injected).values())
     paths = [entry.folder / value for value in values if isinstance(value, Path)]
     paths += [wish.source for wish in entry.toolchain if isinstance(wish.source, Path)]
+    yield from ((str(path), [absolute(path)]) for path in paths)
     for pattern in entry.notebook.needs.inputs:
         if not (matches := _matches(pattern, entry.folder)):
             raise InputError(f"{entry.name}: its input {pattern!r} fits no file in {entry.folder}.")
-        paths += matches
-    return map(absolute, paths)
+        yield pattern, matches
 
 
 def _matches(pattern: str, folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True))]  # noqa: PTH207
+    """Enough of them to be over the limit, if it is."""
+    names = glob.iglob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (skips hidden files)
+    return [absolute(folder / name) for name in itertools.islice(names, MAX_FILES + 1)]
 
 
-def _mentioned(entry: Entry) -> Iterator[Path]:
+def _mentioned(entry: Entry) -> Iterator[_Named]:
     """What given texts name; and, in a user's notebook, what its code imports or names."""
     folder, notebook = absolute(entry.folder), entry.notebook
     for text in _leaves(entry.injected.values()):
         if isinstance(text, str) and (text.startswith("/") or not notebook.shipped):
-            yield from _meant(text, folder)
+            yield text, _meant(text, folder)
     if notebook.shipped:
         return
-    roots, modules, seen = {folder}, set(), set()  # any folder that is named may be on sys.path
+    roots, modules = {folder}, set()  # any folder that is named may be on sys.path
+    seen: set[str] = set()
     sources = [cell.source for cell in notebook.document.cells if cell.cell_type == "code"]
     while sources:
         named, imported = mentions.in_source(sources.pop())
@@ -109,13 +117,19 @@ def _mentioned(entry: Entry) -> Iterator[Path]:
             absolute(folder / name) for name in named if os.access(f"{folder / name}/.", os.R_OK)
         }
         modules |= set(imported)
-        paths = [path for name in named for path in _meant(name, folder)]
-        paths += (root / file for root in roots for top in modules for file in (f"{top}.py", top))
-        for path in paths:
-            if path not in seen and os.access(path, os.R_OK) and not folder.is_relative_to(path):
-                seen.add(path)
-                yield path
-                sources += mentions.code_of(path)
+        places = (root / file for root in roots for top in modules for file in (f"{top}.py", top))
+        meant = {name: _meant(name, folder) for name in named if name not in seen}
+        meant |= {
+            str(path): [path]
+            for path in places
+            if str(path) not in seen
+            and os.access(path, os.R_OK)
+            and not folder.is_relative_to(path)
+        }
+        seen |= set(meant)
+        for name, paths in meant.items():
+            yield name, paths
+            sources += (source for path in paths for source in mentions.code_of(path))
 
 
 def _could_be_path(name: str) -> bool:
@@ -130,7 +144,7 @@ def _meant(name: str, folder: Path) -> list[Path]:
     if os.access(path, os.R_OK):
         paths = [path]
     elif "*" in name:
-        paths = list(map(absolute, _matches(name, folder))) if re.search(r"\w", name) else []
+        paths = _matches(name, folder) if re.search(r"\w", name) else []
     else:  # a file that the notebook will write, or a name that it will complete
         paths = [path.parent] * (not name.startswith("/") and os.access(path.parent, os.R_OK))
     hidden = not name.startswith("/") and re.search(r"(^|/)\.[^./]", name)

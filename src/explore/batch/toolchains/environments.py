@@ -20,12 +20,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from explore import packages
-from explore.batch.toolchains import cache, installers, wishes
+from explore.batch.toolchains import cache, dependencies, installers, wishes
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.wishes import TOOLCHAINS, Choice, Wish
 
@@ -162,75 +162,11 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
         if recipe.wheels:
             install([f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
     for _ in range(_MOST_ROUNDS):
-        if not (unmet := _unmet(recipe, built)):
+        if not (unmet := dependencies.unmet(recipe.wanted, built.path)):
             present = packages.versions(built.path)
             return replace(built, promised={name: present[name] for name in recipe.wanted})
         install(unmet)
     raise InstallError(f"Its dependencies disagree about {', '.join(unmet)}.")
-
-
-def _unmet(recipe: _Recipe, built: Environment) -> list[str]:
-    """What the wanted packages need and do not get. The main environment's own are trusted."""
-    limits: dict[str, SpecifierSet] = {}
-    unmet, linked, seen = set(), [], set()
-    waiting = [("", requirement) for requirement in recipe.wanted.values()]
-    for asker, requirement in waiting:
-        name = packages.key(requirement.name)
-        limits[name] = limits.get(name, SpecifierSet()) & requirement.specifier
-        found = packages.find(name, built.path)
-        if (
-            requirement.url
-            and name not in recipe.wanted
-            and not packages.find(name, built.path[:1])
-        ):
-            linked.append(f"{name} @ {requirement.url}")
-            continue
-        if not found or not requirement.specifier.contains(found.version, prereleases=True):
-            if asker and name in recipe.wanted and name not in unmet:
-                raise InstallError(f"{asker} needs {requirement}, not {recipe.wanted[name]}.")
-            unmet.add(name)
-            continue
-        is_new = packages.find(name, built.path[:1]) is not None
-        if is_new and not _suits_this_python(
-            python := found.metadata.json.get("requires_python", "")
-        ):
-            raise InstallError(f"{name} {found.version} requires Python {python}.")
-        for extra in {*requirement.extras, *[""] * is_new}:
-            if (name, extra) not in seen:
-                seen.add((name, extra))
-                needs = (_as_built(need, name, recipe) for need in _needs(found, extra))
-                waiting += [(f"{name} {found.version}", need) for need in needs]
-    return linked or [f"{name}{limits[name]}" for name in sorted(unmet)]
-
-
-def _as_built(need: Requirement, package: str, recipe: _Recipe) -> Requirement:
-    """Pinned to its lower bound, if `package` was built against that and nobody chose another."""
-    name = packages.key(need.name)
-    tied = any(each.lead == package and name in each.built_against for each in TOOLCHAINS.values())
-    bounds = [limit.version for limit in need.specifier if limit.operator == ">="]
-    return (
-        Requirement(f"{name}=={bounds[0]}")
-        if tied and bounds and name not in recipe.wanted
-        else need
-    )
-
-
-def _suits_this_python(required: object) -> bool:
-    """uv asks this only of a wheel's tags and an index's listing, and not of its metadata."""
-    try:
-        return SpecifierSet(str(required)).contains(platform.python_version(), prereleases=True)
-    except InvalidSpecifier:
-        return True
-
-
-def _needs(package: importlib.metadata.Distribution, extra: str) -> list[Requirement]:
-    """With no extra, its own requirements; with one, those that the extra adds."""
-
-    def applies(requirement: Requirement, extra: str) -> bool:
-        return not requirement.marker or requirement.marker.evaluate({"extra": extra})
-
-    declared = map(Requirement, package.requires or [])
-    return [need for need in declared if applies(need, extra) and not (extra and applies(need, ""))]
 
 
 def _explained(choice: Choice, complaint: str) -> str:
