@@ -1,6 +1,7 @@
 """`explore doctor`, `explore new`, and results that were saved on another host."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -118,6 +119,7 @@ def test_the_hardware_command_needs_no_jupyter_and_its_file_joins_a_report(tmp_p
     bare = {
         "PYTHONPATH": f"{tmp_path / 'bare'}:{Path(hardware.__file__).parents[1]}",
         "CUDA_VISIBLE_DEVICES": "",
+        "PATH": os.defpath,  # a system PoCL calls the linker
     }
     command = [sys.executable, "-m", "explore.hardware", "h100.json"]
     done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)

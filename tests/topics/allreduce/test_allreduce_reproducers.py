@@ -20,7 +20,7 @@ pytestmark = pytest.mark.needs("tvm")
 def run(tmp_path):
     def run(text):
         (tmp_path / "script.py").write_text(text, encoding="utf-8")
-        return runpy.run_path(tmp_path / "script.py")
+        return runpy.run_path(str(tmp_path / "script.py"))
 
     return run
 

@@ -25,7 +25,7 @@ SMALL = {"shapes": [(2, 3, 2, 8)]}
 def run(tmp_path):
     def run(text, **names):
         (tmp_path / "script.py").write_text(text, encoding="utf-8")
-        return runpy.run_path(tmp_path / "script.py", names)
+        return runpy.run_path(str(tmp_path / "script.py"), names)
 
     return run
 
@@ -94,7 +94,7 @@ def test_a_crash_and_a_hang(kernel, options, verdict, shown, tmp_path):
     results = rotary.check(kernel, layouts="contiguous", **options, **SMALL, **QUICK)
     assert results.counts() == {verdict: 4}
     (tmp_path / "bug.py").write_text(scripts(results)[0])
-    call = functools.partial(runpy.run_path, tmp_path / "bug.py")
+    call = functools.partial(runpy.run_path, str(tmp_path / "bug.py"))
     ((_, reply, _),) = run_isolated([call], preload=["torch"], timeout=60)
     assert (reply.ending, shown in reply.log) == ("crash", True)
 
