@@ -162,6 +162,18 @@ def test_a_pattern_travels_whole_or_not_at_all(tmp_path, monkeypatch):
     assert (files, "*.csv, which is not sent" in note) == ({"a.txt"}, True)
 
 
+@pytest.mark.parametrize("uncounted", ["dangling.csv", "0.csv", "."])
+def test_a_match_that_is_not_counted_hides_no_other(tmp_path, monkeypatch, uncounted):
+    names = [f"{n}.csv" for n in range(4)]
+    for name in names:
+        (tmp_path / name).touch()
+    (tmp_path / "dangling.csv").symlink_to("gone")
+    monkeypatch.setattr(inputs, "MAX_FILES", 3)
+    monkeypatch.setattr(inputs.glob, "iglob", lambda *_, **__: iter([uncounted, *names]))
+    files, notes = sent(tmp_path, "glob('*.csv')")
+    assert (files, len(notes)) == (set(), 1)
+
+
 def test_without_a_scheduler_nothing_of_dask_is_needed(tmp_path):
     write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
     absent = "import sys; sys.modules.update(dict.fromkeys(['dask', 'distributed']))"

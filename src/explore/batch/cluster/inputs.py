@@ -1,7 +1,6 @@
 """The files that a notebook needs on a worker, which shares no file system with the runner."""
 
 import glob
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -63,13 +62,17 @@ def absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
+def _can_be_sent(path: Path) -> bool:
+    return path.is_file() or path.is_dir()
+
+
 def _contents(path: Path) -> Iterator[Path]:
-    if path.is_file() or path.is_dir():
+    if _can_be_sent(path):
         yield path
     for folder, folders, files in os.walk(path, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
         shown = (Path(folder, name) for name in (*folders, *files) if not name.startswith("."))
-        yield from (each for each in shown if each.is_file() or each.is_dir())
+        yield from filter(_can_be_sent, shown)
 
 
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:
@@ -93,9 +96,15 @@ def _declared(entry: Entry) -> Iterator[_Named]:
 
 
 def _matches(pattern: str, folder: Path) -> list[Path]:
-    """Enough of them to be over the limit, if it is."""
-    names = glob.iglob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (skips hidden files)
-    return [absolute(folder / name) for name in itertools.islice(names, MAX_FILES + 1)]
+    """Enough of them to be over the limit, if it is. Only what is sure to be sent counts."""
+    home, matches, counted = absolute(folder), [], set()
+    for name in glob.iglob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207 (skips hidden files)
+        matches.append(path := absolute(folder / name))
+        if _can_be_sent(path) and not home.is_relative_to(path):
+            counted.add(path)
+        if len(counted) > MAX_FILES:
+            break
+    return matches
 
 
 def _mentioned(entry: Entry) -> Iterator[_Named]:
