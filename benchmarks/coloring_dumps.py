@@ -13,7 +13,7 @@ from pathlib import Path
 
 import explore
 from explore.topics import coloring
-from explore.topics.coloring import protos
+from explore.topics.coloring.dump import schema
 
 SIZES = (10_000, 100_000)
 TARGET = 15  # for ten times the values
@@ -21,7 +21,7 @@ STEM = "module_0000.chain.sm_9.0a_gpu_after_optimizations"
 
 
 def write_dump(folder: Path, values: int) -> dict[str, Path]:
-    proto = protos.message("HloProto")()
+    proto = schema.message("HloProto")()
     proto.hlo_module.name = "chain"
     entry = proto.hlo_module.computations.add(name="main", root_id=values - 1)
     buffers = proto.buffer_assignment
@@ -31,7 +31,7 @@ def write_dump(folder: Path, values: int) -> dict[str, Path]:
     for n in range(values):
         color, offset, name = int(n % 10 >= 8), n % 2 * 4096, f"op.{n}"
         op = entry.instructions.add(name=name, id=n, opcode="negate", operand_ids=[n - 1][:n])
-        op.shape.element_type, op.shape.dimensions[:] = protos.ELEMENT_TYPES.index("f32"), [1024]
+        op.shape.element_type, op.shape.dimensions[:] = schema.ELEMENT_TYPES.index("f32"), [1024]
         if n % 10 == 9:
             op.opcode, op.backend_config = "all-reduce", b'{"backend":"NVSHMEM"}'
         buffers.logical_buffers.add(id=n, color=color).defined_at.instruction_id = n
@@ -84,7 +84,7 @@ def main() -> None:
 
 
 if __name__ == "__main__" and sys.argv[1:]:
-    protos.message("HloProto")
+    schema.message("HloProto")
     before = resident()
     read(Path(sys.argv[1]))
     print(resident() - before)

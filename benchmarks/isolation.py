@@ -11,7 +11,7 @@ from explore.topics import split
 
 TARGET = 0.1
 # Through the package's own loader, since conda's Python cannot import torch_xla without it.
-IMPORT = [sys.executable, "-c", "import os, explore.topics.split.xla; os._exit(0)"]
+IMPORT = [sys.executable, "-c", "import os, explore.topics.split.worker.xla; os._exit(0)"]
 qkv = torch.randn(2, 128, 96)
 
 

@@ -11,7 +11,7 @@ from driving import explore, newest_run, open_page, overflows, stored
 from reading_cells import private_names, rebound_names
 
 from explore.batch import notebooks
-from explore.results.model import FINDINGS
+from explore.results.result import FINDINGS
 
 NAMES = list(notebooks.shipped())
 
@@ -55,8 +55,8 @@ def test_its_cells_can_run_again_in_any_order(name):
     ("cells", "found"),
     [
         (["import explore as e", "e.sweep(e.Results.load)"], []),
-        (["from explore.topics import split", "split.check, split.checking.ask"], ["ask"]),
-        (["import explore.results.views", "explore.results.views.chip"], ["chip"]),
+        (["from explore.topics import split", "split.check, split.checks.ask"], ["ask"]),
+        (["import explore.results.display", "explore.results.display.chip"], ["chip"]),
         (["from explore.measure.sweeps import failed"], ["failed"]),
         (["results._repr_html_()", "len.__name__"], ["_repr_html_"]),
     ],

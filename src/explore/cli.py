@@ -244,14 +244,14 @@ def clear(names: tuple[str, ...]) -> None:
 @_out
 def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None:
     """Print the summary of NEW against OLD. The defaults are the newest run and its baseline."""
-    from explore.report import baselines, brief, history, summary
+    from explore.report import baselines, history, markdown, summary
 
     if old and since:
         raise click.UsageError("Give OLD or --since, not both.")
     stored = history.read_history(out)
     latest = history.load_run(out, new, stored)
     baseline = baselines.parse_since(old or since, out)
-    click.echo(brief.to_text(summary.summarize(latest, stored, baseline)), nl=False)
+    click.echo(markdown.to_text(summary.summarize(latest, stored, baseline)), nl=False)
 
 
 @main.command()
@@ -306,7 +306,7 @@ def list_notebooks(references: tuple[str, ...]) -> None:
 def doctor(references: tuple[str, ...]) -> None:
     """Show what this machine has and can run, and the command that enables the rest."""
     from explore.batch import notebooks
-    from explore.report.doctor import examine
+    from explore.doctor import examine
 
     click.echo(examine(list(map(notebooks.load, references or notebooks.shipped()))))
 

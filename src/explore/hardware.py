@@ -22,7 +22,7 @@ from pathlib import Path
 from explore import host, packages
 from explore.errors import how_it_ended
 from explore.files import write_atomically
-from explore.results import Result, views
+from explore.results import Result, display
 from explore.results.collection import to_payload
 
 _TOPICS = Path(__file__).with_name("topics")
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
         results += [*found, *filter(None, [trouble])]
         broken += bool(trouble)
         _save(given.file, results, command, time.monotonic() - started, topic == chosen[-1])
-        print(f"{topic}: {views.counts_text(found)}{f'; {trouble.detail}' if trouble else ''}")
+        print(f"{topic}: {display.counts_text(found)}{f'; {trouble.detail}' if trouble else ''}")
         for why in dict.fromkeys(r.detail for r in found if r.verdict == "skipped"):
             print(f"  skipped: {why}", flush=True)
     ran = sum(result.evidence == "accelerator" for result in results)

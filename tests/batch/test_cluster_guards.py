@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.batch import runner
-from explore.batch.cluster import connection, dispatch, inputs, mentions
+from explore.batch.cluster import connection, dispatch, file_references, inputs
 from explore.batch.cluster.address import checked
 from explore.batch.plan import Options, make_plan
 from explore.errors import InputError
@@ -115,7 +115,7 @@ def test_paths_as_people_write_them(tmp_path, code, wanted):
 
 @given(st.text("fab'\"{}()/+*.%! \n=", max_size=20))
 def test_any_cell_can_be_searched_for_names(source):
-    paths, modules = mentions.in_source(source)
+    paths, modules = file_references.in_source(source)
     assert all(isinstance(name, str) for name in (*paths, *modules))
 
 

@@ -18,7 +18,7 @@ from wheels import use_only, write_wheel
 from explore import packages
 from explore.batch.plan import Options, make_plan
 from explore.batch.plan_file import read_plan
-from explore.batch.toolchains import cache, installers, wishes
+from explore.batch.toolchains import cache, installers, spec
 from explore.batch.toolchains.environments import environment
 from explore.errors import InputError
 
@@ -46,7 +46,7 @@ def index(tmp_path, monkeypatch):
 
 
 def build(*typed):
-    return environment(tuple(map(wishes.parse, typed)), lambda _: None)
+    return environment(tuple(map(spec.parse, typed)), lambda _: None)
 
 
 def ask(built, expression):
@@ -164,7 +164,7 @@ def test_what_is_not_meant_as_a_package_never_reaches_an_index(tmp_path, typed):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/pyproject.toml").touch()
     with pytest.raises(InputError):
-        wishes.parse(typed, tmp_path)
+        spec.parse(typed, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_bisect_counts_unsupported_and_passes_over_what_cannot_run(index, tmp_pa
 
 def test_each_toolchain_names_the_packages_that_move_together():
     def brings(name, release):
-        return wishes.parse(name).toolchain.requirements(Version(release))
+        return spec.parse(name).toolchain.requirements(Version(release))
 
     assert brings("xla-gpu", "0.10.2")[:3] == [
         "jaxlib==0.10.2",
@@ -281,16 +281,16 @@ def test_each_toolchain_names_the_packages_that_move_together():
     ],
 )
 def test_spellings(typed, meant):
-    assert str(wishes.parse(typed)) == meant
+    assert str(spec.parse(typed)) == meant
 
 
 @given(st.text("kit=<>@[]., 1/-~;*\n:lates", max_size=16) | st.text(max_size=8))
 def test_any_text_is_a_wish_that_reads_back_or_is_refused(text):
     try:
-        wish = wishes.parse(text)
+        wish = spec.parse(text)
     except InputError:
         return
-    assert wish.source or wishes.parse(str(wish)) == wish
+    assert wish.source or spec.parse(str(wish)) == wish
 
 
 def test_one_name_twice_is_a_comparison_and_two_names_are_one_environment(
@@ -325,7 +325,7 @@ def test_the_shipped_plan_sets_each_pinned_toolchain_beside_the_latest():
     }
     assert {str(entry.toolchain[0]) for entry in plan.entries} == {
         f"{name}{version}"
-        for name, toolchain in wishes.TOOLCHAINS.items()
+        for name, toolchain in spec.TOOLCHAINS.items()
         for version in (pins[toolchain.lead], "==latest")
     }
     assert plan.known

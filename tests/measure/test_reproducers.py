@@ -23,8 +23,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure.reproducing import scripts
-from explore.measure.reproducing.sources import Source
+from explore.measure.reproducers import scripts
+from explore.measure.reproducers.sources import Source
 
 OFFSET = 0.5
 

@@ -138,12 +138,12 @@ def test_on_a_mock_gpu_the_kernel_is_timed_and_the_cache_flush_is_not(clock, mon
 @pytest.mark.needs("torch_xla")
 def test_lazy_xla_really_executes_each_call():
     def in_case():
-        from explore.topics.split import xla
+        from explore.topics.split.worker import xla
 
         x = torch.ones(8, 8).to("xla")
         (result,) = race({"matmul": lambda: x @ x}, rounds=8)
         return xla.metrics.metric_data("ExecuteTime")[0], result.evidence
 
-    preload, variables = ["explore.topics.split.trial"], {"PJRT_DEVICE": "CPU"}
+    preload, variables = ["explore.topics.split.worker.case"], {"PJRT_DEVICE": "CPU"}
     ((_, reply, seen),) = run_isolated([in_case], preload=preload, variables=variables)
     assert seen == (3 + 8, "cpu"), reply

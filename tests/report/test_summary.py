@@ -14,7 +14,7 @@ import explore as api
 from explore import Metric, Result, Results
 from explore.batch import store
 from explore.batch.store import Execution, Failure, Known, Run, Series
-from explore.report import brief, history, site
+from explore.report import history, markdown, site
 from explore.report.baselines import parse_since
 from explore.report.summary import summarize
 
@@ -278,7 +278,7 @@ def test_one_offs_of_two_files_with_one_name_are_not_compared(folder):
     folder.add(notebook(case("wrong"), source="old/nb.ipynb"))
     summary = folder.add(notebook(case(), source="new/nb.ipynb"), one_off=True)
     assert kinds(summary) == ["new"]
-    assert "The last whole run, of 2026-01-05. Needs attention" in brief.to_text(summary)
+    assert "The last whole run, of 2026-01-05. Needs attention" in markdown.to_text(summary)
 
 
 def test_a_run_that_has_lost_files_is_named_or_rendered_from_what_is_left(folder):
@@ -349,7 +349,7 @@ def test_users_text_stays_text_in_markdown(folder):
     results = [case("wrong", HOSTILE, cause=HOSTILE)]
     made = notebook(*results, headlines=[HOSTILE], title=HOSTILE, variant=HOSTILE)
     summary = folder.add(made, marks=[known(note=HOSTILE, link="https://example.org/a)b")])
-    html = mistune.create_markdown(escape=False)(brief.to_markdown(summary))
+    html = mistune.create_markdown(escape=False)(markdown.to_markdown(summary))
     assert [tag for tag in ("<img", "<em", "<code", 'href="http://b') if tag in html] == []
     assert html.count("[a](http://b) *c* `d` _e_ \\ # f") == 7
     assert 'href="https://example.org/a%29b"' in html

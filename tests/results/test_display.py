@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from explore import Result, Results, grid
 from explore.report.sanitize import clean
-from explore.results.model import VERDICTS
+from explore.results.result import VERDICTS
 
 
 def swept(is_wrong, **axes):

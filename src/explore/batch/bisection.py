@@ -13,11 +13,11 @@ from explore.batch.local import ThisMachine
 from explore.batch.patterns import is_case, is_check
 from explore.batch.plan import Entry, Options, Plan, Request
 from explore.batch.store import Execution, Run, Series
-from explore.batch.toolchains import installers, wishes
-from explore.batch.toolchains.wishes import Wish
+from explore.batch.toolchains import installers, spec
+from explore.batch.toolchains.spec import Wish
 from explore.errors import InputError, nearest
 from explore.results import Result
-from explore.results.model import case_text, identity
+from explore.results.result import case_text, identity
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def bisect(
     case = plan.split_settings(question.case, "--case")
     if not re.fullmatch(r"[\w.-]+(\[[\w,-]+\])?", question.toolchain.strip()):
         raise InputError("Here --toolchain is a name alone; --good and --bad give the releases.")
-    wish = wishes.parse(f"{question.toolchain.strip()}==latest")
+    wish = spec.parse(f"{question.toolchain.strip()}==latest")
     notebook = notebooks.load(question.notebook)
     request = Request(plan.file_name(notebook.name), notebook, {})
     options.check([notebook])
@@ -130,7 +130,7 @@ def _releases(wish: Wish, good_text: str, bad_text: str) -> list[Version]:
     try:
         listed = installers.releases(lead, any_python=True, pre=any(e.is_prerelease for e in ends))
     except InputError as error:
-        raise InputError(f"{error}{wishes.misspelling(wish)}") from None
+        raise InputError(f"{error}{spec.misspelling(wish)}") from None
     between = [release for release in listed if min(ends) < release < max(ends)]
     return sorted([*between, *ends], reverse=ends[0] > ends[1])
 

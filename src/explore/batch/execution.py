@@ -22,13 +22,13 @@ from explore.batch import values
 from explore.batch.notebooks import is_parameters_cell
 from explore.batch.plan import Entry
 from explore.batch.store import Execution, Failure, Status
-from explore.batch.supervision import Supervisor
+from explore.batch.supervisor import Supervisor
 from explore.batch.toolchains.environments import Environment
 from explore.errors import one_line
 from explore.files import write_atomically
 from explore.results import Result, Results
-from explore.results.model import identity, split_duplicates
 from explore.results.recording import MIME_TYPE, read_record
+from explore.results.result import identity, split_duplicates
 
 _THREAD_LIMITS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),

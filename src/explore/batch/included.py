@@ -13,9 +13,9 @@ from explore.batch.notebooks import MAX_BYTES
 from explore.batch.plan import unique_name
 from explore.batch.store import Execution, Failure
 from explore.errors import InputError
-from explore.results import views
+from explore.results import display
 from explore.results.collection import from_payload
-from explore.results.model import split_duplicates
+from explore.results.result import split_duplicates
 
 
 class _Host(pydantic.BaseModel):
@@ -86,7 +86,7 @@ def _read(path: Path, name: str) -> Execution:
         status="finished" if origin.complete else "error",
         failure=None if origin.complete else cut_short,
         seconds=origin.seconds,
-        headlines=[f"On {origin.host.name}, {saved:%Y-%m-%d}: {views.counts_text(results)}."],
+        headlines=[f"On {origin.host.name}, {saved:%Y-%m-%d}: {display.counts_text(results)}."],
         results=results,
         cells=[0] * len(results),
         included=saved.astimezone(UTC).isoformat(timespec="seconds"),

@@ -12,10 +12,10 @@ from explore.batch.execution import Setting, execute
 from explore.batch.plan import Entry
 from explore.batch.runner import Job
 from explore.batch.store import Execution
-from explore.batch.supervision import Supervisor
+from explore.batch.supervisor import Supervisor
 from explore.batch.toolchains.environments import Environment, environment
 from explore.batch.toolchains.installers import InstallError
-from explore.batch.toolchains.wishes import Choice
+from explore.batch.toolchains.spec import Choice
 
 # The library that runs these gives the device to one process at a time.
 _EXCLUSIVE_DEVICES = ("tpu", "neuron")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from explore.results.model import Plain
+from explore.results.result import Plain
 
 _SPELLINGS: dict[Plain, tuple[str, ...]] = {
     True: ("true", "yes", "on"),

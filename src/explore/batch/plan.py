@@ -16,8 +16,8 @@ from explore.batch import notebooks, values
 from explore.batch.notebooks import Notebook
 from explore.batch.parameters import COMPUTED
 from explore.batch.store import Known, Series
-from explore.batch.toolchains import wishes
-from explore.batch.toolchains.wishes import Choice
+from explore.batch.toolchains import spec
+from explore.batch.toolchains.spec import Choice
 from explore.errors import InputError, nearest
 
 DEFAULT_TIMEOUT = 1800.0
@@ -141,7 +141,7 @@ class Options:
     def on_toolchains(self, request: Request) -> list[Request]:
         if not self.toolchains:
             return [request]
-        return request.on(wishes.choices(map(wishes.parse, self.toolchains)))
+        return request.on(spec.choices(map(spec.parse, self.toolchains)))
 
     def override(self, request: Request) -> Request:
         given = split_settings(self.settings)
@@ -223,7 +223,7 @@ def resolve(asked: Request, options: Options) -> Entry:
         words += ["--device", named]
     words += [word for wish in request.toolchain for word in ("--toolchain", str(wish))]
     axes = [f"{name}={label}" for name, label in request.axes.items()]
-    version = wishes.label(request.toolchain) or "installed" * bool(request.family)
+    version = spec.label(request.toolchain) or "installed" * bool(request.family)
     return Entry(
         name=request.name,
         variant=", ".join(filter(None, [*axes, version])),
@@ -239,7 +239,7 @@ def resolve(asked: Request, options: Options) -> Entry:
 
 
 def _name_on(name: str, choice: Choice) -> str:
-    label = wishes.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
+    label = spec.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
     # Two builds of one wheel differ only in their folder.
     folders = [wish.source.parent.name for wish in choice if isinstance(wish.source, Path)]
     return file_name("-".join([name, *folders, label or "installed"]))

@@ -13,8 +13,8 @@ from explore.batch import notebooks, plan, values, yaml_text
 from explore.batch.notebooks import Notebook
 from explore.batch.plan import MAX_ENTRIES, Options, Plan, Request
 from explore.batch.store import Known, Series
-from explore.batch.toolchains import wishes
-from explore.batch.toolchains.wishes import Choice, Wish
+from explore.batch.toolchains import spec
+from explore.batch.toolchains.spec import Choice, Wish
 from explore.batch.yaml_text import Node
 from explore.errors import InputError, nearest
 
@@ -151,7 +151,7 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
     toolchains = _toolchains(fields["toolchain"], folder) if "toolchain" in fields else [()]
     if "toolchain" in axes and "toolchain" not in notebook.parameters:
         points = [c for node in axes.pop("toolchain").items() for c in _toolchains(node, folder)]
-        toolchains = [wishes.over(common, point) for common in toolchains for point in points]
+        toolchains = [spec.over(common, point) for common in toolchains for point in points]
     if len(toolchains) * math.prod(len(axis.items()) for axis in axes.values()) > MAX_ENTRIES:
         fields["notebook"].fail(_TOO_MANY)
 
@@ -173,7 +173,7 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
 
 def _toolchains(node: Node, folder: Path) -> list[Choice]:
     """From one requirement, a list of them, or a mapping of names to versions."""
-    return wishes.choices(wish for item in node.items() for wish in _wishes(item, folder))
+    return spec.choices(wish for item in node.items() for wish in _wishes(item, folder))
 
 
 def _wishes(node: Node, folder: Path) -> Iterator[Wish]:
@@ -184,11 +184,11 @@ def _wishes(node: Node, folder: Path) -> Iterator[Wish]:
             for version in versions.items():
                 text = version.text("A version")
                 with _at(version):
-                    yield wishes.parse(f"{name}{'==' * text[0].isalnum()}{text}")
+                    yield spec.parse(f"{name}{'==' * text[0].isalnum()}{text}")
     else:
         text = node.text("A toolchain")
         with _at(node):
-            yield wishes.parse(text, folder)
+            yield spec.parse(text, folder)
 
 
 def _device(node: Node) -> str:

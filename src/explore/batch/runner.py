@@ -12,7 +12,7 @@ from explore import host, packages
 from explore.batch import store
 from explore.batch.plan import Entry, Plan
 from explore.batch.store import Execution, Run
-from explore.batch.toolchains import wishes
+from explore.batch.toolchains import spec
 
 Announce = Callable[[Run, Execution], None]
 Job = tuple[Entry, Execution, Path]  # with where its executed notebook goes
@@ -89,7 +89,7 @@ def blank(entry: Entry) -> Execution:
         host={},
         requires=list(dict.fromkeys(map(packages.key, [*leads, *notebook.needs.requires]))),
         versions={},
-        toolchain=wishes.label(entry.toolchain),
+        toolchain=spec.label(entry.toolchain),
         family=entry.family,
     )
 

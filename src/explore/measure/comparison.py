@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from explore.measure.formats import FORMATS, Format
 from explore.measure.nesting import branches, is_array, leaves
 from explore.measure.runtimes import evidence_of
-from explore.results.model import Evidence, Metric
+from explore.results.result import Evidence, Metric
 from explore.words import dtype_name
 
 _FIRST = 5

@@ -19,9 +19,9 @@ from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
 from explore.measure.generators import SEEDING_CALLS, Seeds, seeding_cases
 from explore.measure.progress import progress
-from explore.measure.reproducing.scripts import ENDING, Reproducers
+from explore.measure.reproducers.scripts import ENDING, Reproducers
 from explore.results import Result, Results
-from explore.results.model import FINDINGS, MAX_CASES, case_key, case_text, plain_case
+from explore.results.result import FINDINGS, MAX_CASES, case_key, case_text, plain_case
 from explore.seeding import seed_libraries
 
 _WORTH_PRELOADING = ("torch",)

@@ -15,7 +15,7 @@ from typing import Any
 from explore import quiet
 from explore.measure import runtimes
 from explore.measure.progress import progress
-from explore.measure.reproducing import scripts
+from explore.measure.reproducers import scripts
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
 

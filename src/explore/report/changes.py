@@ -10,7 +10,7 @@ from typing import Literal
 from explore.batch.store import Execution
 from explore.report.history import Trace, case_id, hardware_of, is_timed
 from explore.results import Metric, Result
-from explore.results.model import FINDINGS, UNTRIED, case_key, identity
+from explore.results.result import FINDINGS, UNTRIED, case_key, identity
 
 # In the order that they are shown.
 Kind = Literal[

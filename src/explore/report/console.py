@@ -10,8 +10,8 @@ from explore.batch.store import Execution, Run
 from explore.batch.toolchains.cache import Cached
 from explore.report.summary import Summary
 from explore.report.wording import aligned, day, printable
-from explore.results import views
-from explore.results.model import case_text
+from explore.results import display
+from explore.results.result import case_text
 from explore.words import listed, plural, some
 
 if TYPE_CHECKING:  # it brings papermill, which listing notebooks does not need
@@ -44,7 +44,7 @@ def _progress_line(execution: Execution) -> str:
         return printable(f"{execution.name}: running" + (f" on worker {worker}" if worker else ""))
     line = f"{execution.name}: {execution.status}"
     if execution.seconds:
-        line += f" after {execution.seconds:.0f} s ({views.counts_text(execution.results)})"
+        line += f" after {execution.seconds:.0f} s ({display.counts_text(execution.results)})"
     said = execution.failure.message if execution.failure else next(iter(execution.headlines), "")
     return printable(f"{line}\n  {said}".rstrip())
 

@@ -10,7 +10,7 @@ from explore.batch.store import Execution, Known, Run
 from explore.report.baselines import Past
 from explore.report.history import case_id, mark_id
 from explore.results import Result
-from explore.results.model import FINDINGS
+from explore.results.result import FINDINGS
 
 Standing = Literal["open", "changed", "expired", "known"]
 

@@ -16,7 +16,7 @@ from explore.errors import InputError
 from explore.files import write_atomically
 from explore.results import Result
 from explore.results.collection import flatten
-from explore.results.model import FINDINGS, UNTRIED, Verdict, identity
+from explore.results.result import FINDINGS, UNTRIED, Verdict, identity
 
 if TYPE_CHECKING:
     import pandas

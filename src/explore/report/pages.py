@@ -13,12 +13,12 @@ from pygments.formatters import HtmlFormatter
 
 from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
-from explore.report import outputs, prose, trends, versions, wording
+from explore.report import cells, prose, trends, versions, wording
 from explore.report.history import digest_of
 from explore.report.sanitize import clean
 from explore.report.summary import Summary, linker
-from explore.results import Result, legend, views
-from explore.results.model import case_text
+from explore.results import Result, display, verdicts
+from explore.results.result import case_text
 from explore.words import plural, some
 
 
@@ -98,8 +98,8 @@ def _blocks(
         elif cell.cell_type == "code" and cell.source.strip():
             number += 1
             block = _Block(
-                content=outputs.outputs_html(cell.outputs),
-                source=outputs.source_html(cell.source),
+                content=cells.outputs_html(cell.outputs),
+                source=cells.source_html(cell.source),
                 unfolded="show-code" in cell.metadata.get("tags", []),
                 index=index,
                 number=number,
@@ -143,11 +143,11 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        chips=lambda results: Markup(views.chips(results)),
-        chip=lambda verdict, title="": Markup(views.chip(verdict, title=title)),
-        ran_where=views.ran_where,
-        legend=legend,
-        results_table=lambda results: clean(views.html(results)),
+        chips=lambda results: Markup(display.chips(results)),
+        chip=lambda verdict, title="": Markup(display.chip(verdict, title=title)),
+        ran_where=display.ran_where,
+        legend=verdicts,
+        results_table=lambda results: clean(display.html(results)),
         case_text=case_text,
         plural=plural,
         some=some,

@@ -7,7 +7,7 @@ from pathlib import Path
 from explore.batch import store
 from explore.batch.store import Run
 from explore.files import write_atomically
-from explore.report import brief, pages
+from explore.report import markdown, pages
 from explore.report.baselines import Since
 from explore.report.history import History, read_history
 from explore.report.summary import Summary, summarize
@@ -54,5 +54,5 @@ def _write_absent_pages(summary: Summary, out: Path, history: History) -> None:
 
 
 def _write_summary(summary: Summary, folder: Path, root: str) -> None:
-    write_atomically(folder / "summary.md", brief.to_markdown(summary, root))
+    write_atomically(folder / "summary.md", markdown.to_markdown(summary, root))
     write_atomically(folder / "index.html", pages.summary_page(summary, root))

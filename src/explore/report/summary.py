@@ -18,8 +18,8 @@ from explore.report.changes import LOSSES, REGRESSIONS, Change, Kind, changes_be
 from explore.report.findings import Finding, Standing
 from explore.report.history import Digest, History, Trace, hardware_of, setting_of
 from explore.report.wording import day
-from explore.results import Result, views
-from explore.results.model import FINDINGS, case_text, identity
+from explore.results import Result, display
+from explore.results.result import FINDINGS, case_text, identity
 from explore.words import plural, some
 
 _GAP = 1.5  # times the plan's period
@@ -213,7 +213,7 @@ def _finding_lines(
             label=standing,
             notebook=execution.name,
             subject=subject,
-            results=views.worst_first(finding.result for finding in group),
+            results=display.worst_first(finding.result for finding in group),
             example=f"{_name(first.result, subject)}{first.result.detail or first.result.verdict}",
             link=link(first.result),
             attention=standing != "known",

@@ -9,7 +9,7 @@ from explore.report.history import Digest, case_id, is_timed
 from explore.report.summary import Card
 from explore.report.wording import day
 from explore.results import Result
-from explore.results.legend import VERDICT_LOOKS
+from explore.results.verdicts import VERDICT_LOOKS
 
 RUNS_SHOWN = 26
 _STEP, _HEIGHT = 14, 44

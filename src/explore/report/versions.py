@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from explore.batch.store import Execution, Run
 from explore.results import Result
-from explore.results.model import VERDICTS, Plain, Verdict, case_text, identity
+from explore.results.result import VERDICTS, Plain, Verdict, case_text, identity
 
 
 @dataclass

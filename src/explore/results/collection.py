@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
-from explore.results import views
-from explore.results.model import Result, Verdict, plain_case, require_label
+from explore.results import display
+from explore.results.result import Result, Verdict, plain_case, require_label
 
 if TYPE_CHECKING:
     import pandas
@@ -51,10 +51,10 @@ class Results(Sequence[Result]):
         return isinstance(other, Results) and self._results == other._results
 
     def __repr__(self) -> str:
-        return views.text(self)
+        return display.text(self)
 
     def _repr_html_(self) -> str:
-        return views.html(self)
+        return display.html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -83,7 +83,7 @@ class Results(Sequence[Result]):
 
     def counts(self) -> dict[Verdict, int]:
         """How many have each verdict that occurs, worst first."""
-        return views.counts(self)
+        return display.counts(self)
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row a result, with a column for each case value and each metric."""

@@ -8,7 +8,7 @@ every result shows.
 from collections.abc import Sequence
 from html import escape
 
-from explore.results.model import VERDICTS, Result
+from explore.results.result import VERDICTS, Result
 
 _FEWEST_RESULTS = 6
 _MOST_VALUES = 200

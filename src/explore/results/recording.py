@@ -8,9 +8,9 @@ from html import escape
 from itertools import islice
 from typing import Any
 
-from explore.results import views
+from explore.results import display
 from explore.results.collection import Results, from_payload, to_payload
-from explore.results.model import MAX_CASES, Result, split_duplicates
+from explore.results.result import MAX_CASES, Result, split_duplicates
 
 MIME_TYPE = "application/vnd.explore.results+json"
 
@@ -34,21 +34,21 @@ def record(results: Result | Iterable[Result], *, headline: str | None = None) -
     if duplicate:
         raise ValueError(duplicate)
 
-    text = "\n".join(filter(None, [headline, views.text(kept)]))
+    text = "\n".join(filter(None, [headline, display.text(kept)]))
     if not in_notebook():
         print(text)
         return
-    from IPython.display import display
+    from IPython.display import display as show
 
     lead = f"<p><b>{escape(headline)}</b></p>" if headline else ""
     # As one string: a notebook file sorts the keys of JSON outputs, and a case's order matters.
     payload = json.dumps({**to_payload(kept), "headline": headline}, allow_nan=False)
     bundle = {
         MIME_TYPE: {"json": payload},
-        "text/html": _encodable(lead + (views.html(kept) if kept or not lead else "")),
+        "text/html": _encodable(lead + (display.html(kept) if kept or not lead else "")),
         "text/plain": _encodable(text),
     }
-    display(bundle, raw=True)
+    show(bundle, raw=True)
     shell = sys.modules["IPython"].get_ipython()
     if not hasattr(shell.display_pub, "pub_socket"):  # %%capture hides it, but must not lose it
         hidden = {"data": {MIME_TYPE: bundle[MIME_TYPE], "text/plain": ""}, "metadata": {}}

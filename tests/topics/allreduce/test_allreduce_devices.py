@@ -16,16 +16,16 @@ from hypothesis import strategies as st
 from explore import Result, host
 from explore.errors import InputError
 from explore.topics import allreduce
-from explore.topics.allreduce import compiler, judging
+from explore.topics.allreduce import compiler, reference
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
 
 pytestmark = pytest.mark.needs("tvm")
 
 
 def judged(kernel, on_original, on_signed):
-    original, signed = judging.inputs(kernel, 0)
+    original, signed = reference.inputs(kernel, 0)
     blank = Result("c", {}, "b", "cpu", "skipped")
-    return judging.judge(blank, kernel, 0, [on_original(original), on_signed(signed)])
+    return reference.judge(blank, kernel, 0, [on_original(original), on_signed(signed)])
 
 
 def pairwise(data):

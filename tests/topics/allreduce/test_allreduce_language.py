@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from explore.topics import allreduce
 from explore.topics.allreduce.devices import opencl
-from explore.topics.allreduce.devices.launching import Ran, run_batches
+from explore.topics.allreduce.devices.batches import Ran, run_batches
 
 pytestmark = pytest.mark.needs("pycparser")
 

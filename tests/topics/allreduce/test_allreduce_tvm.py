@@ -13,7 +13,7 @@ from explore.errors import InputError
 from explore.topics import allreduce
 from explore.topics.allreduce import compiler, edits
 from explore.topics.allreduce.devices import opencl
-from explore.topics.allreduce.devices.launching import Ran, run_batches
+from explore.topics.allreduce.devices.batches import Ran, run_batches
 
 pytestmark = pytest.mark.needs("tvm")
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from coloring_samples import NEEDS_COMPILER
 
-from explore.topics.coloring import pjrt, protos
+from explore.topics.coloring.compiler import pjrt
+from explore.topics.coloring.dump import schema
 
 pytestmark = NEEDS_COMPILER
 
@@ -41,12 +42,12 @@ def test_the_declared_fields_are_jaxlibs():
 
     pairs = [("HloProto", ".xla.HloProto")]
     for ours, theirs in pairs:
-        for name, (number, spelled) in protos.FIELDS[ours].items():
+        for name, (number, spelled) in schema.FIELDS[ours].items():
             field, kind = messages[theirs][name], spelled.removesuffix("*")
             repeats = field.label == FieldDescriptorProto.LABEL_REPEATED
             assert (field.number, repeats) == (number, kind != spelled), (ours, name)
-            if kind in protos.FIELDS and (kind, field.type_name) not in pairs:
+            if kind in schema.FIELDS and (kind, field.type_name) not in pairs:
                 pairs.append((kind, field.type_name))
-    assert {ours for ours, _ in pairs} == set(protos.FIELDS)
+    assert {ours for ours, _ in pairs} == set(schema.FIELDS)
     for value in enums["PrimitiveType"].value[1:]:
-        assert protos.ELEMENT_TYPES[value.number] == value.name.lower().removesuffix("_type")
+        assert schema.ELEMENT_TYPES[value.number] == value.name.lower().removesuffix("_type")

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from explore import Result, host
 from explore.errors import InputError
 from explore.topics import coloring
-from explore.topics.coloring import executing, hardware, originals, surveying
+from explore.topics.coloring import execution, flag_survey, hardware, xla_tests
 
 pytestmark = [*NEEDS_COMPILER, pytest.mark.needs("jax")]
 
@@ -37,14 +37,14 @@ def test_the_original_cases_under_each_setting():
     assert coloring.show_spaces(results).html().count("S(1)") == 8
 
 
-@pytest.mark.parametrize("name", originals.ORIGINALS[:2])
+@pytest.mark.parametrize("name", xla_tests.ORIGINALS[:2])
 def test_the_judge_catches_a_wrong_color(name):
     blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
     colored, plain = (coloring.compile_hlo(coloring.PROGRAMS[name], flags=f) for f in (NVSHMEM, {}))
-    assert originals.judge(blank, plain, name, True, False).verdict == "wrong"
-    assert originals.judge(blank, colored, name, False, False).verdict == "wrong"
+    assert xla_tests.judge(blank, plain, name, True, False).verdict == "wrong"
+    assert xla_tests.judge(blank, colored, name, False, False).verdict == "wrong"
     on_host = replace(colored, output_memory_kinds=("pinned_host",))
-    assert originals.judge(blank, on_host, name, True, False).verdict == "wrong"
+    assert xla_tests.judge(blank, on_host, name, True, False).verdict == "wrong"
 
 
 def test_the_survey():
@@ -65,7 +65,7 @@ def test_all_reduce_leaves_nvshmem_at_16_mib():
 
 @given(st.integers(1, 2**12 + 9))
 def test_the_search_finds_any_boundary(limit):
-    assert surveying.first_refused(lambda n: n < limit, 12) == (limit if limit <= 2**12 else None)
+    assert flag_survey.first_refused(lambda n: n < limit, 12) == (limit if limit <= 2**12 else None)
 
 
 def test_ranks_get_1_and_6():
@@ -77,7 +77,7 @@ def test_ranks_get_1_and_6():
 
 
 def test_the_kernels_handler_really_runs():
-    result = originals.execute_original("mosaic_kernel", 1, "cpu", 60)
+    result = xla_tests.execute_original("mosaic_kernel", 1, "cpu", 60)
     assert (result.verdict, result.evidence) == ("pass", "cpu"), result.detail
 
 
@@ -100,10 +100,10 @@ def two_gpus(monkeypatch):
     def execute(text, inputs, *, ranks, platform, flags, timeout):
         compiled = coloring.compile_hlo(text, flags=flags) if platform == "cuda" else None
         kind = "gpu" if compiled else "cpu"
-        return [executing.Rank(kind, [1], ["device"], compiled)] * ranks
+        return [execution.Rank(kind, [1], ["device"], compiled)] * ranks
 
-    monkeypatch.setattr(executing, "usable_gpus", lambda device: (2, ""))
-    monkeypatch.setattr(executing, "execute", execute)
+    monkeypatch.setattr(execution, "usable_gpus", lambda device: (2, ""))
+    monkeypatch.setattr(execution, "execute", execute)
 
 
 def test_gpus_are_used_where_there_are_enough(two_gpus):
@@ -142,7 +142,7 @@ print(*{(r.verdict, "[coloring]" in r.detail) for r in hardware.checks()})
 
 
 def join_and_wait(folder, address, dies, rank):
-    executing._join(address, 3, rank, "cpu")
+    execution._join(address, 3, rank, "cpu")
     connections = psutil.Process().net_connections()
     ends = {end.ip for each in connections for end in (each.laddr, each.raddr) if end}
     (folder / f"{rank}.tmp").write_text(" ".join([str(os.getpid()), *ends]))
@@ -157,7 +157,7 @@ def test_a_dead_rank_ends_the_case_and_all_stayed_on_loopback(tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with pytest.raises(coloring.XlaError, match=r"Rank 1 of 3 crashed.*SIGKILL") as caught:
-        executing.run_ranks(functools.partial(join_and_wait, tmp_path, address, 1), 3, "cpu", 90)
+        execution.run_ranks(functools.partial(join_and_wait, tmp_path, address, 1), 3, "cpu", 90)
     assert caught.value.verdict == "crash"
 
     seen = [path.read_text().split() for path in tmp_path.glob("*.seen")]

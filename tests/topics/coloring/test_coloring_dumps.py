@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from explore.errors import InputError
 from explore.topics import coloring
-from explore.topics.coloring import dumps, proto_dump, text_dump
 from explore.topics.coloring.assignment import Allocation, Value
+from explore.topics.coloring.dump import loader, proto_format, text_format
 
 pytestmark = pytest.mark.needs("google.protobuf")
 
@@ -156,10 +156,10 @@ def test_a_truncated_proto_falls_back_to_the_text_with_a_warning(tmp_path):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(dumps.MAX_FILE_BYTES + 1)
+        file.truncate(loader.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         coloring.load_dump(tmp_path / "huge")
-    monkeypatch.setattr(dumps, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(loader, "MAX_FILE_BYTES", 2**20)
     (tmp_path / "packed").write_bytes(gzip.compress(bytes(2**23)))
     with pytest.raises(InputError, match="limit of 1 MiB"):
         coloring.load_dump(tmp_path / "packed")
@@ -168,18 +168,18 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_cut_of_the_text_is_noticed_beside_its_live_ranges(release):
     text = text_file(release).read_text()
-    lifetimes = text_dump.read_lifetimes(next((SAMPLES / release).glob("*range.txt")).read_text())
-    whole = text_dump.read_allocations(text, lifetimes)
-    for cut in range(len(text_dump.HEADER), len(text), 3):
-        with contextlib.suppress(text_dump.DamagedError):
-            assert text_dump.read_allocations(text[:cut], lifetimes) == whole, cut
+    lifetimes = text_format.read_lifetimes(next((SAMPLES / release).glob("*range.txt")).read_text())
+    whole = text_format.read_allocations(text, lifetimes)
+    for cut in range(len(text_format.HEADER), len(text), 3):
+        with contextlib.suppress(text_format.DamagedError):
+            assert text_format.read_allocations(text[:cut], lifetimes) == whole, cut
 
 
 @given(st.integers(0, len(proto_file().read_bytes()) - 1))
 def test_every_cut_of_the_proto_is_noticed_or_loses_nothing(cut):
-    with contextlib.suppress(text_dump.DamagedError):
-        read = proto_dump.read_assignment(
-            proto_dump.parse(proto_file().read_bytes()[:cut]), None, {}
+    with contextlib.suppress(text_format.DamagedError):
+        read = proto_format.read_assignment(
+            proto_format.parse(proto_file().read_bytes()[:cut]), None, {}
         )
         assert read.allocations == only(proto_file()).allocations
 
@@ -221,7 +221,7 @@ BLOCKS = st.tuples(
 
 @given(st.lists(BLOCKS, min_size=1, max_size=4), st.sampled_from(["", ", page 0"]))
 def test_text_round_trips(blocks, page):
-    lines, expected = [text_dump.HEADER], []
+    lines, expected = [text_format.HEADER], []
     for number, (color, parameter, slots) in enumerate(blocks):
         end = max(offset + size for *_, offset, size in slots)
         role = f", parameter {parameter}, shape |f32[]| at ShapeIndex {{}}" * (
@@ -238,7 +238,7 @@ def test_text_round_trips(blocks, page):
                 f" value: <{len(lines)} {place} @{color}> (size={size},offset={offset}): {shape}"
             )
         expected.append(Allocation(number, end, color, tuple(values), parameter))
-    assert text_dump.read_allocations("\n".join(lines), {}) == tuple(expected)
+    assert text_format.read_allocations("\n".join(lines), {}) == tuple(expected)
 
 
 @pytest.mark.parametrize("release", RELEASES)

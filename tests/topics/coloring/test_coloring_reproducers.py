@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from explore import Result
 from explore.topics import coloring
-from explore.topics.coloring import executing, originals, reproducing, surveying
+from explore.topics.coloring import execution, flag_survey, reproducers, xla_tests
 
 pytestmark = [*NEEDS_COMPILER, pytest.mark.needs("jax")]
 KERNEL = coloring.PROGRAMS["mosaic_kernel"]
@@ -56,26 +56,26 @@ def test_a_refusal_and_a_hang():
         run(coloring.check(KERNEL, timeout=0.01)[0])
 
 
-@pytest.mark.parametrize("name", originals.ORIGINALS[:2])
+@pytest.mark.parametrize("name", xla_tests.ORIGINALS[:2])
 def test_a_wrong_color_and_a_surveyed_hazard(name):
     """The fault is planted: the module is compiled without the flag that it is judged by."""
     blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
     plain = coloring.compile_hlo(coloring.PROGRAMS[name])
     with pytest.raises(AssertionError, match=r"memory spaces \{0\}"):
-        run(originals.judge(blank, plain, name, True, False))
+        run(xla_tests.judge(blank, plain, name, True, False))
     with pytest.raises(AssertionError, match="is in space 0"):
-        run(surveying._surveyed({}, plain))
+        run(flag_survey._surveyed({}, plain))
 
 
 def test_a_wrong_sum(monkeypatch):
-    ranks = [executing.Rank("cpu", [7], ["device"], None)] * 2
-    monkeypatch.setattr(executing, "execute", lambda *arguments, **options: ranks)
+    ranks = [execution.Rank("cpu", [7], ["device"], None)] * 2
+    monkeypatch.setattr(execution, "execute", lambda *arguments, **options: ranks)
     with pytest.raises(AssertionError, match=r"The ranks got \[7, 7\]"):
         run(coloring.execute_originals([2], device="cpu")[1])
 
 
 @given(st.text(st.sampled_from("a\\'\"\n\r\t{}é\0 ")))
 def test_the_modules_text_stays_text(text):
-    lines = reproducing.of_text(text, {}).rpartition("compiled = ")[0]
+    lines = reproducers.of_text(text, {}).rpartition("compiled = ")[0]
     exec(lines, found := {})
     assert found["text"].rstrip() == text.rstrip()

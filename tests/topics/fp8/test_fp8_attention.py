@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import explore
 from explore.topics import fp8
-from explore.topics.fp8 import exact, flash3, simulation
+from explore.topics.fp8 import flash3
+from explore.topics.fp8.kernel import exact, simulation
 
 OFF = dict.fromkeys(fp8.RECIPES["default"])
 

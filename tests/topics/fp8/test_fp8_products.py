@@ -7,7 +7,8 @@ import torch
 
 from explore import host
 from explore.topics import fp8
-from explore.topics.fp8 import flash, hardware, products
+from explore.topics.fp8 import checks, hardware
+from explore.topics.fp8.kernel import flash
 
 TENSORS = fp8.generate(mask="RANDOM", seq=100, head_dim=24, causal=True)  # no side is aligned
 HAS_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
@@ -115,14 +116,14 @@ def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
 
 def test_the_hardware_checks_ask_the_gpu_for_all_that_cublas_has(monkeypatch):
     """With a mock that computes on the CPU, which the evidence gives away."""
-    asked, run = [], products._Product.run
+    asked, run = [], checks._Product.run
 
     def mock(product):
         asked.append(product.device)
         return run(replace(product, device="cpu"))
 
     monkeypatch.setattr(hardware, "gpu_obstacle", lambda: None)
-    monkeypatch.setattr(products._Product, "run", mock)
+    monkeypatch.setattr(checks._Product, "run", mock)
     results = [r for r in hardware.checks() if r.check == "fp8/products"]
     assert [(r.verdict, r.evidence) for r in results] == [("pass", "cpu")] * 12
     assert asked == ["cuda"] * 12

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.topics import rotary
-from explore.topics.rotary import cpu, geometry, guards
+from explore.topics.rotary import guard_regions
+from explore.topics.rotary.kernel import cpu, geometry
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -122,7 +123,7 @@ def test_it_works_in_a_forked_data_loader():
 
 
 def test_offsets_past_two_to_the_32():
-    memory = guards._untouched(2**32 + 64, torch.float16, "cpu")
+    memory = guard_regions._untouched(2**32 + 64, torch.float16, "cpu")
     x = memory.as_strided((3, 64), (2**31, 1)).copy_(torch.randn(3, 64))
     cos, sin = torch.randn(2, 3, 32).half()
     expected = formula(x[:, :32], x[:, 32:], cos, sin)
@@ -216,7 +217,7 @@ def test_inference_mode():
 
 
 ON_XLA = """
-import explore.topics.split.xla, torch
+import explore.topics.split.worker.xla, torch
 from explore.topics import rotary
 
 x = torch.randn(2, 5, 3, 12)

@@ -13,7 +13,7 @@ import torch
 from rotary_faults import FAULTS, naive, squares
 
 from explore.measure.isolation import run_isolated
-from explore.results.model import FINDINGS
+from explore.results.result import FINDINGS
 from explore.topics import rotary
 from explore.topics.rotary import triton_check
 

@@ -58,8 +58,8 @@ def test_our_kernel_is_right_in_the_interpreter_and_compiles():
 
 def test_our_kernel_has_the_bits_of_the_cpu_kernel():
     def both():
-        from explore.topics.rotary import gpu
-        from explore.topics.rotary.operands import Operands
+        from explore.topics.rotary.kernel import gpu
+        from explore.topics.rotary.kernel.operands import Operands
 
         every_bf16 = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
         six_axes = torch.randn([3] * 6)[:2, :2, :2, :2, :2, :2]
@@ -77,8 +77,8 @@ def test_our_kernel_has_the_bits_of_the_cpu_kernel():
 
 def test_it_compiles_where_triton_turns_sizes_of_one_into_constants():
     def compile_them():
-        from explore.topics.rotary import gpu, triton_internals
-        from explore.topics.rotary.operands import Operands
+        from explore.topics.rotary.kernel import gpu, triton_internals
+        from explore.topics.rotary.kernel.operands import Operands
 
         one, table = torch.ones(()), torch.ones(5, 1, 3)
         x = torch.ones(2, 5, 4, 6, dtype=torch.bfloat16)

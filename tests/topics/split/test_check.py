@@ -142,7 +142,7 @@ def test_with_a_mock_of_neuron_trace_is_torch_neuronx():
     """The real one has never been run; this shows only that it is what gets called."""
 
     def pretend():
-        from explore.topics.split import xla
+        from explore.topics.split.worker import xla
 
         def trace(fn, examples):
             return lambda *inputs: tuple(output + 1 for output in fn(*inputs))

@@ -250,7 +250,7 @@ def test_repeated_writes_do_not_grow_the_graph(capsys):
         for _ in range(6):
             x[0].add_(2)
             if x.device.type == "xla":
-                compiles.append(sys.modules["explore.topics.split.xla"].compiles())
+                compiles.append(sys.modules["explore.topics.split.worker.xla"].compiles())
         assert len(set(compiles[2:])) <= 1, compiles
         return x
 

@@ -12,8 +12,9 @@ from torch import nn
 
 from explore import host
 from explore.topics import split
-from explore.topics.split import catalog, checking, hardware, scripting
+from explore.topics.split import checks, hardware, probes
 from explore.topics.split.program import capture
+from explore.topics.split.reproducers import script_parts
 from explore.topics.split.settings import Settings
 
 pytestmark = pytest.mark.needs("torch_xla")
@@ -49,7 +50,7 @@ def test_a_modules_script_fails_in_a_new_process_and_only_by_the_bug():
     cured = script.replace('FUNCTIONALIZATION"] = "1"', 'FUNCTIONALIZATION"] = "0"')
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Tensor-likes are not close" in done.stderr
-    assert not checking.ask(capture(abs, (), {}), Settings("CPU"), 60, "fails", cured)
+    assert not checks.ask(capture(abs, (), {}), Settings("CPU"), 60, "fails", cured)
 
 
 def test_torchs_own_layers_are_written_from_their_repr():
@@ -84,7 +85,7 @@ def test_a_model_that_cannot_be_built_again_is_pickled(limit, said, monkeypatch)
         def forward(self, x):
             return self.fused(x).split([8, 4], -1)
 
-    monkeypatch.setattr(scripting, "MAX_EMBEDDED_BYTES", limit)
+    monkeypatch.setattr(script_parts, "MAX_EMBEDDED_BYTES", limit)
     script = reproducer(Sized(4), data(3, 4))
     assert "# class Sized(nn.Module):" in script and said in script.replace("\n#", "")
     with pytest.raises(AssertionError, match="values differ"):
@@ -135,7 +136,7 @@ def test_the_hardware_checks_use_the_device_that_is_present(monkeypatch):
         return split.survey(names, device="cpu", modes="lazy")
 
     monkeypatch.setattr(host, "devices", lambda: {"tpu": "TPU v5e", "cpu": "a CPU"})
-    monkeypatch.setattr(catalog, "survey", survey)
+    monkeypatch.setattr(probes, "survey", survey)
     monkeypatch.setattr(hardware, "tpu_obstacle", lambda: None)
     on, off, *rest = hardware.checks()
     assert (asked, on.verdict, off.verdict) == (["tpu"], "pass", "wrong")

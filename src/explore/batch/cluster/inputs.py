@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from explore.batch.cluster import mentions
+from explore.batch.cluster import file_references
 from explore.batch.plan import Entry
 from explore.batch.store import Execution
 from explore.errors import InputError
@@ -119,7 +119,7 @@ def _mentioned(entry: Entry) -> Iterator[_Named]:
     seen: set[str] = set()
     sources = [cell.source for cell in notebook.document.cells if cell.cell_type == "code"]
     while sources:
-        named, imported = mentions.in_source(sources.pop())
+        named, imported = file_references.in_source(sources.pop())
         # An absolute path in code is taken to mean the worker's own file.
         named = [name for name in named if not name.startswith(("/", "~")) and _could_be_path(name)]
         roots |= {
@@ -138,7 +138,7 @@ def _mentioned(entry: Entry) -> Iterator[_Named]:
         seen |= set(meant)
         for name, paths in meant.items():
             yield name, paths
-            sources += (source for path in paths for source in mentions.code_of(path))
+            sources += (source for path in paths for source in file_references.code_of(path))
 
 
 def _could_be_path(name: str) -> bool:

@@ -9,7 +9,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from explore import packages
 from explore.batch.toolchains.installers import InstallError
-from explore.batch.toolchains.wishes import TOOLCHAINS
+from explore.batch.toolchains.spec import TOOLCHAINS
 
 
 def unmet(wanted: Mapping[str, Requirement], path: Sequence[str]) -> list[str]:

@@ -25,9 +25,9 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from explore import packages
-from explore.batch.toolchains import cache, dependencies, installers, wishes
+from explore.batch.toolchains import cache, dependencies, installers, spec
 from explore.batch.toolchains.installers import InstallError
-from explore.batch.toolchains.wishes import TOOLCHAINS, Choice, Wish
+from explore.batch.toolchains.spec import TOOLCHAINS, Choice, Wish
 
 _MOST_ROUNDS = 30  # the depth of the dependencies that are new
 
@@ -170,7 +170,7 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
 
 
 def _explained(choice: Choice, complaint: str) -> str:
-    said = f"Cannot install {wishes.label(choice)}."
+    said = f"Cannot install {spec.label(choice)}."
     if re.search(r"requires Python|Python version|Python (ABI|implementation) tag", complaint):
         said += f" It needs another Python than this environment's {platform.python_version()}."
-    return f"{said} {complaint}{''.join(map(wishes.misspelling, choice))}"
+    return f"{said} {complaint}{''.join(map(spec.misspelling, choice))}"

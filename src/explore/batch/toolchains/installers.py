@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from explore.batch.toolchains.wishes import without_passwords
+from explore.batch.toolchains.spec import without_passwords
 from explore.errors import InputError, how_it_ended
 
 # pip's option, and uv's variables for it. uv splits the last one at commas, and pip at spaces.

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from explore.errors import InputError
 from explore.results import Result
-from explore.topics.allreduce.checking import RUNTIMES, check
+from explore.topics.allreduce.checks import RUNTIMES, check
 from explore.topics.allreduce.compiler import generate
 from explore.topics.allreduce.edits import mend
-from explore.topics.allreduce.files import load
 from explore.topics.allreduce.kernels import Kernel
-from explore.topics.allreduce.sweeping import generate_all
+from explore.topics.allreduce.source_files import load
+from explore.topics.allreduce.sweeps import generate_all
 
 _BRING_THEM = (
     'Where TVM is, run: python -c "from explore.topics import allreduce as a; '

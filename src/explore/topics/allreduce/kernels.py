@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from explore.errors import InputError, one_of
-from explore.results.model import Plain
+from explore.results.result import Plain
 
 Shape = tuple[int, int, int]
 MAX_THREADS = 16_384

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from explore.measure.reproducing.literals import arguments
-from explore.measure.reproducing.scripts import versions
-from explore.measure.reproducing.sources import comment
-from explore.results.model import FINDINGS, Result, case_text
+from explore.measure.reproducers.literals import arguments
+from explore.measure.reproducers.scripts import versions
+from explore.measure.reproducers.sources import comment
+from explore.results.result import FINDINGS, Result, case_text
 from explore.topics.allreduce import compiler
 from explore.topics.allreduce.kernels import TARGETS, Kernel, Shape
 

@@ -10,8 +10,8 @@ from explore.errors import InputError, one_of
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
 from explore.topics.allreduce.findings import MAX_STEPS, Hazard, NotModelled, Simulation, StepLimit
-from explore.topics.allreduce.judging import inputs, judge
 from explore.topics.allreduce.kernels import Kernel, as_kernels
+from explore.topics.allreduce.reference import inputs, judge
 
 LANES = (16, 32, 64)
 _CAUSES = {

@@ -1,19 +1,19 @@
 """Which buffers does XLA's GPU compiler put in collective memory, and is that safe?"""
 
-from explore.topics.coloring.allocation_figure import show_allocations
 from explore.topics.coloring.assignment import Allocation, Assignment
-from explore.topics.coloring.auditing import audit, check
-from explore.topics.coloring.compiling import compile_hlo
-from explore.topics.coloring.dumps import load_dump
-from explore.topics.coloring.explaining import explain
-from explore.topics.coloring.graph_figure import show_graph
-from explore.topics.coloring.lowering import compile_jax
-from explore.topics.coloring.originals import compile_originals, execute_originals
+from explore.topics.coloring.checks import audit, check
+from explore.topics.coloring.compiler.compilation import compile_hlo
+from explore.topics.coloring.compiler.from_jax import compile_jax
+from explore.topics.coloring.compiler.targets import TARGETS, Target
+from explore.topics.coloring.compiler.toolchain import NVSHMEM, USER_BUFFERS, XlaError
+from explore.topics.coloring.dump.loader import load_dump
+from explore.topics.coloring.figures.allocations import show_allocations
+from explore.topics.coloring.figures.graph import show_graph
+from explore.topics.coloring.flag_survey import find_nvshmem_limit, survey
 from explore.topics.coloring.programs import PROGRAMS
-from explore.topics.coloring.surveying import find_nvshmem_limit, survey
+from explore.topics.coloring.reasons import explain
 from explore.topics.coloring.tables import show_spaces
-from explore.topics.coloring.targets import TARGETS, Target
-from explore.topics.coloring.toolchain import NVSHMEM, USER_BUFFERS, XlaError
+from explore.topics.coloring.xla_tests import compile_originals, execute_originals
 
 __all__ = [
     "NVSHMEM",

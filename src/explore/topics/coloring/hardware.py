@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from explore import host
 from explore.results import Result
-from explore.topics.coloring import executing, originals
+from explore.topics.coloring import execution, xla_tests
 
 _RUNS = (("mosaic_kernel", 1), ("plain_all_reduce", 2), ("plain_all_reduce", 4))
 _TIMEOUT = 60.0
@@ -14,10 +14,10 @@ def checks() -> Iterator[Result]:
     gpus, why_none = _gpus()
     for program, ranks in _RUNS:
         if gpus >= ranks:
-            yield originals.execute_original(program, ranks, "cuda", _TIMEOUT)
+            yield xla_tests.execute_original(program, ranks, "cuda", _TIMEOUT)
         else:
             too_few = f"JAX sees {gpus} of the {ranks} GPUs that this needs. Use a larger host."
-            yield originals.not_executed(program, ranks, why_none or too_few)
+            yield xla_tests.not_executed(program, ranks, why_none or too_few)
 
 
 def obstacle() -> str | None:
@@ -26,4 +26,4 @@ def obstacle() -> str | None:
 
 
 def _gpus() -> tuple[int, str]:
-    return executing.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")
+    return execution.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")

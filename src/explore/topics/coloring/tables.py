@@ -7,7 +7,7 @@ from explore.errors import InputError
 from explore.results import Result
 from explore.results.tables import Cell, Table
 from explore.topics.coloring.assignment import Assignment, size_text, space_name
-from explore.topics.coloring.palette import tinted
+from explore.topics.coloring.figures.palette import tinted
 from explore.words import plural, some
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from explore.errors import InputError
-from explore.topics.fp8 import loops
+from explore.topics.fp8 import cast_loops
 from explore.topics.fp8.arguments import as_floats, as_tensor, described
 from explore.topics.fp8.formats import FORMATS, Format, format_of
 
@@ -69,11 +69,11 @@ def round_trip(
     """`fake_quantize` without checks, for contiguous CPU tensors of one shape and dtype."""
     out = x.new_empty(x.shape) if out is None else out
     limit = limit or torch.finfo(x.dtype).max
-    loops.fake_quantize(flat(x), flat_scale(scale, x), fmt, limit, flat(out), via_fp16)
+    cast_loops.fake_quantize(flat(x), flat_scale(scale, x), fmt, limit, flat(out), via_fp16)
     return out
 
 
-def flat(x: torch.Tensor) -> loops.Array:
+def flat(x: torch.Tensor) -> cast_loops.Array:
     return x.numpy().reshape(-1)
 
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 
 from explore.measure.progress import progress
-from explore.measure.reproducing.scripts import script
-from explore.measure.reproducing.sources import Source
+from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.sources import Source
 from explore.results import Metric, Result, Results
-from explore.topics.fp8 import flash
 from explore.topics.fp8.arguments import on_cpu, require_whole
+from explore.topics.fp8.attention_report import BACKEND
 from explore.topics.fp8.casts import fake_quantize
-from explore.topics.fp8.exact import Exact, solve
 from explore.topics.fp8.formats import recipe_of
-from explore.topics.fp8.outcome import BACKEND
+from explore.topics.fp8.kernel import flash
+from explore.topics.fp8.kernel.exact import Exact, solve
+from explore.topics.fp8.kernel.simulation import Caster
 from explore.topics.fp8.scaling import Scaling, scale_for
-from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors
 
 PAPER = {

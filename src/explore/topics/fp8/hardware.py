@@ -8,13 +8,13 @@ import torch
 
 from explore.measure import compare, sweep
 from explore.measure.comparison import Comparison
-from explore.measure.reproducing.scripts import script
-from explore.measure.reproducing.sources import Source
+from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.sources import Source
 from explore.results import Result
-from explore.results.model import FINDINGS
+from explore.results.result import FINDINGS
 from explore.topics import fp8
+from explore.topics.fp8.checks import cuda_obstacle, gpu_obstacle, products_on
 from explore.topics.fp8.formats import FORMATS
-from explore.topics.fp8.products import cuda_obstacle, gpu_obstacle, products_on
 
 
 def checks() -> Iterator[Result]:

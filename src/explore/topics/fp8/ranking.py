@@ -17,15 +17,15 @@ from explore.figures import Picture
 from explore.measure.progress import progress
 from explore.results import Result, Results
 from explore.results.tables import Table
-from explore.topics.fp8 import showing
+from explore.topics.fp8 import figures
 from explore.topics.fp8.arguments import on_cpu
-from explore.topics.fp8.entries import from_entries
-from explore.topics.fp8.exact import solve
+from explore.topics.fp8.attention_report import mean_error, measured
+from explore.topics.fp8.entry_names import from_entries
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, Recipe, recipe_of
-from explore.topics.fp8.loading import load
-from explore.topics.fp8.outcome import mean_error, measured
+from explore.topics.fp8.kernel.exact import solve
+from explore.topics.fp8.kernel.simulation import Caster
+from explore.topics.fp8.loaders import load
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
-from explore.topics.fp8.simulation import Caster
 from explore.topics.fp8.tensors import Tensors, gather
 
 _FORWARD_CASTS = ("QKV", "expP", "O")
@@ -82,7 +82,7 @@ class Ranking:
 
     def show(self) -> Picture:
         """The errors as a heat map, with the best scaling and recipe first."""
-        return showing.errors(self.ranked)
+        return figures.errors(self.ranked)
 
     def _table(self, results: Iterable[Result], *keys: str) -> Table:
         rows = [

@@ -1,11 +1,11 @@
 """A rotary kernel at the memory limit, and checks that name the fault in another."""
 
-from explore.topics.rotary.benchmark_files import run_benchmark
-from explore.topics.rotary.checking import check
+from explore.topics.rotary.benchmarks import run_benchmark
+from explore.topics.rotary.checks import check
 from explore.topics.rotary.diagnosis import diagnose
-from explore.topics.rotary.kernel import apply_rotary
+from explore.topics.rotary.figures import show_causes, show_drift, show_pairs, show_speed
+from explore.topics.rotary.kernel.apply import apply_rotary
 from explore.topics.rotary.rope import cos_sin, rotate
-from explore.topics.rotary.showing import show_causes, show_drift, show_pairs, show_speed
 from explore.topics.rotary.triton_check import check_triton
 from explore.topics.rotary.workloads import WORKLOADS, time_workload
 

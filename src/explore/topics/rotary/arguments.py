@@ -11,8 +11,8 @@ import torch
 from explore import host
 from explore.errors import InputError, one_of
 from explore.measure.sweeps import function_name
+from explore.topics.rotary.kernel.operands import DTYPES, NAMES
 from explore.topics.rotary.layouts import Shape
-from explore.topics.rotary.operands import DTYPES, NAMES
 from explore.words import dtype_name
 
 Kernel = Callable[..., Any]

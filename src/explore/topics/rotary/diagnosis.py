@@ -19,13 +19,13 @@ from explore.topics.rotary.arguments import (
     read_whole,
     require_callable,
 )
-from explore.topics.rotary.calling import attempt, excuse_the_interpreter
-from explore.topics.rotary.guards import Arena
-from explore.topics.rotary.judging import exactly, judged
-from explore.topics.rotary.model import Model, Observation
+from explore.topics.rotary.faults import name_the_fault
+from explore.topics.rotary.guard_regions import Arena
+from explore.topics.rotary.kernel_faults import exactly, judged
+from explore.topics.rotary.reference import Model, Observation
 from explore.topics.rotary.rope import require_even
 from explore.topics.rotary.scaling import Scaling, entries, read_scaling
-from explore.topics.rotary.suspects import name_the_fault
+from explore.topics.rotary.user_calls import attempt, excuse_the_interpreter
 
 _CONTEXT = 8192  # long enough for fp16, whose integers are exact up to 2048, to show
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 8, 1 << 24

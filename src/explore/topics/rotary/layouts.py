@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explore.topics.rotary.guards import Arena
-from explore.topics.rotary.operands import Operands
+from explore.topics.rotary.guard_regions import Arena
+from explore.topics.rotary.kernel.operands import Operands
 
 Shape = tuple[int, ...]  # batch, seq, heads, and the width of one half
 Pair = tuple[Tensor, Tensor]

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore.measure.reproducing.literals import arguments
-from explore.measure.reproducing.scripts import script
-from explore.measure.reproducing.sources import Source
+from explore.measure.reproducers.literals import arguments
+from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.sources import Source
 from explore.results import Result, Results
-from explore.results.model import FINDINGS
-from explore.topics.rotary.guards import guard_size
-from explore.topics.rotary.judging import ROUNDINGS
+from explore.results.result import FINDINGS
+from explore.topics.rotary.guard_regions import guard_size
+from explore.topics.rotary.kernel_faults import ROUNDINGS
 from explore.topics.rotary.layouts import FAR, LAYOUTS, Case
 
 _INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported\n\n'

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explore.topics.rotary.kernel import eager, rotated, run_fused
-from explore.topics.rotary.operands import (
+from explore.topics.rotary.kernel.apply import eager, rotated, run_fused
+from explore.topics.rotary.kernel.operands import (
     DTYPES,
     Operands,
     broadcasts,

@@ -11,13 +11,14 @@ import torch
 from explore import packages
 from explore.measure.sweeps import Job, failed, run_apart
 from explore.results import Metric, Result, Results
-from explore.topics.rotary import reproducers, triton_internals
+from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     read_dtypes,
     read_seed,
 )
-from explore.topics.rotary.checking import check
-from explore.topics.rotary.operands import DTYPES, Operands
+from explore.topics.rotary.checks import check
+from explore.topics.rotary.kernel import triton_internals
+from explore.topics.rotary.kernel.operands import DTYPES, Operands
 from explore.topics.rotary.rope import halves
 from explore.words import dtype_name
 
@@ -49,7 +50,7 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
 
 def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:
     os.environ["TRITON_INTERPRET"] = "1"
-    from explore.topics.rotary import gpu
+    from explore.topics.rotary.kernel import gpu
 
     def triton(*arguments: Any) -> None:
         if arguments[0].numel():  # as in apply_rotary
@@ -71,7 +72,7 @@ def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:
 
 def _compile(dtype: torch.dtype) -> list[Result]:
     os.environ["TRITON_INTERPRET"] = "0"
-    from explore.topics.rotary import gpu
+    from explore.topics.rotary.kernel import gpu
 
     blank = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
     x = halves(torch.empty(2, 16, 32, 128, dtype=dtype), 128, False)

@@ -19,11 +19,11 @@ from explore.topics.rotary.arguments import (
     read_dtypes,
     read_seed,
 )
-from explore.topics.rotary.calling import attempt
-from explore.topics.rotary.judging import judge_whole
-from explore.topics.rotary.kernel import apply_rotary, eager, rotated
-from explore.topics.rotary.operands import Operands
+from explore.topics.rotary.kernel.apply import apply_rotary, eager, rotated
+from explore.topics.rotary.kernel.operands import Operands
+from explore.topics.rotary.kernel_faults import judge_whole
 from explore.topics.rotary.rope import cos_sin, halves
+from explore.topics.rotary.user_calls import attempt
 
 # batch, seq, heads, and the width of each half
 WORKLOADS = {"base": (2, 128, 8, 32), "large": (8, 512, 32, 64)}

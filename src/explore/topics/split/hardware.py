@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from explore import host, packages
 from explore.results import Result
-from explore.topics.split import catalog, checking
+from explore.topics.split import checks as checking
+from explore.topics.split import probes
 from explore.topics.split.settings import Settings
 
 _PROBE = "grouped_query"
@@ -17,7 +18,7 @@ def checks() -> Iterator[Result]:
             cases = checking.blanks(_PROBE, None, (True, False), Settings(device.upper()))
             yield from (replace(case, detail=why) for case in cases)
         else:
-            yield from catalog.survey([_PROBE], device=device)
+            yield from probes.survey([_PROBE], device=device)
 
 
 def tpu_obstacle() -> str | None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from explore.errors import InputError
-from explore.topics.split import imported, reach
+from explore.topics.split import global_tensors, named_tensors
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -65,7 +65,7 @@ class Program:
                 return tensors[key]
 
         unpickler = Unpickler(io.BytesIO(self.pickled))
-        loaded: tuple[Call, list[imported.Variable]] = unpickler.load()
+        loaded: tuple[Call, list[global_tensors.Variable]] = unpickler.load()
         call, variables = loaded
         for owner, name, held in variables:
             setattr(owner, name, held)
@@ -107,10 +107,10 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 
     call = (fn, tuple(args), dict(kwargs))
     pickled = pack((call, []), persistent_id=position)
-    if variables := imported.variables(code):
+    if variables := global_tensors.variables(code):
         pickled = pack((call, variables), persistent_id=position)
-    named = [*reach.roots(*call), *((name, held) for _, name, held in variables)]
-    names = {id(value): path for path, value in reach.reachable(named)}
+    named = [*named_tensors.roots(*call), *((name, held) for _, name, held in variables)]
+    names = {id(value): path for path, value in named_tensors.reachable(named)}
     for key, (_, tensor) in found.items():
         _require_values(names.get(key, "A captured tensor"), tensor)
     slots = tuple(

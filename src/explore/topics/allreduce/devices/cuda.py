@@ -4,7 +4,7 @@ import importlib.util
 import re
 
 from explore import host, packages
-from explore.topics.allreduce.devices.launching import Launch, Outcome, Ran, entry_point, refusal
+from explore.topics.allreduce.devices.batches import Launch, Outcome, Ran, entry_point, refusal
 
 NAME = "cupy:cuda"
 _TVM_HEADERS = re.compile(r"(?ms)^#ifdef __CUDACC_RTC__\n.*?^#endif$")

@@ -6,7 +6,7 @@ import numpy as np
 
 from explore import host, packages
 from explore.topics.allreduce import compiler
-from explore.topics.allreduce.devices.launching import DidNotRun, Launch, Outcome, Ran, refusal
+from explore.topics.allreduce.devices.batches import DidNotRun, Launch, Outcome, Ran, refusal
 from explore.topics.allreduce.kernels import Kernel
 
 NAME = "tvm:metal"

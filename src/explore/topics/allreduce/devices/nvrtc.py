@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from explore.topics.allreduce.devices.batches import DidNotRun, one_program
 from explore.topics.allreduce.devices.cuda import standalone
-from explore.topics.allreduce.devices.launching import DidNotRun, one_program
 from explore.topics.allreduce.kernels import ARCH, Kernel
 
 NAME = f"nvrtc:{ARCH}"

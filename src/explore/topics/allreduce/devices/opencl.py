@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from explore import packages
-from explore.topics.allreduce.devices.launching import (
+from explore.topics.allreduce.devices.batches import (
     DidNotRun,
     Launch,
     Outcome,

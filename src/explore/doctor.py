@@ -1,0 +1,119 @@
+"""`explore doctor`: what this machine has, what each notebook can do on it, and what is missing."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from explore import host, packages
+from explore.batch.notebooks import Notebook, Part
+from explore.batch.toolchains.spec import TOOLCHAINS
+from explore.errors import how_it_ended
+from explore.report.wording import aligned, printable
+from explore.words import plural
+
+_PROBE_SECONDS = 60
+_PROBE = "import pkgutil, sys; print('\\n' + (pkgutil.resolve_name(sys.argv[1])() or 'fine'))"
+_OUR_OWN = (
+    Part(does="open the notebooks in JupyterLab", requires=["jupyterlab"], extra="lab"),
+    Part(does="run them on a Dask cluster", requires=["distributed"], extra="cluster"),
+)
+
+
+def examine(notebooks: Sequence[Notebook]) -> str:
+    with ThreadPoolExecutor(host.cores()) as pool:
+        abilities = list(pool.map(lambda notebook: "\n".join(_notebook(notebook)), notebooks))
+    paragraphs = [
+        _machine(),
+        f"Devices\n{_devices()}",
+        f"Toolchains\n{_toolchains()}",
+        *abilities,
+        "\n".join(["Besides", *map(_part, _OUR_OWN)]),
+    ]
+    return printable("\n\n".join(paragraphs))
+
+
+def _machine() -> str:
+    here = host.description()
+    return (
+        f"{here['name']}: {here['system']}, {plural(here['cores'], 'core')} to use\n"
+        f"explore {_version(packages.DISTRIBUTION)} on Python {platform.python_version()}, "
+        f"{sys.executable}"
+    )
+
+
+def _devices() -> str:
+    return aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES])
+
+
+def _toolchains() -> str:
+    members = {
+        name: [
+            each.lead,
+            *each.alongside,
+            *filter(packages.find, each.if_installed),
+            *each.same_series,
+        ]
+        for name, each in TOOLCHAINS.items()
+    }
+    members["kernels"] = ["torch", "triton", "numba", "llvmlite"]
+    return aligned(
+        [
+            (f"  {name}", ", ".join(f"{package} {_version(package)}" for package in listed))
+            for name, listed in members.items()
+        ]
+    )
+
+
+def _version(package: str) -> str:
+    return found.version if (found := packages.find(package)) else "absent"
+
+
+def _notebook(notebook: Notebook) -> Iterator[str]:
+    yield f"{notebook.name}: {notebook.title}"
+    suited = notebook.needs.devices
+    device = next((kind for kind in suited if kind in host.devices()), None)
+    if absent := notebook.missing:
+        yield f"  cannot  run. {absent}"
+    elif suited and not device:
+        yield f"  cannot  run. It needs a host with one of: {', '.join(suited)}."
+    else:
+        yield f"  can     run{f' on {device}' if device else ''}"
+    # Once the extra is installed, so are the parts that come with it.
+    parts = [part for part in notebook.needs.parts if not absent or _is_apart(part, notebook)]
+    yield from map(_part, parts)
+
+
+def _is_apart(part: Part, notebook: Notebook) -> bool:
+    return bool(part.device) or (
+        bool(packages.missing(part.requires)) and part.extra != notebook.needs.extra
+    )
+
+
+def _part(part: Part) -> str:
+    obstacles = []
+    if part.device and part.device not in host.devices():
+        obstacles.append(f"It needs a {part.device} device.")
+    if absent := packages.missing(part.requires, part.extra):
+        obstacles.append(absent)
+    if part.probe and not obstacles and (why := _probe(part.probe)):
+        obstacles.append(why)
+    return (
+        f"  cannot  {part.does}. {' '.join(obstacles)}" if obstacles else f"  can     {part.does}"
+    )
+
+
+def _probe(function: str) -> str | None:
+    """In a process of its own, since a broken driver takes that with it."""
+    command = [sys.executable, "-P", "-c", _PROBE, function]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"Trying it took over {_PROBE_SECONDS} s."
+    last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+    if done.returncode:
+        return f"The process that tried it {how_it_ended(done.returncode)}. {last}".strip()
+    return None if last == "fine" else last

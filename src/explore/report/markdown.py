@@ -1,0 +1,153 @@
+"""The summary as Markdown to paste into chat or mail, and as plain text for `explore diff`."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from urllib.parse import quote
+
+from explore.report import versions
+from explore.report.summary import Card, Line, Summary
+from explore.report.wording import STANDING_WORDS, STATUS_WORDS, aligned, day, printable, when
+from explore.results import display
+from explore.words import plural, some
+
+MAX_LINES = 25  # in each list; the page has them all
+_MAX_CHARACTERS = 400
+# An underscore inside a word is no markup, and reads better in chat as it is.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+class _Plain:
+    def text(self, words: str) -> str:
+        words = " ".join(printable(words).split())
+        return words if len(words) <= _MAX_CHARACTERS else words[: _MAX_CHARACTERS - 1] + "…"
+
+    def strong(self, words: str) -> str:
+        return self.text(words)
+
+    def heading(self, level: int, marked: str) -> str:
+        return marked
+
+    def link(self, words: str, target: str) -> str:
+        return self.text(words)
+
+    def table(self, rows: Sequence[Sequence[str]]) -> str:
+        return aligned([list(map(self.text, row)) for row in rows])
+
+
+class _Markdown(_Plain):
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def text(self, words: str) -> str:
+        return _MARKUP.sub(lambda found: "\\" + found[0], super().text(words))
+
+    def strong(self, words: str) -> str:
+        return f"**{self.text(words)}**"
+
+    def heading(self, level: int, marked: str) -> str:
+        return f"{'#' * level} {marked}"
+
+    def link(self, words: str, target: str) -> str:
+        url = target if re.match(r"(?i)https?://", target) else self._root + target
+        return f"[{self.text(words)}]({quote(url, safe=':/?#&=%+@')})"
+
+    def table(self, rows: Sequence[Sequence[str]]) -> str:
+        head, *body = (f"| {' | '.join(map(self.text, row))} |" for row in rows)
+        return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+
+
+def to_markdown(summary: Summary, root: str = "") -> str:
+    """`root` leads from the file to the reports folder, unless the plan gives its address."""
+    served = summary.run.series.url
+    return _render(summary, _Markdown(f"{served.rstrip('/')}/" if served else root))
+
+
+def to_text(summary: Summary) -> str:
+    return _render(summary, _Plain())
+
+
+def _render(summary: Summary, style: _Plain) -> str:
+    return "\n\n".join(filter(None, _paragraphs(summary, style))) + "\n"
+
+
+def _paragraphs(summary: Summary, style: _Plain) -> Iterator[str]:
+    run = summary.run
+    kind = "one-off run" if run.series.one_off else "report"
+    yield style.heading(1, f"explore {kind}, {when(run.started)}")
+    yield style.strong(summary.verdict)
+    if whole := summary.scheduled:
+        label = f"The last whole run, of {day(whole.run.started)}"
+        yield f"{style.link(label, f'runs/{quote(whole.run.id)}/index.html')}. {whole.verdict}"
+
+    dates = sorted(set(map(day, summary.baselines.values())), reverse=True)
+    yield style.heading(2, f"Changes since {some(dates, 3)}" if dates else "Changes")
+    quiet = (
+        "No change in what was compared." if dates else "There is no earlier run to compare with."
+    )
+    yield _bullets(summary.changes, lambda line: _change(line, style)) or quiet
+    context = (
+        said + (f" ({some(names, 5)})" if names else "") for said, names in summary.context.items()
+    )
+    yield "\n".join(f"- {style.text(said)}" for said in context)
+    for table in summary.tables:
+        yield from _versions(table, style)
+    for card in summary.cards:
+        yield from _card(card, style)
+    if summary.notes:
+        yield style.heading(2, "History")
+        yield "\n".join(f"- {style.text(note)}" for note in summary.notes[:MAX_LINES])
+
+
+def _versions(table: versions.Table, style: _Plain) -> Iterator[str]:
+    yield style.heading(2, style.text(f"{table.family}, version by version"))
+    differing, alike = versions.count(table.differing), versions.count(table.alike)
+    total = plural(differing + alike, "case")
+    yield f"The verdict depends on the version in {differing:,} of {total}."
+    rows = [["case", *table.headings]] + [
+        [f"{row.check} {row.summary}", *(v or "not recorded" for v in row.verdicts)]
+        for row in table.differing[:MAX_LINES]
+    ]
+    yield style.table(rows) if table.differing else ""
+    if over := versions.count(table.differing[MAX_LINES:]):
+        yield f"The page has {plural(over, 'more case')}."
+
+
+def _card(card: Card, style: _Plain) -> Iterator[str]:
+    execution = card.execution
+    title = execution.title + (f" ({execution.variant})" if execution.variant else "")
+    yield style.heading(2, style.link(title, card.link))
+    if execution.status != "finished":
+        why = execution.failure.message if execution.failure else ""
+        yield f"{style.strong(STATUS_WORDS[execution.status] + '.')} {style.text(why)}".strip()
+    if execution.headlines:
+        yield f"Answer: {style.text(execution.headlines[0])}"
+    if execution.results:
+        where = "; ".join(f"{n:,} {label}" for label, _, n in display.ran_where(execution.results))
+        yield f"Cases: {display.counts_text(execution.results)}. Evidence: {where}."
+    yield _bullets(card.findings, lambda line: _finding(line, style))
+
+
+def _bullets(lines: Sequence[Line], word: Callable[[Line], str]) -> str:
+    shown = [word(line) for line in lines[:MAX_LINES]]
+    if over := len(lines) - len(shown):
+        shown.append(f"and {plural(over, 'more line')} on the page")
+    return "\n".join(f"- {line}" for line in shown)
+
+
+def _change(line: Line, style: _Plain) -> str:
+    label = style.strong(line.label.capitalize()) if line.attention else line.label.capitalize()
+    cases = f"{plural(len(line.results), 'case')} in {style.text(line.notebook)}"
+    return f"{label}: {style.link(line.subject, line.link)}, {cases} ({style.text(line.example)})"
+
+
+def _finding(line: Line, style: _Plain) -> str:
+    standing = STANDING_WORDS[line.label]
+    if line.mark and line.label != "changed":
+        standing += f" {line.mark.expires}"
+    said = f"{style.strong(standing) if line.attention else standing}: "
+    said += f"{style.link(line.subject, line.link)}, {display.counts_text(line.results)}"
+    said += f", first seen {day(line.first_seen)}." if line.first_seen else "."
+    if line.mark:
+        said += f" {style.text(line.mark.note)}"
+        said += f" ({style.link(line.mark.link, line.mark.link)})" if line.mark.link else ""
+    return said

@@ -1,0 +1,220 @@
+"""One case's outcome, and its JSON form."""
+
+import enum
+import json
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, get_args
+
+from explore.errors import one_of
+from explore.words import dtype_name
+
+Plain = str | int | float | bool | None
+Evidence = Literal["accelerator", "cpu", "simulated", "compiled", "none"]
+# In the order that a reader should meet them: what needs attention comes first.
+Verdict = Literal[
+    "wrong", "hazard", "crash", "timeout", "error", "unsupported", "skipped", "measured", "pass"
+]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FINDINGS: tuple[Verdict, ...] = ("wrong", "hazard", "crash", "timeout", "error")
+UNTRIED: tuple[Verdict, ...] = ("unsupported", "skipped")
+MAX_CASES = 100_000  # in one sweep or one record
+_VOCABULARIES = {"verdict": VERDICTS, "evidence": get_args(Evidence)}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure with its unit, the direction that is better, and an interval if it has one."""
+
+    value: float
+    unit: str = ""
+    better: Literal["lower", "higher"] | None = None
+    interval: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        one_of("better", self.better, ("lower", "higher", None))
+        object.__setattr__(self, "value", _number(self.value))
+        if self.interval is not None:
+            low, high = self.interval
+            object.__setattr__(self, "interval", (_number(low), _number(high)))
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __str__(self) -> str:
+        scale, unit = 1.0, self.unit
+        if unit == "s" and 0 < abs(self.value) < 1:
+            steps = ((1e3, "ms"), (1e6, "µs"), (1e9, "ns"))
+            scale, unit = next((s for s in steps if abs(self.value) * s[0] >= 1), steps[-1])
+
+        def digits(value: float) -> str:
+            if isinstance(value, int) or 1e3 <= abs(value * scale) < 1e6:
+                return f"{value * scale:,.0f}"
+            return f"{value * scale:.3g}"
+
+        text = f"{digits(self.value)} {unit}".strip()
+        if self.interval:
+            text += f" [{digits(self.interval[0])}, {digits(self.interval[1])}]"
+        return text
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = self.interval and [_to_json(end) for end in self.interval]
+        return {**vars(self), "value": _to_json(self.value), "interval": interval}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        ends = data.get("interval")
+        interval = (_from_json(ends[0]), _from_json(ends[1])) if ends else None
+        return cls(_from_json(data["value"]), data.get("unit", ""), data.get("better"), interval)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one case of one check ended. A metric may be given as a bare number."""
+
+    check: str
+    case: dict[str, Plain]
+    backend: str
+    evidence: Evidence
+    verdict: Verdict
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    detail: str = ""
+    cause: str | None = None
+    artifacts: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        require_label("verdict", self.verdict)
+        require_label("evidence", self.evidence)
+        texts = [
+            *((name, getattr(self, name)) for name in ("check", "backend", "detail")),
+            ("cause", self.cause or ""),
+            *((f"artifact {name!r}", text) for name, text in self.artifacts.items()),
+        ]
+        for name, text in texts:
+            if not isinstance(text, str):
+                raise TypeError(f"A Result's {name} must be text, not {type(text).__name__}")
+        metrics = {str(name): _metric(name, value) for name, value in self.metrics.items()}
+        object.__setattr__(self, "case", plain_case(self.case))
+        object.__setattr__(self, "metrics", metrics)
+        object.__setattr__(self, "artifacts", {str(k): v for k, v in self.artifacts.items()})
+
+    def _repr_html_(self) -> str:
+        from explore.results import display
+
+        return display.html_of_one(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON: NaN and the infinities are spelled out."""
+        return {
+            **vars(self),
+            "case": {
+                name: {"float": _to_json(value)} if _is_special(value) else value
+                for name, value in self.case.items()
+            },
+            "metrics": {name: metric.to_dict() for name, metric in self.metrics.items()},
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        fields = {name: data[name] for name in cls.__dataclass_fields__ if name in data}
+        fields["case"] = {
+            name: _from_json(value["float"]) if isinstance(value, dict) else value
+            for name, value in data["case"].items()
+        }
+        fields["metrics"] = {k: Metric.from_dict(v) for k, v in data.get("metrics", {}).items()}
+        return cls(**fields)
+
+
+def plain_case(case: Mapping[str, Any]) -> dict[str, Plain]:
+    """A case as it is stored: dtypes, shapes and functions become their names."""
+    if not isinstance(case, Mapping):
+        raise TypeError(f"A case is a dict of names to values, not {type(case).__name__}")
+    return {str(name): _plain(name, value) for name, value in case.items()}
+
+
+def case_key(case: Mapping[str, Plain]) -> str:
+    """Equal for equal cases, whatever the order of their names; True is not 1, and NaN is NaN."""
+    return json.dumps(case, sort_keys=True)
+
+
+def case_text(case: Mapping[str, Plain]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in case.items())
+
+
+def metrics_text(result: Result, between: str = ", ") -> str:
+    return between.join(f"{name} {metric}" for name, metric in result.metrics.items())
+
+
+def identity(result: Result) -> str:
+    """What makes two results of one notebook the same case, in one run or in two."""
+    return json.dumps([result.check, result.case, result.backend], sort_keys=True)
+
+
+def split_duplicates(results: Iterable[Result]) -> tuple[list[Result], str | None]:
+    """The first result of each identity, and a message if any identity came twice."""
+    first: dict[str, Result] = {}
+    message = None
+    for result in results:
+        if (key := identity(result)) in first:
+            message = message or (
+                f"Duplicate result: {result.check} ({case_text(result.case)}) on {result.backend} "
+                "is recorded twice. Give each its own check name or case."
+            )
+        first.setdefault(key, result)
+    return list(first.values()), message
+
+
+def require_label(name: str, value: Any) -> None:
+    """Refuse a verdict or an evidence label that does not exist. Other fields take anything."""
+    if known := _VOCABULARIES.get(name):
+        one_of(name, value, known)
+
+
+def _plain(name: str, value: Any) -> Plain:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return str(tuple(_plain(name, item) for item in value))
+    text = dtype_name(getattr(value, "__name__", value))
+    holds_data = isinstance(value, Mapping | set) or hasattr(value, "__dlpack__")
+    if holds_data or " at 0x" in text:
+        raise TypeError(
+            f"Case value {name!r} is a {type(value).__name__}, which has no short name that stays "
+            "the same from run to run. Use a number or a label, and look the object up by it."
+        )
+    return text
+
+
+def _metric(name: str, value: Any) -> Metric:
+    try:
+        return value if isinstance(value, Metric) else Metric(value)
+    except TypeError as error:
+        raise TypeError(f"Metric {name!r}: {error}") from None
+
+
+def _number(value: Any) -> float:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"expected one real number, got {type(value).__name__}")
+
+
+def _is_special(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _to_json(value: Any) -> Any:
+    return json.dumps(value) if _is_special(value) else value
+
+
+def _from_json(value: float | str) -> float:
+    return float(value) if isinstance(value, str) else value

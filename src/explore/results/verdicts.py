@@ -1,0 +1,54 @@
+"""What each verdict and evidence label means, and the one colour that a verdict has everywhere."""
+
+from dataclasses import dataclass
+from html import escape
+
+from explore.results.result import Evidence, Verdict
+
+_BLACK = "#1b1f24"
+
+
+@dataclass(frozen=True)
+class Look:
+    meaning: str
+    fill: str
+    ink: str
+
+    @property
+    def style(self) -> str:
+        # Black needs an edge to be seen on a dark theme.
+        edge = ";border:1px solid #8b949e" if self.fill == _BLACK else ""
+        return f"background-color:{self.fill}{edge}"
+
+
+# Hues from the Okabe-Ito palette, which stay apart under the common kinds of colour blindness.
+VERDICT_LOOKS: dict[Verdict, Look] = {
+    "wrong": Look("differs from a stated expectation", "#b84a00", "#ffffff"),
+    "hazard": Look("a race or the like, whatever the values", "#e69f00", _BLACK),
+    "crash": Look("the process died", _BLACK, "#ffffff"),
+    "timeout": Look("stopped at its time limit", "#f0e442", _BLACK),
+    "error": Look("raised an exception", "#cc79a7", _BLACK),
+    "unsupported": Look("this toolchain lacks the feature (n/a in a matrix)", "#c4c9cf", _BLACK),
+    "skipped": Look("not tried", "#e9ebee", "#454c54"),
+    "measured": Look("a figure with no expectation", "#cdeee3", "#00523c"),
+    "pass": Look("meets its expectation", "#d3e8f7", "#004a75"),
+}
+
+EVIDENCE_MEANINGS: dict[Evidence, str] = {
+    "accelerator": "ran on the accelerator",
+    "cpu": "real code ran on the CPU",
+    "simulated": "a model of the device ran it",
+    "compiled": "the real compiler ran, and nothing executed",
+    "none": "nothing ran, or nothing showed where",
+}
+
+
+def chip(verdict: Verdict, label: str | None = None, title: str = "", classes: str = "") -> str:
+    """A verdict in its colour, as HTML."""
+    look = VERDICT_LOOKS[verdict]
+    style = (
+        f"{look.style};color:{look.ink};padding:1px 7px;border-radius:4px;"
+        "font-size:0.9em;font-weight:600;white-space:nowrap;display:inline-block"
+    )
+    hint, named = escape(title or look.meaning), f' class="{classes}"' if classes else ""
+    return f'<span{named} style="{style}" title="{hint}">{escape(label or verdict)}</span>'

@@ -1,0 +1,217 @@
+"""`check`: kernels through every executor that can take them."""
+
+import contextlib
+import functools
+import math
+import numbers
+import os
+from collections.abc import Collection, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from explore import host, packages
+from explore.errors import InputError, one_of
+from explore.measure.progress import progress
+from explore.results import Metric, Result, Results
+from explore.results.result import FINDINGS, plain_case
+from explore.topics.allreduce import reproducers, simulation
+from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
+from explore.topics.allreduce.devices.batches import DidNotRun, Outcome, run_batches
+from explore.topics.allreduce.findings import MAX_STEPS
+from explore.topics.allreduce.kernels import (
+    TARGETS,
+    Kernel,
+    Shape,
+    as_kernels,
+    case_of,
+)
+from explore.topics.allreduce.reference import inputs, judge
+
+EXECUTORS = ("simulator", "device", "nvrtc")
+RUNTIMES: dict[str, Any] = {"cuda": cuda, "metal": metal, "opencl": opencl}
+_BATCH = 82  # kernels to a program and a process
+
+
+@dataclass(frozen=True)
+class _Options:
+    name: str | None = None
+    executors: str | Iterable[str] = EXECUTORS
+    lanes: int = 32
+    device: str = "auto"
+    seed: int = 0
+    max_steps: int = MAX_STEPS
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "executors", choices("executor", self.executors, EXECUTORS))
+        simulation.require_model(self.lanes, self.max_steps)
+        if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
+            raise InputError(f"seed must be a whole number, zero or more, not {self.seed!r}.")
+        if not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout < 1e6):
+            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if self.device != "auto" or host.DEVICE_VARIABLE in os.environ:
+            chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"))
+            object.__setattr__(self, "device", chosen)
+
+    def blank(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
+        check = "/".join(filter(None, ("allreduce", self.name, question)))
+        return Result(check, case_of(shape, op, target), backend, "none", "skipped")
+
+    def blank_for(self, question: str, backend: str, kernel: Kernel) -> Result:
+        return self.blank(question, backend, kernel.shape, kernel.op, kernel.target)
+
+    def leading_to(self, result: Result) -> dict[str, Any]:
+        """The arguments of `check` that give this result, and few others."""
+        if result.backend == nvrtc.NAME:
+            return {"executors": "nvrtc"}
+        if result.backend.startswith("simulator"):
+            wanted = {"executors": "simulator", "lanes": self.lanes, "max_steps": self.max_steps}
+        else:
+            wanted = {"executors": "device", "device": self.device, "timeout": self.timeout}
+        wanted["seed"] = self.seed
+        # As plain values, since NumPy's numbers are accepted too.
+        return {k: v for k, v in plain_case(wanted).items() if v != getattr(_Options, k)}
+
+
+def check(
+    kernel: Kernel | Iterable[Kernel],
+    *,
+    name: str | None = None,
+    executors: str | Iterable[str] = EXECUTORS,
+    lanes: int = 32,
+    device: str = "auto",
+    seed: int = 0,
+    max_steps: int = MAX_STEPS,
+    timeout: float = 60.0,
+) -> Results:
+    """Check one kernel or many. It needs no TVM, except to run on a Mac's GPU.
+
+    The checks are `allreduce/values` (the simulator, and the real device), `allreduce/hazards`
+    (the simulator, with `lanes` to a warp) and `allreduce/resources` (NVRTC). A `name` goes in
+    the middle, to tell an edit from its original. `timeout` is in seconds, for a device's batch.
+    """
+    options = _Options(name, executors, lanes, device, seed, max_steps, timeout)
+    return _check(as_kernels(kernel), options)
+
+
+def read_options(given: Mapping[str, Any]) -> _Options:
+    for name in given:
+        one_of("option", name, [field.name for field in fields(_Options)])
+    return _Options(**given)
+
+
+def choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    if not chosen:
+        raise InputError(f"Name at least one {what}. Known: {', '.join(known)}.")
+    for value in chosen:
+        one_of(what, value, known)
+    return chosen
+
+
+def _check(kernels: list[Kernel], options: _Options) -> Results:
+    found: list[list[Result]] = [[] for _ in kernels]
+    risky, no_parser = [False] * len(kernels), packages.missing(["pycparser"])
+    by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
+    rounds = sum(executor in options.executors for executor in ("simulator", "device"))
+    pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does
+    try:
+        compiling = [
+            (batch, pool.submit(nvrtc.usage, [kernels[i] for i in batch]))
+            for batch in _batches(by_target["cuda"] if "nvrtc" in options.executors else [])
+        ]
+        total = rounds * len(kernels) + sum(len(batch) for batch, _ in compiling)
+        with progress("allreduce: check", total) as step:
+            for i, kernel in enumerate(kernels) if "simulator" in options.executors else ():
+                found[i], risky[i] = _simulate(kernel, options, no_parser)
+                step()
+            for target, indices in by_target.items() if "device" in options.executors else ():
+                with contextlib.closing(_launch(target, indices, kernels, risky, options)) as ran:
+                    for i, outcome in ran:
+                        found[i].append(_device_result(kernels[i], outcome, options))
+                        step()
+            for batch, future in compiling:
+                for i, usage in zip(batch, future.result(), strict=True):
+                    found[i].append(_resources(kernels[i], usage, options))
+                    step()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return Results(
+        _finished(result, kernel, options)
+        for kernel, results in zip(kernels, found, strict=True)
+        for result in results
+    )
+
+
+def _batches(indices: list[int]) -> list[list[int]]:
+    return [indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH)]
+
+
+def _simulate(kernel: Kernel, options: _Options, why_not: str | None) -> tuple[list[Result], bool]:
+    backend = f"simulator:{options.lanes}"
+    values, hazards = (options.blank_for(ask, backend, kernel) for ask in ("values", "hazards"))
+    if why_not:
+        return [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
+    settings = options.seed, options.lanes, options.max_steps
+    return simulation.verdicts(values, hazards, kernel, *settings)
+
+
+def _launch(
+    target: str,
+    indices: list[int],
+    kernels: list[Kernel],
+    risky: list[bool],
+    options: _Options,
+) -> Generator[tuple[int, Outcome], None, None]:
+    runtime = RUNTIMES[target]
+    if indices and (why_not := runtime.absent(options.device)):
+        return ((i, DidNotRun("skipped", why_not)) for i in indices)
+    # What may hang, or write outside its memory, must not share a process with other kernels.
+    groups = _batches([i for i in indices if not risky[i]]) + [[i] for i in indices if risky[i]]
+    batches = [{i: (kernels[i], inputs(kernels[i], options.seed)) for i in g} for g in groups]
+    run = functools.partial(runtime.run, device=options.device)
+    jobs = None if target == "opencl" else 1  # a GPU in exclusive mode takes one process
+    return run_batches(run, batches, jobs=jobs, timeout=options.timeout)
+
+
+def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:
+    blank = options.blank_for("values", RUNTIMES[kernel.target].NAME, kernel)
+    if isinstance(outcome, DidNotRun):
+        return _unfinished(blank, outcome, kernel)
+    result = judge(replace(blank, evidence=outcome.evidence), kernel, options.seed, outcome.outputs)
+    return replace(result, detail=f"{result.detail}; on {outcome.device}")
+
+
+def _resources(kernel: Kernel, usage: nvrtc.Usage | DidNotRun, options: _Options) -> Result:
+    blank = options.blank_for("resources", nvrtc.NAME, kernel)
+    if isinstance(usage, DidNotRun):
+        return _unfinished(blank, usage, kernel)
+    metrics = {
+        "registers": Metric(usage.registers, better="lower"),
+        "shared_memory": Metric(usage.shared_bytes, "B", "lower"),
+    }
+    return replace(blank, evidence="compiled", verdict="measured", metrics=metrics)
+
+
+def _unfinished(blank: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
+    kept = {} if outcome.verdict == "skipped" else {"log": outcome.log, "source": kernel.source}
+    return replace(blank, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
+
+
+def _finished(result: Result, kernel: Kernel, options: _Options) -> Result:
+    result = _in_context(result, kernel)
+    if result.verdict not in FINDINGS:
+        return result
+    return reproducers.of_check(result, kernel, options.leading_to(result))
+
+
+def _in_context(result: Result, kernel: Kernel) -> Result:
+    """Add TVM's strategy to the verdict on hazards, and its thread limit to a wrong value."""
+    threads, limit = math.prod(kernel.shape), TARGETS[kernel.target].max_threads
+    if result.verdict == "wrong" and threads > limit:
+        note = f"{threads} threads exceed the {limit} that TVM's {kernel.target} target allows"
+        return replace(result, detail=f"{result.detail}; {note}")
+    if result.check.endswith("/hazards") and result.verdict in ("pass", "hazard"):
+        return replace(result, detail=f"{result.detail}; TVM's strategy: {kernel.strategy}")
+    return result

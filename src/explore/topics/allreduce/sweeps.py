@@ -1,0 +1,62 @@
+"""Every combination of shapes, ops and targets: generated, or generated and checked."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from explore.errors import InputError
+from explore.measure.progress import progress
+from explore.measure.sweeps import failed
+from explore.results import Results
+from explore.results.result import MAX_CASES
+from explore.topics.allreduce import compiler, reproducers
+from explore.topics.allreduce.checks import check, choices, read_options
+from explore.topics.allreduce.kernels import OPS, SHAPES, TARGETS, Kernel, Shape, as_shape
+
+Shapes = Iterable[Sequence[int]] | None
+Names = str | Iterable[str]
+
+
+def generate_all(
+    shapes: Shapes = None, *, ops: Names = OPS, targets: Names = tuple(TARGETS)
+) -> list[Kernel]:
+    """A kernel for every combination. By default, the 164 shapes of TVM's own test."""
+    points, kernels = _points(shapes, ops, targets), []
+    with progress("allreduce: generate", len(points)) as step:
+        for point in points:
+            kernels.append(compiler.generate(*point))
+            step()
+    return kernels
+
+
+def sweep(
+    shapes: Shapes = None, *, ops: Names = OPS, targets: Names = tuple(TARGETS), **options: Any
+) -> Results:
+    """`check` what `generate_all` gives. A kernel that TVM fails on is that case's `error`."""
+    settled, points = read_options(options), _points(shapes, ops, targets)
+    compiler.load_tvm()
+    kernels, errors = [], []
+    with progress("allreduce: generate", len(points)) as step:
+        for point in points:
+            try:
+                kernels.append(compiler.generate(*point))
+            except Exception as error:
+                result = failed(settled.blank("generate", "tvm", *point), error)
+                errors.append(reproducers.of_generate(result, *point))
+            step()
+    return check(kernels, **vars(settled)) + errors
+
+
+def _points(shapes: Shapes, ops: Names, targets: Names) -> list[tuple[Shape, str, str]]:
+    if not isinstance(shapes, Iterable | None):
+        raise InputError(f"shapes is a list of (d1, d2, d3), not {shapes!r}.")
+    listed = SHAPES if shapes is None else list(itertools.islice(shapes, MAX_CASES + 1))
+    if listed and isinstance(listed[0], numbers.Integral):
+        raise InputError(f"shapes is a list of shapes. For one, write [{tuple(listed)}].")
+    chosen = choices("target", targets, TARGETS), choices("op", ops, OPS)
+    if not 0 < len(listed) * math.prod(map(len, chosen)) <= MAX_CASES:
+        raise InputError(f"A sweep takes from 1 to {MAX_CASES:,} kernels.")
+    combinations = itertools.product(*chosen, dict.fromkeys(map(as_shape, listed)))
+    return [(shape, op, target) for target, op, shape in combinations]

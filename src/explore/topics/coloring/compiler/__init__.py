@@ -1,0 +1,1 @@
+"""Driving XLA's GPU compiler in a process of its own, with no GPU."""

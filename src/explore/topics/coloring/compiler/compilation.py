@@ -1,0 +1,234 @@
+"""`compile_hlo`: the real XLA GPU compiler, in a process of its own, with no GPU."""
+
+import contextlib
+import functools
+import numbers
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from explore import host
+from explore.errors import InputError
+from explore.measure.progress import progress
+from explore.topics.coloring import reproducers
+from explore.topics.coloring.assignment import Assignment
+from explore.topics.coloring.compiler import failures, hlo_text, pjrt, toolchain
+from explore.topics.coloring.compiler.targets import TARGETS, Target, find_target
+from explore.topics.coloring.compiler.toolchain import Flags, XlaError
+from explore.topics.coloring.dump import loader
+
+MAX_DEVICES = 4096
+MAX_TEXT_CHARACTERS = 64 * 2**20
+TIMEOUT = 300.0
+_DEVICES_PER_HOST = 8
+_PRELOAD = ("jaxlib.xla_client", "google.protobuf.descriptor_pool", __name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    flags: Mapping[str, str]
+    target: Target
+    replicas: int | None = None
+    partitions: int | None = None
+
+    def recipe(self, timeout: float) -> str:
+        options = {
+            "flags": dict(self.flags),
+            "replicas": self.replicas,
+            "partitions": self.partitions,
+            "target": self.target.name if self.target in TARGETS.values() else self.target,
+            "timeout": None if timeout == TIMEOUT else timeout,
+        }
+        return reproducers.of_text(self.text, options)
+
+
+def compile_hlo(
+    text: str,
+    *,
+    flags: Flags | None = None,
+    replicas: int | None = None,
+    partitions: int | None = None,
+    target: str | Target = "H100",
+    timeout: float = TIMEOUT,
+    dump_to: str | os.PathLike[str] | None = None,
+) -> Assignment:
+    """Compile HLO or StableHLO text for a GPU, and return XLA's buffer assignment.
+
+    `flags` are XLA's, without "--". Counts that are not given are read from the module. Raises
+    `XlaError` if XLA refuses, aborts or takes over `timeout` seconds, and warns if it compiles a
+    collective away. `dump_to` keeps the dump.
+    """
+    wanted = request(text, flags, target, replicas, partitions)
+    return announced(*compile_all([wanted], timeout, dump_to))
+
+
+def announced(outcome: Assignment | XlaError) -> Assignment:
+    if isinstance(outcome, XlaError):
+        raise outcome
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return outcome
+
+
+def request(
+    text: str,
+    flags: Flags | None,
+    target: str | Target,
+    replicas: int | None = None,
+    partitions: int | None = None,
+) -> Request:
+    counts = (
+        None if count is None else checked_count(name, count, MAX_DEVICES)
+        for name, count in (("replicas", replicas), ("partitions", partitions))
+    )
+    return Request(checked_text(text), toolchain.checked_flags(flags), find_target(target), *counts)
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str) or "{" not in text:
+        raise InputError(
+            f"Expected the text of an HLO or StableHLO module, not {repr(text)[:80]}. "
+            "For a file, pass Path(name).read_text(); for what JAX has lowered, its as_text()."
+        )
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"The module is over the limit of {MAX_TEXT_CHARACTERS // 2**20} MiB.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def checked_count(name: str, count: Any, most: int) -> int:
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, numbers.Integral)
+        or not 0 < int(count) <= most
+    ):
+        raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")
+    return int(count)
+
+
+def checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    return timeout
+
+
+def backend_name(target: Target) -> str:
+    return f"xla:{target.name}"
+
+
+def compile_all(
+    requests: Sequence[Request],
+    timeout: float = TIMEOUT,
+    dump_to: str | os.PathLike[str] | None = None,
+    step: Callable[[], None] | None = None,
+) -> list[Assignment | XlaError]:
+    """One process for each request, and as many at a time as there are cores.
+
+    `step` counts each compile on the caller's progress bar, in place of one of its own.
+    """
+    checked_timeout(timeout)
+    try:
+        library = toolchain.plugin_library()
+    except XlaError as error:
+        return [error] * len(requests)
+    from explore.measure.isolation import run_isolated
+
+    kept = None if dump_to is None else _unused_folder(Path(dump_to).expanduser())
+    outcomes: dict[int, Assignment | XlaError] = {}
+    with contextlib.ExitStack() as stack:
+        step = step or stack.enter_context(progress("compiling", len(requests)))
+        scratch = tempfile.TemporaryDirectory(prefix="explore-xla-", ignore_cleanup_errors=True)
+        root = Path(stack.enter_context(scratch))
+        calls: list[Callable[[], Any]] = [
+            functools.partial(_compile, each, library, root / str(index))
+            for index, each in enumerate(requests)
+        ]
+        replies = run_isolated(
+            calls, jobs=host.cores(), timeout=timeout, preload=_PRELOAD, variables=toolchain.ON_CPU
+        )
+        for index, reply, answer in stack.enter_context(contextlib.closing(replies)):
+            wanted, folder = requests[index], root / str(index)
+            outcome: Assignment | XlaError
+            if reply.ending != "returned":
+                outcome = failures.from_reply(reply, wanted.flags)
+            elif isinstance(answer, str):
+                outcome = failures.from_message(answer, wanted.text, reply.log)
+            else:
+                outcome = _finished(wanted, folder, answer)
+            outcomes[index] = with_recipe(outcome, wanted.recipe(timeout))
+            if kept and folder.is_dir():
+                shutil.copytree(folder, kept, dirs_exist_ok=True)
+            step()
+    return [outcomes[index] for index in range(len(requests))]
+
+
+def with_recipe(outcome: Assignment | XlaError, recipe: str) -> Assignment | XlaError:
+    if isinstance(outcome, XlaError):
+        outcome.recipe = recipe
+        return outcome
+    return replace(outcome, recipe=recipe)
+
+
+def _finished(wanted: Request, folder: Path, kinds: tuple[str, ...]) -> Assignment | XlaError:
+    try:
+        assignment = read_compiled(folder)
+    except InputError as error:
+        return XlaError(
+            f"It compiled, but its dump is unreadable. Does a flag limit dumps? {error}"
+        )
+    return replace(assignment, output_memory_kinds=kinds, backend=backend_name(wanted.target))
+
+
+def read_compiled(folder: Path) -> Assignment:
+    """The first module is the one that was asked for. Autotuning on a GPU may add others."""
+    return next(iter(loader.read_folder(folder)[0].values()))
+
+
+def _unused_folder(folder: Path) -> Path:
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("module_[0-9]*"))):
+        raise InputError(f"{folder} is a file, or already holds a dump. Give dump_to a new folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be made: {error.strerror}.") from None
+    return folder
+
+
+def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | str:
+    """In the child. Returns the outputs' memory kinds, or the words with which XLA refused."""
+    import numpy
+    from jaxlib import xla_client
+
+    toolchain.set_flags(wanted.flags, folder)
+    options = xla_client.CompileOptions()
+    try:
+        parsed = hlo_text.parse(wanted.text)
+        replicas, partitions = parsed.devices(wanted.replicas, wanted.partitions)
+        count = checked_count("replicas times partitions", replicas * partitions, MAX_DEVICES)
+        options.num_replicas, options.num_partitions = replicas, partitions
+        devices = numpy.arange(count).reshape(replicas, partitions)
+        options.device_assignment = xla_client.DeviceAssignment.create(devices)
+        build = options.executable_build_options
+        build.use_spmd_partitioning = partitions > 1 and parsed.is_sharded
+        build.use_shardy_partitioner = parsed.uses_shardy
+        if parsed.is_mlir:  # as JAX does, for whatever has no sharding of its own
+            build.allow_spmd_sharding_propagation_to_parameters = [True]
+            build.allow_spmd_sharding_propagation_to_output = [True]
+
+        plugin = pjrt.Plugin(library)
+        for name, typed in parsed.custom_calls:
+            plugin.do_nothing_for(name, typed=typed)
+        per_host = max(size for size in range(1, _DEVICES_PER_HOST + 1) if count % size == 0)
+        topology = {
+            "target_config": wanted.target.config(),
+            "topology": f"1x{count // per_host}x{per_host}",
+        }
+        code = (parsed.text.encode(), "mlir") if parsed.is_mlir else (parsed.serialized, "hlo")
+        return plugin.compile(*code, options.SerializeAsString(), topology)
+    except (RuntimeError, InputError) as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""Reading the buffer assignments in an `--xla_dump_to` folder."""

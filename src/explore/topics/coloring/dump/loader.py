@@ -1,0 +1,167 @@
+"""`load_dump`: finding the modules in an `--xla_dump_to` folder, and reading each."""
+
+import codecs
+import gzip
+import os
+import re
+import warnings
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from explore.errors import InputError
+from explore.topics.coloring import reproducers
+from explore.topics.coloring.assignment import CPU_DUMP, Assignment
+from explore.topics.coloring.dump import proto_format, text_format
+from explore.topics.coloring.dump.text_format import DamagedError
+
+MAX_FILE_BYTES = 256 * 2**20
+
+_MODULE_FILE = re.compile(
+    r"(?P<module>.+?)\.(?:(?:sm_\d+\.\w+?_|gfx\w+?_)?(?P<platform>[cg]pu)_)?"
+    r"(?P<part>(?:after|before)_optimizations.*?)(?:\.gz)?"
+)
+_PROTO = "after_optimizations.hlo.pb"
+_TEXT = "after_optimizations-buffer-assignment.txt"
+_LIVE_RANGES = "after_optimizations-live-range.txt"
+_HLO = "after_optimizations.txt"
+_SOURCE = "before_optimizations.hlo.pb"
+_HOW_TO_DUMP = "Run the job with XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_as_proto'."
+
+Files = Mapping[str, Path]  # one module's, by the end of their names
+
+
+def load_dump(path: str | os.PathLike[str]) -> dict[str, Assignment]:
+    """The modules of an `--xla_dump_to` folder, or of one file of it, by name. Needs no compiler.
+
+    Modules that share a name keep their number, as `module_0007.jit_step`. In a folder, a damaged
+    file is a warning for as long as something else can be read.
+    """
+    place = Path(path).expanduser()
+    if not os.fspath(path) or not (place.is_dir() or place.is_file()):
+        raise InputError(f"There is no file or folder {os.fspath(path)!r}. {_HOW_TO_DUMP}")
+    found, faults = read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, [])
+    for fault in faults:
+        warnings.warn(fault, stacklevel=2)
+    plain = {key: str(Path(key).with_name(each.name or "module")) for key, each in found.items()}
+    taken = Counter(plain.values())
+    return {plain[key] if taken[plain[key]] == 1 else key: each for key, each in found.items()}
+
+
+def read_folder(folder: Path) -> tuple[dict[str, Assignment], list[str]]:
+    """The readable modules, and what is wrong with the other files."""
+    modules = _modules(folder)
+    if not modules:  # a job of many processes often gives each a folder
+        for inner in sorted(filter(Path.is_dir, folder.iterdir())):
+            modules |= {f"{inner.name}/{name}": files for name, files in _modules(inner).items()}
+    found, faults = {}, []
+    for name, files in modules.items():
+        for part in filter(files.__contains__, (_PROTO, _TEXT)):
+            try:
+                found[name] = _read_module(files[part], files)
+                break
+            except InputError as error:
+                faults.append(str(error))
+    if not found:
+        raise InputError(
+            " ".join(faults[:3])
+            or f"{folder} holds no XLA buffer assignment: no *{_TEXT} or *{_PROTO}. {_HOW_TO_DUMP} "
+            "A module that came from the compilation cache is not dumped."
+        )
+    return found, faults
+
+
+def _modules(folder: Path) -> dict[str, Files]:
+    modules: dict[str, dict[str, Path]] = defaultdict(dict)
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
+    for path in paths:
+        match = _MODULE_FILE.fullmatch(path.name)
+        if match and not path.name.startswith("._") and path.is_file():  # ._ is macOS metadata
+            modules[match["module"]][match["part"]] = path
+    return {name: files for name, files in modules.items() if _PROTO in files or _TEXT in files}
+
+
+def _read_file(path: Path) -> Assignment:
+    """Any file of a module stands for it, and its neighbours add lifetimes and the source."""
+    number = re.match(r"module_\d+\.", path.name)
+    for name, files in _modules(path.parent).items() if number else ():
+        if path.name.startswith(f"{name}."):
+            assignments = [files[part] for part in (_PROTO, _TEXT) if part in files]
+            return _read_module(path if path in assignments else assignments[0], files)
+    return _read_module(path, {})
+
+
+def _read_module(path: Path, files: Files) -> Assignment:
+    match = _MODULE_FILE.fullmatch(path.name)
+    lifetimes = text_format.read_lifetimes(_decode(_optional(files, _LIVE_RANGES)))
+    try:
+        data = _bytes(path)
+        opening = _decode(data[:200]).lstrip()
+        if opening.startswith((text_format.HEADER, "allocation 0:")):
+            name = re.sub(r"^.*?module_\d+\.", "", match["module"]) if match else path.stem
+            assignment = Assignment(name, text_format.read_allocations(_decode(data), lifetimes))
+        elif data.startswith(b"PK\x03\x04") or data[257:262] == b"ustar":
+            raise DamagedError("is an archive: unpack it, and open the folder")
+        elif opening.startswith("HloModule"):
+            raise DamagedError(f"is HLO text, with no buffer assignment: open *{_TEXT}")
+        elif not data or (opening and text_format.HEADER.startswith(opening)):
+            raise DamagedError("is empty or truncated")
+        else:
+            proto = proto_format.parse(data)
+            assignment = proto_format.read_assignment(proto, _source(files), lifetimes)
+    except DamagedError as error:
+        raise InputError(f"{path} {error}.") from None
+    if match and match["platform"] == "cpu":
+        said = f"{assignment.name} was compiled for the CPU, which has no collective memory."
+        assignment = replace(assignment, backend=CPU_DUMP, warnings=(said,))
+    return replace(
+        assignment, hlo=_decode(_optional(files, _HLO)), recipe=reproducers.of_dump(path)
+    )
+
+
+def _source(files: Files) -> Any | None:
+    try:
+        return proto_format.parse(_optional(files, _SOURCE)).hlo_module
+    except DamagedError:
+        return None
+
+
+def _optional(files: Files, part: str) -> bytes:
+    """A file that only adds detail."""
+    try:
+        return _bytes(files[part]) if part in files else b""
+    except DamagedError:
+        return b""
+
+
+def _bytes(path: Path) -> bytes:
+    too_large = DamagedError(f"is over the limit of {MAX_FILE_BYTES // 2**20} MiB a file")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise too_large
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            with gzip.open(path) as stream:
+                chunks, size = [], 0
+                while size <= MAX_FILE_BYTES and (chunk := stream.read(2**20)):
+                    chunks.append(chunk)
+                    size += len(chunk)
+            if size > MAX_FILE_BYTES:
+                raise too_large
+            data = b"".join(chunks)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise DamagedError("is truncated or damaged: it does not decompress") from None
+    except OSError as error:
+        raise DamagedError(f"cannot be read: {error.strerror}") from None
+    return data
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

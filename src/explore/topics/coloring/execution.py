@@ -1,0 +1,190 @@
+"""Running an HLO program with one replica in each process, joined by XLA's distributed runtime.
+
+Every rank binds and connects on the loopback interface. The CUDA branch has never run on a GPU.
+"""
+
+import contextlib
+import functools
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from explore import host, packages
+from explore.measure.progress import progress
+from explore.topics.coloring.assignment import Assignment
+from explore.topics.coloring.compiler import compilation, failures, hlo_text, pjrt, toolchain
+from explore.topics.coloring.compiler.from_jax import JAX_PRELOAD
+from explore.topics.coloring.compiler.toolchain import XlaError
+
+MAX_RANKS = 16
+_NEEDED = ("jax", "jaxlib", "protobuf", "cloudpickle")
+_LOOPBACK = "127.0.0.1"
+_VARIABLES = {
+    "cpu": toolchain.ON_CPU,
+    "cuda": {
+        "JAX_PLATFORMS": "cuda",
+        "XLA_FLAGS": "",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+    },
+}
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What one process saw."""
+
+    platform: str  # as the runtime names it: "cpu" or "gpu"
+    outputs: list[Any]
+    memory_kinds: list[str]  # of the inputs, then of the outputs
+    assignment: Assignment | None  # on a GPU, of the executable that ran
+
+
+def usable_gpus(device: str) -> tuple[int, str]:
+    """How many GPUs JAX can run on; if none, also why, and what would change that."""
+    if host.pick_device(device, among=("cuda", "cpu")) != "cuda":
+        return 0, "No NVIDIA GPU is in use. Run it on a host that has one, with the device cuda."
+    if absent := packages.missing(_NEEDED, "coloring"):
+        return 0, absent
+    if all(packages.missing([name]) for name in ("jax-cuda12-plugin", "jax-cuda13-plugin")):
+        install = f"pip install 'jax[cuda12]=={toolchain.release()}'"
+        return 0, f"JAX lacks its CUDA libraries. Run: {install}"
+    try:
+        return run_ranks(_count_devices, 1, "cuda", compilation.TIMEOUT)[0], ""
+    except XlaError as error:
+        return 0, f"JAX cannot start on the GPU: {error}"
+
+
+def _count_devices(rank: int) -> int:
+    import jax
+
+    return len(jax.devices())
+
+
+def execute(
+    text: str,
+    inputs: Sequence[Any],
+    *,
+    ranks: int,
+    platform: str,
+    flags: Mapping[str, str],
+    timeout: float,
+) -> list[Rank]:
+    """Run HLO on `platform`, "cpu" or "cuda". Each rank gets the same `inputs`."""
+    if absent := packages.missing(_NEEDED, "coloring"):
+        raise XlaError(absent, "skipped")
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        address = f"{_LOOPBACK}:{probe.getsockname()[1]}"
+    with tempfile.TemporaryDirectory(prefix="explore-xla-", ignore_cleanup_errors=True) as scratch:
+        work = functools.partial(_rank, text, inputs, ranks, platform, flags, address, scratch)
+        return run_ranks(work, ranks, platform, timeout, flags)
+
+
+def run_ranks(
+    work: Callable[[int], _T],
+    ranks: int,
+    platform: str,
+    timeout: float,
+    flags: Mapping[str, str] | None = None,
+) -> list[_T]:
+    """`work(rank)` in each of `ranks` processes. The first that fails ends the others.
+
+    Left alone, they would wait for it in a collective until the heartbeat timed out.
+    """
+    from explore.measure.isolation import run_isolated
+
+    replies = run_isolated(
+        [functools.partial(work, rank) for rank in range(ranks)],
+        jobs=ranks,
+        timeout=timeout,
+        preload=JAX_PRELOAD,
+        variables=_VARIABLES[platform],
+    )
+    returned = {}
+    with progress(f"running on {platform}, rank", ranks) as step, contextlib.closing(replies):
+        for rank, reply, value in replies:
+            if reply.ending != "returned":
+                raise failures.from_reply(reply, flags or (), f"Rank {rank} of {ranks}")
+            returned[rank] = value
+            step()
+    return [returned[rank] for rank in range(ranks)]
+
+
+def _rank(
+    text: str,
+    inputs: Sequence[Any],
+    ranks: int,
+    platform: str,
+    flags: Mapping[str, str],
+    address: str,
+    scratch: str,
+    rank: int,
+) -> Rank:
+    import jax
+    import numpy
+    from jaxlib import _jax, xla_client
+
+    dump = Path(scratch, str(rank))
+    if platform == "cuda":
+        toolchain.set_flags(flags, dump)
+    client = _join(address, ranks, rank, platform)
+    parsed = hlo_text.parse(text)
+    for name, typed in parsed.custom_calls:
+        if platform == "cuda":
+            pjrt.Plugin(toolchain.plugin_library()).do_nothing_for(name, typed=typed)
+        else:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pjrt.TYPED_HANDLER))
+
+    first_of = {device.process_index: device for device in reversed(client.devices())}
+    devices = [first_of[process] for process in range(ranks)]
+    options = xla_client.CompileOptions()
+    options.num_replicas = ranks
+    placement = numpy.array([[device.id] for device in devices])
+    options.device_assignment = xla_client.DeviceAssignment.create(placement)
+    module = _jax.mlir.hlo_to_stablehlo(parsed.serialized)
+    executable = client.compile_and_load(module, xla_client.DeviceList(tuple(devices)), options)
+
+    arguments = [jax.device_put(each, devices[rank]) for each in inputs]
+    shards = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
+    results = [shard.block_until_ready() for (shard,) in shards]
+    seen = Rank(
+        devices[rank].platform,
+        [numpy.array(result) for result in results],
+        [array.sharding.memory_kind for array in (*arguments, *results)],
+        compilation.read_compiled(dump) if platform == "cuda" else None,
+    )
+    jax.distributed.shutdown()
+    return seen
+
+
+def _join(address: str, ranks: int, rank: int, platform: str) -> Any:
+    """This rank's client, which sees the devices of all of them. Seen on jax 0.10.0 to 0.12.1."""
+    import jax
+    from jax._src import distributed, xla_bridge
+    from jax.extend import backend
+    from jaxlib import _jax
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]  # gRPC would send even loopback traffic there
+    if ranks == 1:
+        return backend.get_backend(platform)
+    jax.distributed.initialize(
+        address,
+        ranks,
+        rank,
+        local_device_ids=[rank],
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    if platform == "cuda":
+        return backend.get_backend(platform)
+    # By default Gloo listens on whatever the host's name resolves to.
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, _LOOPBACK)
+    return xla_bridge.make_cpu_client(collectives=collectives)

@@ -1,0 +1,1 @@
+"""Pictures of a buffer assignment: its allocations, and its dataflow graph."""

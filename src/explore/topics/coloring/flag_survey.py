@@ -1,0 +1,130 @@
+"""Which collectives get collective memory, under which flags, and up to what size."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable
+
+from explore.errors import one_of
+from explore.measure.progress import progress
+from explore.results import Metric, Result, Results
+from explore.topics.coloring.assignment import Assignment, size_text, space_name
+from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, no_hazard
+from explore.topics.coloring.compiler import compilation
+from explore.topics.coloring.compiler.targets import Target, find_target
+from explore.topics.coloring.compiler.toolchain import (
+    NVSHMEM,
+    SYMMETRIC_BUFFERS,
+    USER_BUFFERS,
+    XlaError,
+)
+from explore.topics.coloring.programs import COLLECTIVES, one_collective
+from explore.topics.coloring.reproducers import with_reproducer
+
+SETTINGS = {
+    "none": (),
+    "nvshmem": (NVSHMEM,),
+    "user buffers": (USER_BUFFERS,),
+    "both": (NVSHMEM, USER_BUFFERS),
+    "symmetric buffers": (SYMMETRIC_BUFFERS,),
+}
+_ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "s32": 4, "f64": 8}
+_LARGEST_POWER = 28  # of the number of elements that the search tries
+_MOST_COMPILES = _LARGEST_POWER.bit_length() + _LARGEST_POWER
+
+
+def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
+    """Each collective, on 1,024 floats, under each setting of the flags.
+
+    The metrics say where it went. The verdict is its audit's.
+    """
+    names = [collectives] if isinstance(collectives, str) else collectives
+    names = dict.fromkeys(COLLECTIVES if names is None else names)
+    cases = [{"collective": name, "flags": key} for name in names for key in SETTINGS]
+    requests = [
+        compilation.request(
+            one_collective(case["collective"]), dict.fromkeys(SETTINGS[case["flags"]], True), target
+        )
+        for case in cases
+    ]
+    backend = compilation.backend_name(find_target(target))
+    return Results(
+        outcome.as_result("coloring/survey", case, backend)
+        if isinstance(outcome, XlaError)
+        else _surveyed(case, outcome)
+        for case, outcome in zip(cases, compilation.compile_all(requests), strict=True)
+    )
+
+
+def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
+    ops = [op for op in compiled.instructions.values() if op.collective]
+    space = max((v.color for op in ops for v, _ in compiled.touched_by(op).values()), default=0)
+    on_nvshmem = any(op.uses_nvshmem for op in ops)
+    hazards = [*misplaced_arrays(compiled), *colored_inputs(compiled)]
+    said = f"{'NVSHMEM' if on_nvshmem else 'NCCL'}, in {space_name(space)}."
+    metrics = {
+        "space": Metric(space),
+        "nvshmem": Metric(on_nvshmem),
+        "collective_bytes": Metric(compiled.collective_bytes, "B", "lower"),
+    }
+    result = Result(
+        "coloring/survey",
+        dict(case),
+        compiled.backend,
+        "compiled",
+        "hazard" if hazards else "pass" if ops else "skipped",
+        metrics,
+        " ".join([said, *hazards[:1], *compiled.warnings]),
+    )
+    return with_reproducer(result, compiled.recipe, no_hazard())
+
+
+def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> Result:
+    """Search for the smallest all-reduce that XLA no longer gives to NVSHMEM.
+
+    The metric `limit` is its size in bytes. It is absent if the search met no boundary.
+    """
+    one_of("dtype", dtype, _ITEM_BYTES)
+    check, case, item = "coloring/nvshmem_limit", {"dtype": dtype}, _ITEM_BYTES[dtype]
+    backend = compilation.backend_name(find_target(target))
+    probes: list[str] = []
+
+    def uses_nvshmem(length: int) -> bool:
+        text = one_collective("all-reduce", length, dtype)
+        wanted = compilation.request(text, {NVSHMEM: True}, target)
+        compiled = compilation.announced(*compilation.compile_all([wanted], step=step))
+        chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
+        probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
+        return chosen
+
+    try:
+        with progress("searching", _MOST_COMPILES) as step:
+            length = first_refused(uses_nvshmem, _LARGEST_POWER)
+    except XlaError as error:
+        return error.as_result(check, case, backend)
+    metrics = {"compiles": Metric(len(probes))}
+    if length is None:
+        said = f"All-reduce uses NVSHMEM at every size up to {size_text(item << _LARGEST_POWER)}."
+    elif length == 1:
+        said = "All-reduce does not get NVSHMEM by itself at any size tried."
+    else:
+        metrics = {"limit": Metric(length * item, "B"), **metrics}
+        said = (
+            f"All-reduce stops using NVSHMEM at {size_text(length * item)}: "
+            f"{(length - 1) * item:,} bytes get it, and {length * item:,} do not."
+        )
+    artifacts = {"the search": "\n".join(probes)}
+    return Result(
+        check, dict(case), backend, "compiled", "measured", metrics, said, None, artifacts
+    )
+
+
+def first_refused(accepts: Callable[[int], bool], largest_power: int) -> int | None:
+    """The least n from 1 to 2**largest_power that is refused, if all above it are refused too."""
+    refused = functools.cache(lambda n: not accepts(n))
+    power = bisect.bisect_left(range(largest_power + 1), True, key=lambda p: refused(1 << p))
+    if power > largest_power:
+        return None
+    low, high = (1 << power) // 2 + 1, 1 << power
+    if low == high or not refused(high - 1):  # limits are usually round, so that is tried first
+        return high
+    return low + bisect.bisect_left(range(low, high), True, key=refused)

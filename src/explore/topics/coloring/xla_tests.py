@@ -1,0 +1,167 @@
+"""The three tests of XLA's GPU client that the topic began with: compiled, and executed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from explore.results import Metric, Result, Results
+from explore.results.result import FINDINGS
+from explore.topics.coloring import execution, reproducers
+from explore.topics.coloring.assignment import COLLECTIVE_COLORS, Assignment, Value, space_name
+from explore.topics.coloring.compiler import compilation
+from explore.topics.coloring.compiler.targets import Target
+from explore.topics.coloring.compiler.toolchain import NVSHMEM, USER_BUFFERS, XlaError
+from explore.topics.coloring.programs import PROGRAMS
+
+ORIGINALS = ("mosaic_kernel", "nvshmem_all_reduce", "plain_all_reduce")
+_BACKENDS = {"cpu": "xla:CPU", "cuda": "xla:CUDA"}
+# What `judge` looks at, as a reproducer spells it.
+_SPACES_OF_OUTPUT = "spaces = set(compiled.root.spaces)"
+_SPACES_OF_ALL_REDUCE = (
+    "names = [n for op in compiled.instructions.values() if op.collective "
+    "for n in (op.name, *op.operands)]\n"
+    "spaces = {space for name in names for space in compiled.instructions[name].spaces}"
+)
+
+
+def compile_originals(*, target: str | Target = "H100") -> Results:
+    """Each original program under all four settings of the two flags, against where it belongs."""
+    cases: list[dict[str, Any]] = [
+        {"program": name, "nvshmem": nvshmem, "user_buffers": user_buffers}
+        for name in ORIGINALS
+        for nvshmem in (False, True)
+        for user_buffers in (False, True)
+    ]
+    requests = [
+        compilation.request(PROGRAMS[c["program"]], _flags(c["nvshmem"], c["user_buffers"]), target)
+        for c in cases
+    ]
+    backend = compilation.backend_name(requests[0].target)
+    return Results(
+        outcome.as_result("coloring/original", case, backend)
+        if isinstance(outcome, XlaError)
+        else judge(Result("coloring/original", case, backend, "compiled", "pass"), outcome, **case)
+        for case, outcome in zip(cases, compilation.compile_all(requests), strict=True)
+    )
+
+
+def _flags(nvshmem: bool, user_buffers: bool) -> dict[str, str]:
+    """A flag that is off is left out, so that a release which lacks it still compiles."""
+    return {name: "true" for name, on in ((NVSHMEM, nvshmem), (USER_BUFFERS, user_buffers)) if on}
+
+
+def judge(
+    blank: Result, compiled: Assignment, program: str, nvshmem: bool, user_buffers: bool
+) -> Result:
+    """The kernel's output, or the all-reduce and its operand, are collective if a flag says so."""
+    watched: Sequence[Value]
+    if program == "mosaic_kernel":
+        subject, watched, expected = "The output is", compiled.root.values, nvshmem
+    else:
+        starts = [op for op in compiled.instructions.values() if op.collective]
+        watched = [value for op in starts for value, _ in compiled.touched_by(op).values()]
+        # Only the second program names its backend. The third's is the compiler's choice.
+        on_nvshmem = program == "nvshmem_all_reduce" or any(op.uses_nvshmem for op in starts)
+        subject = "The all-reduce and its operand are"
+        expected = user_buffers or (nvshmem and on_nvshmem)
+    allowed = set(COLLECTIVE_COLORS if expected else [0])
+    assertions = (
+        _SPACES_OF_OUTPUT if program == "mosaic_kernel" else _SPACES_OF_ALL_REDUCE,
+        f'assert spaces and spaces <= {allowed}, f"It is in the memory spaces {{spaces}}."',
+        'assert set(compiled.output_memory_kinds) == {"device"}, compiled.output_memory_kinds',
+    )
+    if not watched:
+        vanished = replace(blank, verdict="wrong", detail="The all-reduce was compiled away.")
+        return reproducers.with_reproducer(vanished, compiled.recipe, *assertions)
+
+    spaces = sorted({value.color for value in watched})
+    faults = []
+    if not allowed.issuperset(spaces):
+        faults.append(f"Expected {'collective' if expected else 'default'} memory.")
+    if kinds := set(compiled.output_memory_kinds or ()) - {"device"}:
+        faults.append(f"The output's memory kind is {', '.join(sorted(kinds))}, not device.")
+    result = replace(
+        blank,
+        verdict="wrong" if faults else blank.verdict,
+        detail=" ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
+        metrics={
+            "space": Metric(spaces[0]),
+            "collective_bytes": Metric(compiled.collective_bytes, "B"),
+        },
+        artifacts={"HLO": compiled.hlo} if faults else {},
+    )
+    return reproducers.with_reproducer(result, compiled.recipe, *assertions)
+
+
+def execute_originals(
+    ranks: int | Iterable[int] = (2, 4), *, device: str = "auto", timeout: float = 120.0
+) -> Results:
+    """Run the first program on a GPU, and the third across each number of processes in `ranks`.
+
+    Where there are fewer GPUs than ranks, the third runs on the CPU, and its evidence says so.
+    """
+    counts = [
+        compilation.checked_count("ranks", count, execution.MAX_RANKS)
+        for count in (ranks if isinstance(ranks, Iterable) else [ranks])
+    ]
+    compilation.checked_timeout(timeout)
+    gpus, why_none = execution.usable_gpus(device)
+    results = [
+        execute_original("plain_all_reduce", count, "cuda" if gpus >= count else "cpu", timeout)
+        for count in dict.fromkeys(counts)
+    ]
+    if gpus:
+        return Results([execute_original("mosaic_kernel", 1, "cuda", timeout), *results])
+    return Results([not_executed("mosaic_kernel", 1, why_none), *results])
+
+
+def not_executed(program: str, ranks: int, why: str) -> Result:
+    case: dict[str, Any] = {"program": program, "ranks": ranks}
+    return Result("coloring/executed", case, _BACKENDS["cuda"], "none", "skipped", detail=why)
+
+
+def execute_original(program: str, ranks: int, platform: str, timeout: float) -> Result:
+    import numpy
+
+    case: dict[str, Any] = {"program": program, "ranks": ranks}
+    is_kernel = program == "mosaic_kernel"
+    flags = _flags(nvshmem=True, user_buffers=not is_kernel)
+    inputs = [numpy.array([[1, 2, 3, 4]], "int32")] if is_kernel else []
+    try:
+        seen = execution.execute(
+            PROGRAMS[program], inputs, ranks=ranks, platform=platform, flags=flags, timeout=timeout
+        )
+    except XlaError as error:
+        result = error.as_result("coloring/executed", case, _BACKENDS[platform])
+    else:
+        blank = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
+        result = judge_run(blank, seen)
+    if result.verdict not in FINDINGS:
+        return result
+    return reproducers.with_reproducer(
+        result, reproducers.of_run(program, ranks, platform, timeout)
+    )
+
+
+def judge_run(blank: Result, seen: Sequence[execution.Rank]) -> Result:
+    program, ranks = str(blank.case["program"]), len(seen)
+    on_gpu = all(rank.platform != "cpu" for rank in seen)
+    metrics = {}
+    if program == "mosaic_kernel":  # its handler writes nothing, so its values mean nothing
+        kinds = sorted({kind for rank in seen for kind in rank.memory_kinds})
+        right = kinds == ["device"]
+        said = f"The memory kind of the input and the output is {' and '.join(kinds)}."
+    else:
+        got, total = [int(rank.outputs[0]) for rank in seen], sum(range(ranks))
+        right, metrics = got == [total] * ranks, {"value": Metric(got[0])}
+        said = f"The ranks got {got}; the sum of their ids is {total}."
+    if not on_gpu:
+        said += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
+    result = replace(
+        blank, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
+    )
+    if compiled := seen[0].assignment:
+        result = judge(result, compiled, program, True, program != "mosaic_kernel")
+    return replace(
+        result, detail=f"{said} {result.detail}".strip(), metrics=result.metrics | metrics
+    )

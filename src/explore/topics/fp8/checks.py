@@ -1,0 +1,225 @@
+"""The simulation's matrix products, against `torch._scaled_mm` on the same FP8 operands.
+
+`_scaled_mm` is private. This signature was seen on torch 2.9 and 2.16.
+"""
+
+import base64
+import itertools
+import zlib
+from dataclasses import dataclass, replace
+
+import torch
+
+from explore import host
+from explore.errors import InputError, one_line
+from explore.measure.comparison import Comparison, compare, error_metrics
+from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.sources import Source
+from explore.measure.sweeps import failed
+from explore.results import Result, Results
+from explore.topics.fp8.arguments import described, on_cpu
+from explore.topics.fp8.casts import quantize
+from explore.topics.fp8.formats import Recipe, recipe_of
+from explore.topics.fp8.kernel.exact import solve
+from explore.topics.fp8.kernel.simulation import Caster
+from explore.topics.fp8.scaling import SCALINGS
+from explore.topics.fp8.tensors import Tensors
+
+# By their operands' tensors, in the order in which the kernel runs them.
+_PRODUCTS = {
+    ("QKV", "QKV"): ["Q Kᵀ"],
+    ("expP", "QKV"): ["expP V"],
+    ("S", "dO"): ["Sᵀ dO"],
+    ("dO", "QKV"): ["dO Vᵀ"],
+    ("dP", "QKV"): ["dP K", "dPᵀ Q"],
+}
+# Of the largest sum of magnitudes. FP8 tensor cores keep fewer bits than fp32 while they add.
+_TOLERANCE = {"cpu": 1e-6, "cuda": 2.0**-10}
+_ALIGNMENT = 16  # cuBLAS wants every side a multiple of it
+_FIRST_WITH_FP8 = (8, 9)
+
+NO_GPU = "needs a GPU with FP8 (Ada, Hopper or later); run there with device auto or cuda"
+_SCRIPT = """\
+def unpack(dtype, shape, text):
+    data = bytearray(zlib.decompress(base64.b64decode(text)))
+    return torch.frombuffer(data, dtype=torch.uint8).view(dtype).reshape(shape)
+
+a = {a}
+b = {b}
+device, scales = {product.device!r}, {product.descales!r}
+on_device = [torch.tensor(x, dtype=torch.float32, device=device) for x in scales]
+out = torch._scaled_mm(a.to(device), b.to(device).T, *on_device, out_dtype=torch.float32).cpu()
+expected = {expected}
+torch.testing.assert_close({actual}, expected, rtol=0, atol={product.atol!r}, check_dtype=False)"""
+
+Sample = tuple[tuple[str, str], torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class _Sampler(Caster):
+    """Keeps the operands and the result of each product's largest tile."""
+
+    def run(self) -> dict[str, torch.Tensor]:
+        self.samples: dict[str, Sample] = {}
+        self._labels = {names: itertools.cycle(labels) for names, labels in _PRODUCTS.items()}
+        return super().run()
+
+    def product(self, names: tuple[str, str], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        result = super().product(names, a, b)
+        label = next(self._labels[names])
+        if label not in self.samples or a[0, 0].numel() > self.samples[label][1].numel():
+            self.samples[label] = (names, a[0, 0].clone(), b[0, 0].clone(), result[0, 0].clone())
+        return result
+
+
+@dataclass(frozen=True)
+class _Product:
+    """descales × a bᵀ, for FP8 `[m, k]` and `[n, k]`, and what it should come to."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    descales: list[float]
+    expected: torch.Tensor
+    device: str
+    atol: float
+
+    def run(self) -> torch.Tensor:
+        a, b = self.a.to(self.device), self.b.to(self.device)
+        d_a, d_b = (torch.tensor(x, dtype=torch.float32, device=self.device) for x in self.descales)
+        return torch._scaled_mm(a, b.T, d_a, d_b, out_dtype=torch.float32)
+
+    def compared(self) -> Comparison:
+        return compare(self.run(), self.expected, rtol=0, atol=self.atol)
+
+    def in_fp64(self) -> "_Product":
+        exact = self.a.double() @ self.b.double().T * self.descales[0] * self.descales[1]
+        return replace(self, expected=exact)
+
+    def fails(self) -> bool:
+        try:
+            return not self.compared().ok
+        except RuntimeError:
+            return True
+
+
+@on_cpu()
+def check_products(
+    tensors: Tensors, *, recipe: str | Recipe = "default", device: str = "auto"
+) -> Results:
+    """One Result for each of the six products, on the CPU and on an FP8-capable GPU.
+
+    Each takes one tile of the longest sequence, under the harness's scales. With no such GPU, or
+    with `device="cpu"`, the GPU's are `skipped`.
+    """
+    if not isinstance(tensors, Tensors):
+        raise InputError(f"Expected fp8.Tensors(q, k, v, grad_out); found {described(tensors)}.")
+    tensors.require_judgeable()
+    chosen = host.pick_device(device, among=("cuda", "cpu"))
+    obstacle = gpu_obstacle() if chosen == "cuda" else NO_GPU
+    return products_on(tensors, recipe, {"cpu": None, "cuda": obstacle})
+
+
+def products_on(
+    tensors: Tensors, recipe: str | Recipe, obstacles: dict[str, str | None]
+) -> Results:
+    """The products on each of these devices, or skips that give the device's obstacle."""
+    sampler = _Sampler(tensors, solve(tensors), recipe_of(recipe), SCALINGS["trunc"])
+    sampler.run()
+    results = []
+    for where, (label, sample) in itertools.product(obstacles, sampler.samples.items()):
+        case = {"recipe": recipe if isinstance(recipe, str) else "yours", "on": where}
+        backend = f"torch._scaled_mm:{where}"
+        blank = Result("fp8/products", {"product": label, **case}, backend, "none", "skipped")
+        formats = [sampler.formats[name] for name in sample[0]]
+        if obstacle := obstacles[where]:
+            results.append(replace(blank, detail=obstacle))
+        elif None in formats:
+            results.append(replace(blank, detail="the recipe leaves an operand uncast"))
+        elif where == "cuda" and formats == ["e5m2", "e5m2"]:
+            why = "cuBLAS has no product of two E5M2 operands"
+            results.append(replace(blank, verdict="unsupported", detail=why))
+        else:
+            results.append(_judged(blank, _product(sampler, sample, where)))
+    return Results(results)
+
+
+def cuda_obstacle() -> str | None:
+    """Why torch cannot use an NVIDIA GPU here, if it cannot."""
+    if "cuda" not in host.devices():
+        return "needs an NVIDIA GPU; run it on a host that has one"
+    if not torch.cuda.is_available():
+        return "this torch cannot use the GPU; install a CUDA build that suits the driver"
+    return None
+
+
+def gpu_obstacle() -> str | None:
+    """Why no GPU here can multiply in FP8, if none can."""
+    if "cuda" not in host.devices():
+        return NO_GPU
+    if why := cuda_obstacle():
+        return why
+    if torch.cuda.get_device_capability() < _FIRST_WITH_FP8:
+        return f"the {torch.cuda.get_device_name()} has no FP8; it needs Ada, Hopper or later"
+    return None
+
+
+def _product(sampler: _Sampler, sample: Sample, device: str) -> _Product:
+    def aligned(x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(x, (0, -x.shape[1] % _ALIGNMENT, 0, -len(x) % _ALIGNMENT))
+
+    names, a, b, simulated = sample
+    # Exact: the simulation has rounded the operands already, and the scales are powers of two.
+    left, right = (
+        quantize(aligned(x), str(sampler.formats[name]), sampler.scales[name])
+        for name, x in zip(names, (a, b.T), strict=True)
+    )
+    descales = [1 / sampler.scales[name] for name in names]
+    atol = _TOLERANCE[device] * float((a.abs() @ b.abs()).nan_to_num().max())
+    return _Product(left, right, descales, aligned(simulated), device, atol)
+
+
+def _judged(blank: Result, product: _Product) -> Result:
+    try:
+        found = product.compared()
+    except NotImplementedError as error:
+        return replace(blank, verdict="unsupported", detail=one_line(error))
+    except RuntimeError as error:
+        result, place = failed(blank, error), (0, 0)
+    else:
+        result = replace(
+            blank,
+            evidence=found.evidence or "none",
+            verdict="pass" if found.ok else "wrong",
+            metrics=error_metrics(found),
+            detail=repr(found),
+        )
+        if found.ok:
+            return result
+        gaps = (product.run().cpu() - product.expected).abs().nan_to_num(torch.inf)
+        place = divmod(int(gaps.argmax()), gaps.shape[1])
+    reproducer = _reproducer(result, product, *place)
+    return replace(result, artifacts=result.artifacts | {"reproducer": reproducer})
+
+
+def _reproducer(result: Result, product: _Product, row: int, column: int) -> str:
+    """With torch alone. The shapes stay, since they choose the kernel; zeros keep it short."""
+
+    def only(x: torch.Tensor, index: int) -> torch.Tensor:
+        return (x.view(torch.uint8) * (torch.arange(len(x)) == index)[:, None]).view(x.dtype)
+
+    def operand(x: torch.Tensor) -> str:
+        packed = base64.b64encode(zlib.compress(x.view(torch.uint8).numpy().tobytes())).decode()
+        return f"unpack({x.dtype}, {list(x.shape)}, {packed!r})"
+
+    thin = replace(product, a=only(product.a, row), b=only(product.b, column))
+    failing = next((each for each in (thin, product) if each.in_fp64().fails()), None)
+    actual, expected = "out", "a.double() @ b.double().T * scales[0] * scales[1]"
+    if failing is None:
+        actual, value = f"out[{row}, {column}]", float(product.expected[row, column])
+        expected = f"torch.tensor(float('{value}'))  # the simulation's; torch agrees with fp64"
+    shown, source = failing or thin, Source()
+    for module in (base64, zlib, torch):
+        source.write(module)
+    text = _SCRIPT.format(
+        a=operand(shown.a), b=operand(shown.b), actual=actual, expected=expected, product=product
+    )
+    return script(result, source, [text])

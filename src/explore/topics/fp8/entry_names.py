@@ -1,0 +1,194 @@
+"""Telling which of a file's or a dict's entries is q, which is k, and so on."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from explore.errors import InputError, nearest
+from explore.topics.fp8.arguments import as_tensor, described, look_up
+from explore.topics.fp8.tensors import Tensors
+from explore.topics.fp8.trtllm import pad, sequence_lengths
+from explore.words import some
+
+Keys = Mapping[str, str | None]
+
+_NAMES = {
+    "q": ("q", "query", "queries", "query_states"),
+    "k": ("k", "key", "keys", "key_states"),
+    "v": ("v", "value", "values", "value_states"),
+    "grad_out": ("grad_out", "do", "dout", "d_out", "grad_output", "grad_o"),
+    "qkv": ("qkv",),
+    "seqlens": ("seqlens", "seq_lens"),
+    "cu_seqlens": ("cu_seqlens", "cu_seqlens_q"),
+    "attention_mask": ("attention_mask", "attn_mask", "mask"),
+    "causal": ("causal", "is_causal"),
+    "softmax_scale": ("softmax_scale", "sm_scale"),
+}
+_OUTPUTS = ("o", "out", "output", "attn_output", "dq", "dk", "dv")
+_ANY_SCALE = ("scale", "scaling")  # the softmax's to torch and transformers; to others, a cast's
+_HEAD_AXIS = {"bhsd": 1, "bshd": 2}
+_LISTED = 12
+_DEEPEST = 6
+
+
+def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str = "bhsd") -> Tensors:
+    head_axis = look_up("layout", layout, _HEAD_AXIS)
+    if not isinstance(keys := keys or {}, Mapping):
+        raise InputError(f"keys must be a dict, as in {{'q': 'xq'}}; found {described(keys)}.")
+    if isinstance(stored, tuple | list) and len(stored) in (3, 4) and not _nests(stored):
+        stored = dict(zip(_NAMES, stored, strict=False))
+    if not _nests(stored):
+        raise InputError(f"Expected a dict with q, k, v and grad_out; found {described(stored)}.")
+    entries = _of_one_layer(dict(_flattened(stored)), keys)
+    chosen = _choose(entries, keys)
+    parts = {role: as_tensor(repr(key), entries[key]) for role, key in chosen.items()}
+    data: dict[str, torch.Tensor]
+    data = {role: parts[role] for role in ("q", "k", "v", "grad_out") if role in parts}
+    ragged = (
+        "cu_seqlens" in parts
+        and (parts["qkv"].ndim - 1 if "qkv" in parts else parts["q"].ndim) == 3
+    )
+    if (packed := parts.get("qkv")) is not None:
+        if packed.ndim != 5 - ragged or packed.shape[-3] != 3:
+            expected = "[batch, seq, 3, heads, head_dim]"
+            raise InputError(f"qkv must be {expected}; found {list(packed.shape)}.")
+        data |= dict(zip("qkv", packed.unbind(-3), strict=True))
+    _require_nothing_overlooked(entries, {**keys, **chosen}, data["q"].shape)
+    if ragged:
+        data = {role: pad(x, parts["cu_seqlens"]) for role, x in data.items()}
+    head_axis = 2 if ragged or packed is not None else head_axis
+    options: dict[str, Any] = {
+        role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in data.items()
+    }
+    for role in {"causal", "softmax_scale"} & set(parts):
+        if parts[role].numel() != 1:
+            raise InputError(f"{role} must be a single value; found {described(parts[role])}.")
+        options[role] = parts[role].item()
+    if "seqlens" in parts:
+        options["seqlens"] = parts["seqlens"]
+    elif "cu_seqlens" in parts:
+        options["seqlens"] = sequence_lengths(parts["cu_seqlens"])
+    if "attention_mask" in parts and options["q"].ndim == 4:
+        batch, _, seq, _ = options["q"].shape
+        options["seqlens"], causal = _read_mask(parts["attention_mask"], batch, seq, options)
+        options["causal"] = causal or options.get("causal", False)
+    return Tensors(**options, name=name)
+
+
+def _nests(value: Any) -> bool:
+    """Whether it is a dict, or a list of them."""
+    is_list = isinstance(value, tuple | list) and value
+    return isinstance(value, Mapping) or bool(
+        is_list and all(isinstance(x, Mapping) for x in value)
+    )
+
+
+def _flattened(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
+        if _nests(value) and len(path) < _DEEPEST:
+            yield from _flattened(value, (*path, str(key)))
+        elif value is not None:
+            yield ".".join((*path, str(key))), value
+
+
+def _last_part(key: str) -> str:
+    return re.split(r"[./]", key)[-1].casefold()
+
+
+def _prefix(key: str) -> str:
+    return re.sub(r"[^./]*\Z", "", key, count=1)
+
+
+def _of_one_layer(entries: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    """Without the layers that `keys` does not choose, so that none lends its dO to another."""
+    for role, key in keys.items():
+        if role not in _NAMES:
+            raise InputError(f"keys may name {', '.join(_NAMES)}; found {role!r}.")
+        if key is not None and key not in entries:
+            hint = nearest(str(key), entries)
+            raise InputError(f"There is no {key!r}.{hint} Found: {_listing(entries)}.")
+    if not (query := keys.get("q") or keys.get("qkv")):
+        return dict(entries)
+    layers = {_prefix(key) for key in entries if _last_part(key) == _last_part(query)}
+    others = tuple(layer for layer in layers if not _prefix(query).startswith(layer))
+    return {k: x for k, x in entries.items() if k in keys.values() or not k.startswith(others)}
+
+
+def _choose(entries: Mapping[str, Any], keys: Keys) -> dict[str, str]:
+    """Which entry plays each role."""
+    chosen = {role: key for role, key in keys.items() if key is not None}
+    for role, names in _NAMES.items():
+        matches = [key for key in entries if _last_part(key) in names and key not in keys.values()]
+        unwanted = "qkv" in chosen if role in ("q", "k", "v") else role == "qkv" and "q" in chosen
+        if role in keys or unwanted or not matches:
+            continue
+        if len(matches) > 1:
+            raise InputError(
+                f"Several entries could be {role}: {_listing({m: entries[m] for m in matches})}. "
+                f"Choose with fp8.load(path, keys={{{role!r}: {matches[0]!r}}})."
+            )
+        chosen[role] = matches[0]
+    if "qkv" not in chosen and (absent := [role for role in "qkv" if role not in chosen]):
+        raise InputError(
+            f"Nothing is called {' or '.join(absent)}. Expected q, k, v and optionally grad_out, "
+            f"or a packed qkv. Found: {_listing(entries)}. For other names, use "
+            f"fp8.load(path, keys={{{absent[0]!r}: name}})."
+        )
+    return chosen
+
+
+def _require_nothing_overlooked(entries: Mapping[str, Any], settled: Keys, shape: Any) -> None:
+    """An unusual name must not silently drop the backward pass, or change the softmax."""
+    for key, x in entries.items():
+        if key in settled.values() or _last_part(key) in _OUTPUTS:
+            continue
+        if "grad_out" not in settled and getattr(x, "shape", 0) == shape:
+            raise InputError(
+                f"Nothing is called grad_out or dO, but {key!r} has the shape of q. Found: "
+                f"{_listing(entries)}. Use fp8.load(path, keys={{'grad_out': {key!r}}}), or None "
+                "in its place for the forward pass alone."
+            )
+        if "softmax_scale" not in settled and _last_part(key) in _ANY_SCALE:
+            raise InputError(
+                f"{key!r} may be the softmax's scale. If it is, use fp8.load(path, "
+                f"keys={{'softmax_scale': {key!r}}}), or else None in its place for 1/sqrt(d)."
+            )
+
+
+def _read_mask(
+    mask: torch.Tensor, batch: int, seq: int, options: Mapping[str, Any]
+) -> tuple[list[int], bool]:
+    """The lengths, and whether it is causal: all that the kernel can take from a mask.
+
+    A mask is `[b, s]`, or broadcasts to `[b, h, s, s]`. Either 1 means visible, or it is added.
+    """
+    ones = bool(((mask == 0) | (mask == 1)).all()) and (mask.any() or not mask.is_floating_point())
+    visible = mask == 1 if ones else mask == 0
+    if visible.shape == (batch, seq):
+        visible = visible[:, None, None]
+    fits = 2 <= visible.ndim <= 4 and visible.shape[-1] == seq and visible.shape[-2] in (1, seq)
+    visible = visible.reshape(*[1] * (4 - visible.ndim), *visible.shape)
+    if fits and len(visible) in (1, batch) and (ones or (mask[mask != 0] <= -1e4).all()):
+        lengths = visible.any(2).sum(-1)[:, 0].expand(batch)
+        if (given := options.get("seqlens")) is not None and len(given) == batch:
+            lengths = lengths.minimum(torch.as_tensor(given))
+        real = (torch.arange(seq) < lengths[:, None])[:, None, None]
+        if visible.shape[2] == 1:
+            if (visible | ~real).all():
+                return lengths.tolist(), False
+        else:
+            for causal in (False, True):
+                pattern = torch.ones(seq, seq, dtype=torch.bool).tril(0 if causal else seq)
+                if ((visible == pattern) | ~(real & real.mT)).all():
+                    return lengths.tolist(), causal
+    raise InputError(
+        f"The mask, {described(mask)}, must be padding at the end, causal, or both, for "
+        f"{batch} sequences of {seq}: the kernel has no other. To go without it, use "
+        "fp8.load(path, keys={'attention_mask': None})."
+    )
+
+
+def _listing(entries: Mapping[str, Any]) -> str:
+    return some((f"{key!r} ({described(x)})" for key, x in entries.items()), _LISTED) or "nothing"

@@ -1,0 +1,209 @@
+"""FP8 attention: choose each tensor's scale, run the kernel, and measure what the casts did."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from explore.errors import InputError
+from explore.topics.fp8 import cast_loops
+from explore.topics.fp8.arguments import described, on_cpu, require_positive
+from explore.topics.fp8.attention_report import Attention, TensorReport
+from explore.topics.fp8.casts import flat, flat_scale, round_trip
+from explore.topics.fp8.formats import (
+    FORMATS,
+    REAL_CASTS,
+    TENSORS,
+    Recipe,
+    recipe_of,
+    require_tensor_names,
+)
+from explore.topics.fp8.kernel import flash
+from explore.topics.fp8.kernel.exact import Exact, joint_amax, solve
+from explore.topics.fp8.scaling import (
+    Delayed,
+    Scaling,
+    block_scales,
+    hadamard,
+    scales_from,
+    scaling_of,
+)
+from explore.topics.fp8.tensors import Tensors, gather
+
+EXP_SCALE = 256.0  # expP is at most 1, so the kernel needs no amax for it
+_VIA_FP16 = ("S", "dP")
+_WITHOUT_DROPOUT = {"S": "D", "dS": "dD"}
+
+
+@on_cpu()
+def attention(
+    q: Any,
+    k: Any = None,
+    v: Any = None,
+    grad_out: Any = None,
+    *,
+    recipe: str | Recipe | None = "default",
+    scaling: str | Scaling | Delayed = "trunc",
+    causal: bool | None = None,
+    seqlens: Any = None,
+    softmax_scale: float | None = None,
+    scales: Mapping[str, float] | None = None,
+) -> Attention:
+    """Simulate the FP8 kernel on `[b, h, s, d]` inputs, or on one `Tensors`.
+
+    k and v may have fewer heads. With `grad_out`, the backward pass runs too. `recipe` gives each
+    tensor's format, and None turns every cast off. `scaling` is the rule for scales, and `scales`
+    fixes those of the tensors that it names. `causal` is off unless a `Tensors` says otherwise.
+    """
+    inputs = gather(q, k, v, grad_out, causal=causal, seqlens=seqlens, softmax_scale=softmax_scale)
+    formats, fixed = recipe_of(recipe), _checked({} if scales is None else scales)
+    chosen = scaling if isinstance(scaling, Delayed) else scaling_of(scaling)
+    exact = solve(inputs)
+    caster = MeasuringCaster(inputs, exact, formats, chosen, fixed)
+    outputs = caster.run()
+    device = q.device if isinstance(q, torch.Tensor) else "cpu"
+    moved = {name: x.to(device) for name, x in outputs.items()}
+    return Attention(
+        out=moved["O"],
+        dq=moved.get("dQ"),
+        dk=moved.get("dK"),
+        dv=moved.get("dV"),
+        errors=exact.errors(outputs),
+        tensors=caster.reports(),
+        exact=exact.outputs,
+        scales={} if caster.block else caster.scales,
+    )
+
+
+def _checked(scales: Mapping[str, float]) -> dict[str, float]:
+    if not isinstance(scales, Mapping):
+        raise InputError(f"scales must be a dict, as in {{'dP': 1024}}; found {described(scales)}.")
+    require_tensor_names("scales", scales)
+    fixed = {}
+    for name, scale in scales.items():
+        wide = require_positive(f"The scale of {name}", scale)
+        narrow = torch.tensor(wide, dtype=torch.float32)
+        fixed[name] = require_positive(f"The scale of {name}, in fp32,", narrow)
+    return fixed
+
+
+class Caster(flash.Hooks):
+    """One run of the kernel under a recipe.
+
+    A kernel takes its per-tensor scales as arguments, so they come from the exact run's amaxes,
+    as in the harness. A block's scale is taken from the block as it is cast. `nudge` multiplies
+    every scale, which moves the points that values are rounded to and little else.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensors,
+        exact: Exact,
+        formats: Recipe,
+        scaling: Scaling | Delayed,
+        fixed: Mapping[str, float] | None = None,
+        nudge: float = 1.0,
+    ) -> None:
+        self.formats, self.amax, self.nudge = formats, dict(exact.amax), nudge
+        self.scaling = scaling.steady if isinstance(scaling, Delayed) else scaling
+        self.block = self.scaling.block
+        self.fixed = {"expP": EXP_SCALE, **(fixed or {})}
+        self.rotation = hadamard(inputs.q.shape[-1]) if self.scaling.hadamard else None
+        self.inputs = inputs if self.rotation is None else self._rotated(inputs, exact)
+        self.scales: dict[str, float] = {}
+        self.flagged: set[str] = set()
+        for name, amax in self.amax.items():
+            if (fmt := formats[name]) is None or name in self.fixed:
+                self.scales[name] = self.fixed.get(name, 1.0) if fmt else 1.0
+                continue
+            scale, usable = scales_from(amax, FORMATS[fmt], self.scaling)
+            delayed = scaling.step(amax, fmt, name) if isinstance(scaling, Delayed) else None
+            self.scales[name] = delayed or float(scale)
+            if not usable or not amax:
+                self.flagged.add(name)
+
+    def _rotated(self, inputs: Tensors, exact: Exact) -> Tensors:
+        turned = replace(inputs, q=self._turn(inputs.q), k=self._turn(inputs.k))
+        packed = (turned.q, turned.k, turned.v)
+        self.amax["QKV"] = joint_amax(part for x in packed for part in turned.unpadded(x))
+        if "dQKV" in self.amax:
+            dq, dk, dv = (exact.outputs[name] for name in ("dQ", "dK", "dV"))
+            self.amax["dQKV"] = joint_amax([self._turn(dq), self._turn(dk), dv])
+        return turned
+
+    def _turn(self, x: torch.Tensor, back: bool = False) -> torch.Tensor:
+        if self.rotation is None:
+            return x
+        rotation = self.rotation.double()
+        return (x.double() @ (rotation.T if back else rotation)).float()
+
+    def run(self) -> dict[str, torch.Tensor]:
+        outputs = flash.run(self.inputs, self)
+        return {n: self._turn(x, back=True) if n in ("dQ", "dK") else x for n, x in outputs.items()}
+
+    def cast(self, name: str, x: torch.Tensor, along: int = -1) -> torch.Tensor:
+        if (fmt := self.formats[name]) is None:
+            return x
+        x = x.contiguous()
+        scale: float | torch.Tensor = self.scales[name]
+        if self.block and name not in self.fixed:
+            block = self.block if along == -1 else (self.block[1], self.block[0])
+            scale = block_scales(x, FORMATS[fmt], self.scaling, block)
+        if self.nudge != 1:
+            scale = scale * self.nudge
+        rounded = round_trip(x, FORMATS[fmt], scale, via_fp16=name in _VIA_FP16)
+        self.note(name, x, rounded, scale)
+        return rounded
+
+    def cast_both_ways(self, name: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rounded = self.cast(name, x)
+        symmetric = not self.block or self.block[0] == self.block[1]
+        return rounded, rounded if symmetric else self.cast(name, x, along=-2)
+
+    def note(self, name: str, x: torch.Tensor, rounded: torch.Tensor, scale: Any) -> None:
+        """Called after each cast."""
+
+
+class MeasuringCaster(Caster):
+    """Also counts what each cast does, and what casting the other four tensors would do."""
+
+    def run(self) -> dict[str, torch.Tensor]:
+        self._sums = {name: np.zeros(5) for name in TENSORS}
+        self._binades = {name: np.zeros(cast_loops.BINADES, np.int64) for name in TENSORS}
+        return super().run()
+
+    def cast(self, name: str, x: torch.Tensor, along: int = -1) -> torch.Tensor:
+        if twin := _WITHOUT_DROPOUT.get(name):
+            super().cast(twin, x, along)
+        return super().cast(name, x, along)
+
+    def watch(self, name: str, x: torch.Tensor) -> None:
+        self.cast(name, x)
+
+    def note(self, name: str, x: torch.Tensor, rounded: torch.Tensor, scale: Any) -> None:
+        largest = FORMATS[str(self.formats[name])].max
+        self._sums[name] += cast_loops.damage(
+            flat(x), flat(rounded), flat_scale(scale, x), largest, self._binades[name]
+        )
+
+    def reports(self) -> dict[str, TensorReport]:
+        forward_only = self.inputs.grad_out is None
+        names = ("QKV", "P", "expP", "O") if forward_only else TENSORS
+        return {name: self._report(name) for name in names}
+
+    def _report(self, name: str) -> TensorReport:
+        nonzero, saturated, flushed, error, energy = self._sums[name].tolist()
+        return TensorReport(
+            format=self.formats[name],
+            cast=name in REAL_CASTS and self.formats[name] is not None,
+            amax=self.amax[name],
+            scale=self.scales[name],
+            saturated=saturated / (nonzero or 1),
+            flushed=flushed / (nonzero or 1),
+            error=math.sqrt(error / (energy or 1)),
+            flagged=name in self.flagged,
+            histogram={i - 127: n for i, n in enumerate(self._binades[name].tolist()) if n},
+        )

@@ -1,0 +1,248 @@
+"""Running a benchmark file that was written for Hugging Face's `kernels`, with a fair timing."""
+
+import contextlib
+import inspect
+import os
+import random
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explore import packages
+from explore.errors import InputError, one_line
+from explore.measure import compare, race, runtimes
+from explore.measure.comparison import error_metrics
+from explore.measure.sweeps import failed
+from explore.measure.timing import MIN_ROUNDS
+from explore.results import Result, Results
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import (
+    Kernel,
+    find_kernel,
+    read_device,
+)
+from explore.topics.rotary.kernel import triton_internals
+from explore.topics.rotary.kernel.apply import apply_rotary, eager
+from explore.topics.rotary.kernel.operands import Operands
+from explore.topics.rotary.kernel_faults import ROUNDINGS, judge_whole
+from explore.topics.rotary.user_calls import excuse_the_interpreter
+
+_PREFIX = "benchmark_"
+_SIGNATURE = inspect.signature(apply_rotary)
+
+
+def run_benchmark(
+    path: str | os.PathLike[str],
+    kernel: Any = apply_rotary,
+    *,
+    name: str | None = None,
+    device: str = "auto",
+    rounds: int = 30,
+) -> Results:
+    """Run each `benchmark_X` of each `Benchmark` class in the file, with `kernel` as `self.kernel`.
+
+    The case key `step` says what a Result is: a verification (`verify`, `fp64`) or a timing
+    (`method`, `kernel`). A workload that is wrong is not timed.
+    """
+    fn, path = find_kernel(kernel), Path(path).expanduser()
+    device = read_device(device)
+    if rounds < MIN_ROUNDS:
+        raise ValueError(f"rounds must be {MIN_ROUNDS} or more to give an interval, not {rounds}")
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a benchmark's Python file.")
+    blank = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
+    if why := packages.missing(["kernels"], "models"):
+        return Results([replace(blank, detail=why)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown
+        from kernels.benchmark import Benchmark
+    results: list[Result] = []
+    with _imported(path) as module:
+        for kind, workload in _workloads(module, Benchmark, path):
+            case = replace(blank, case={"benchmark": kind.__name__, "workload": workload})
+            try:
+                with _seeded(kind.seed, device):
+                    results += _run(kind(), workload, _Recorder(kernel, fn), case, device, rounds)
+            except (Exception, SystemExit) as error:
+                results.append(failed(case, error))
+    options = {"device": device, "rounds": rounds}
+    return reproducers.by_calling_again(results, "run_benchmark", [path, fn], options)
+
+
+@contextlib.contextmanager
+def _imported(path: Path) -> Iterator[ModuleType]:
+    """The file as a module that can import its neighbours. Nothing is written beside it."""
+    module, folder = ModuleType("benchmark_module"), str(path.resolve().parent)
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module
+    sys.path.append(folder)
+    try:
+        try:
+            exec(
+                compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module)
+            )
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {f.lineno}" for f in frames if f.filename == module.__file__]
+            raise InputError(
+                f"{path}{''.join(lines[-1:])} cannot be loaded: {one_line(error)}"
+            ) from error
+        yield module
+    finally:
+        sys.modules.pop(module.__name__, None)
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+
+
+def _workloads(module: ModuleType, base: type, path: Path) -> list[tuple[Any, str]]:
+    classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
+    found = [
+        (kind, method.removeprefix(_PREFIX))
+        for kind in classes
+        if issubclass(kind, base) and kind.__module__ == module.__name__
+        for method in dir(kind)
+        if method.startswith(_PREFIX) and callable(getattr(kind, method))
+    ]
+    if not found:
+        raise InputError(
+            f"{path} defines no subclass of kernels.benchmark.Benchmark with a benchmark_ method."
+        )
+    return found
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None, device: str) -> Iterator[None]:
+    state = random.getstate()
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if device == "cuda" else 0)):
+        if seed is not None:
+            torch.manual_seed(seed)
+            random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+
+@dataclass
+class _Call:
+    live: Operands
+    before: Operands
+    after: tuple[Tensor, Tensor]
+    conj: bool
+
+
+@dataclass
+class _Recorder:
+    """Stands in as `self.kernel`, and keeps what `apply_rotary` was given and what it made."""
+
+    original: Any
+    fn: Kernel
+    calls: list[_Call] = field(default_factory=list)
+    recording: bool = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+    def apply_rotary(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:  # the kernel may have other names for them
+            args = _SIGNATURE.bind(*args, **kwargs).args
+        if not self.recording:
+            return self.fn(*args)
+        *tensors, conj = args
+        live = Operands(*tensors)
+        before = Operands(*(tensor.detach().clone() for tensor in live))
+        returned = self.fn(*live, conj)
+        after = live.out1.detach().clone(), live.out2.detach().clone()
+        self.calls.append(_Call(live, before, after, conj))
+        return returned
+
+    def reset(self) -> None:
+        """Put back the inputs that were overwritten in place: repeated, the call may overflow."""
+        for call in reversed(self.calls):
+            for live, before in zip(call.live[4:], call.before[4:], strict=True):
+                if any(live.data_ptr() == x.data_ptr() for x in call.live[:2]):
+                    live.detach().copy_(before)
+
+    def replay(self, fn: Kernel) -> Tensor:
+        for call in self.calls:
+            fn(*call.live, call.conj)
+        return call.live.out1
+
+
+def _run(
+    instance: Any, workload: str, recorder: _Recorder, blank: Result, device: str, rounds: int
+) -> list[Result]:
+    def step(name: str) -> Result:
+        return replace(blank, case=blank.case | {"step": name})
+
+    instance.kernel, instance.device = recorder, device
+    getattr(instance, f"setup_{workload}", instance.setup)()
+    method, verify = (
+        getattr(instance, _PREFIX + workload),
+        getattr(instance, f"verify_{workload}", None),
+    )
+    triton_internals.forget_launches()
+    recorder.recording = True
+    method()
+    recorder.recording, calls = False, recorder.calls
+    seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
+    blank = replace(
+        blank, evidence="simulated" if triton_internals.interpreted() else runtimes.settle(seen)
+    )
+
+    results = []
+    if verify:
+        reference = verify()  # first, since it may be what sets self.out
+        results.append(_verified(step("verify"), instance.out, reference))
+    if calls:
+        judged = [
+            excuse_the_interpreter(
+                judge_whole(step("fp64"), c.before, c.after, c.conj), c.after[0].dtype
+            )
+            for c in calls
+        ]
+        results.append(next((result for result in judged if result.verdict != "pass"), judged[0]))
+    if any(result.verdict != "pass" for result in results):
+        return results
+
+    races = {"method": ({"verify": verify} if verify else {}) | {"benchmark": method}}
+    if calls:
+        races["kernel"] = {
+            "eager": lambda: recorder.replay(eager),
+            "kernel": lambda: recorder.replay(recorder.fn),
+        }
+    for name, contestants in races.items():
+        timed = race(
+            contestants,
+            check=blank.check,
+            case=step(name).case,
+            setup=recorder.reset,
+            rounds=rounds,
+            backend=blank.backend,
+        )
+        ours = ("benchmark", "kernel")
+        results += [
+            replace(r, evidence=blank.evidence) if r.case["contestant"] in ours else r
+            for r in timed
+        ]
+    return results
+
+
+def _verified(blank: Result, out: Any, reference: Any) -> Result:
+    """Both sides have rounded terms as large as the largest value, whatever their sum is."""
+    atol = None
+    if isinstance(out, Tensor) and isinstance(reference, Tensor) and out.is_floating_point():
+        eps = max(torch.finfo(t.dtype).eps for t in (out, reference) if t.is_floating_point())
+        peak = float(reference.detach().nan_to_num(0, 0, 0).abs().max()) if reference.numel() else 0
+        atol = 2 * ROUNDINGS * eps * peak
+    found = compare(out, reference, atol=atol)
+    verdict = "pass" if found.ok else "wrong"
+    return replace(blank, verdict=verdict, metrics=error_metrics(found), detail=repr(found))  # type: ignore[arg-type]

@@ -1,0 +1,128 @@
+"""`check`: any kernel with the signature of `apply_rotary`, against fp64 and between guards."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explore.measure.sweeps import function_name, sweep
+from explore.results import Result, Results
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import (
+    Kernel,
+    find_kernel,
+    read_device,
+    read_dtypes,
+    read_names,
+    read_seed,
+    read_shapes,
+)
+from explore.topics.rotary.guard_regions import NoRoomError, no_room_to_copy, strays
+from explore.topics.rotary.kernel.operands import DTYPES, Operands
+from explore.topics.rotary.kernel_faults import exactly, judge_call, renamed
+from explore.topics.rotary.layouts import FAR, LAYOUTS, Case, lay_out, scenarios
+from explore.topics.rotary.user_calls import attempt, excuse_the_interpreter
+
+
+def check(
+    kernel: Any,
+    *,
+    name: str | None = None,
+    device: str = "auto",
+    dtypes: Any = DTYPES,
+    layouts: str | Sequence[str] = tuple(LAYOUTS),
+    shapes: Sequence[Sequence[int]] | None = None,
+    seed: int = 0,
+    isolate: bool = False,
+    timeout: float | None = None,
+) -> Results:
+    """Run `kernel`, or a module's `apply_rotary`, over strides, shapes, aliasing, dtypes, `conj`.
+
+    A case is `wrong` if a value is further from fp64 than rounding in its dtype explains, and a
+    `hazard` if the values are right but other memory changed. `cause` names the mistake.
+    `shapes` are `(batch, seq, heads, dim)` of one half. With `isolate` or `timeout`, each case
+    has a process of its own.
+    """
+    fn = find_kernel(kernel)
+    device, seed = read_device(device), read_seed(seed)
+    cases = [
+        Case(*scenario, dtype, conj)
+        for scenario in scenarios(read_names("layout", layouts, LAYOUTS), read_shapes(shapes))
+        for dtype in read_dtypes(dtypes)
+        for conj in (False, True)
+    ]
+    label, backend = f"rotary/{name or function_name(fn)}", f"torch:{device}"
+    blank = Result(label, {}, backend, "none", "skipped")
+    run = functools.partial(_run_case, fn, blank, device, seed)
+    points = map(vars, cases)
+    results = sweep(run, points, check=label, backend=backend, isolate=isolate, timeout=timeout)
+    return reproducers.of_check(_with_context(results), cases, fn, device, seed, timeout)
+
+
+def _run_case(fn: Kernel, blank: Result, device: str, seed: int, **point: Any) -> Result:
+    case = Case(**point)
+    if device == "mps" and case.dtype == torch.float64:
+        return replace(blank, verdict="unsupported", detail="Metal has no fp64")
+    try:
+        operands, arenas = lay_out(case, device, seed)
+    except NoRoomError as error:
+        return replace(blank, detail=str(error))
+    before = Operands(*map(exactly, operands))
+    outputs = operands[4:]
+    originals = [out.clone() for out in outputs]
+    # Fresh views, so that a kernel that reshapes its arguments cannot move what is looked at.
+    views = {id(tensor): tensor.detach() for tensor in operands}
+    limited = case.layout == FAR and device == "cpu"
+    with no_room_to_copy() if limited else contextlib.nullcontext():
+        blank, _ = attempt(blank, fn, *(views[id(tensor)] for tensor in operands), case.conj)
+    if limited and blank.verdict == "error" and re.search("alloc|MemoryError", blank.detail):
+        why = "it copies all that lies between the tokens, which is gigabytes in this case"
+        return replace(blank, verdict="skipped", detail=why)
+    if blank.verdict != "pass":
+        return blank
+    result = judge_call(
+        blank, before, torch.stack(list(map(exactly, outputs))), case.conj, case.dtype
+    )
+    for out, original in zip(outputs, originals, strict=True):
+        out.copy_(original)  # so that whatever still differs is no output
+    if damage := strays(arenas):
+        said = f"It writes outside its outputs: {damage[0]}."
+        if result.verdict == "pass":
+            return replace(result, verdict="hazard", cause="stray write", detail=said)
+        result = replace(result, detail=f"{result.detail}. {said}")
+        if any(arena.wrapped() for arena in arenas):
+            return renamed(result, "32-bit offsets")
+    return excuse_the_interpreter(result, case.dtype)
+
+
+def _with_context(results: Results) -> Results:
+    """Some mistakes show only in which of the cases fail."""
+
+    def like(result: Result, **changes: Any) -> list[Result]:
+        """The same case with these changes, where None stands for any value."""
+        wanted = {k: v for k, v in (result.case | changes).items() if v is not None}
+        return [other for other in results if wanted.items() <= other.case.items()]
+
+    def right(others: list[Result]) -> bool:
+        return {other.verdict for other in others} == {"pass"}
+
+    def explained(result: Result) -> Result:
+        layout = result.case["layout"]
+        if result.cause == "conj has no effect":
+            if any(other.cause == "flipped sign" for other in like(result, conj=False)):
+                return renamed(result, "flipped sign")
+        elif result.cause in ("unknown", "elements skipped") and result.verdict == "wrong":
+            if layout == FAR and right(like(result, layout="halves", shape=None)):
+                return renamed(result, "32-bit offsets")
+            outputs = "in place" if result.case["outputs"] == "in place" else "separate"
+            shape = None if layout == FAR else result.case["shape"]
+            if right(like(result, layout="contiguous", outputs=outputs, shape=shape)):
+                broadcast = layout == "cos per sequence"
+                return renamed(result, "wrong broadcast" if broadcast else "wrong strides")
+        return result
+
+    return Results(map(explained, results))

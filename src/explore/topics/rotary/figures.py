@@ -1,0 +1,116 @@
+"""The topic's figures, and its diagnoses as a table."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from html import escape
+
+import torch
+from torch import Tensor
+
+from explore.figures import SERIES, Picture, canvas
+from explore.results import Results
+from explore.results.display import chip, worst_first
+from explore.results.tables import Cell, Table
+from explore.topics.rotary.workloads import FLOOR
+
+_GREY = "#8b939c"
+
+
+def show_pairs(cos: Tensor, sin: Tensor) -> Picture:
+    """Where four of the pairs point at each position, from tables `[seq, pairs]`."""
+    seq, pairs = cos.shape
+    if seq < 2:
+        raise ValueError("show_pairs needs two positions or more, to show a turn.")
+    shown = list(dict.fromkeys(i * pairs // 8 for i in range(4)))
+    with canvas(2.6) as figure:
+        for axes, pair in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+            around = torch.linspace(0, math.tau, 100)
+            axes.plot(around.cos(), around.sin(), color="#c4c9cf", linewidth=1)
+            for row in range(seq):
+                x, y = float(cos[row, pair]), float(sin[row, pair])
+                axes.plot([0, x], [0, y], color=SERIES[0], marker="o", markevery=[1], markersize=4)
+                step = math.atan2(sin[1, pair], cos[1, pair])
+                if step > 0.25 or row in (0, seq - 1):
+                    axes.text(1.2 * x, 1.2 * y, str(row), ha="center", va="center")
+            axes.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35), aspect="equal")
+            axes.set_title(f"pair {pair}\n{step:.2g} rad a token", loc="center")
+            axes.set_axis_off()
+    said = f"Pairs {', '.join(map(str, shown))} at positions 0 to {seq - 1}, as clock hands"
+    return Picture(figure, f"{said}. Each later pair turns more slowly.")
+
+
+def show_speed(results: Results) -> Picture:
+    """Bandwidth with its interval, a panel for each workload, from `time_workload`."""
+    timed = Results(result for result in results if "bandwidth" in result.metrics)
+    workloads = list(dict.fromkeys(result.case["workload"] for result in timed))
+    if not workloads:
+        raise ValueError("These results hold no timing. A kernel that is wrong is not timed.")
+    said = []
+    with canvas(1.2 + 0.42 * len(timed) / len(workloads)) as figure:
+        panels = figure.subplots(1, len(workloads), squeeze=False)[0]
+        for axes, workload in zip(panels, workloads, strict=True):
+            rows = timed.where(workload=workload)
+            for y, result in enumerate(rows):
+                name, speed = result.case["contestant"], result.metrics["bandwidth"]
+                low, high = speed.interval or (speed.value, speed.value)
+                colour = {FLOOR: _GREY, "kernel": SERIES[0]}.get(str(name), SERIES[1])
+                axes.barh(
+                    y, speed.value, color=colour, xerr=[[speed.value - low], [high - speed.value]]
+                )
+                took = replace(result.metrics["time"], interval=None)
+                axes.annotate(f"  {speed.value:.3g} GB/s, {took}", (high, y), va="center")
+                said.append(f"{workload}, {name}: {speed.value:.3g} GB/s")
+            axes.set_yticks(range(len(rows)), [str(result.case["contestant"]) for result in rows])
+            axes.set(title=f"{workload} workload", xlabel="x read and written (GB/s)")
+            axes.set_xlim(0, 1.85 * axes.get_xlim()[1])
+            axes.invert_yaxis()
+    return Picture(figure, f"Bandwidth of each contestant. {'; '.join(said)}.")
+
+
+def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
+    """Error against position, on log axes. A curve that turns NaN ends in a cross."""
+    said = []
+    with canvas(4) as figure:
+        axes = figure.subplots()
+        for name, error in errors.items():
+            (line,) = axes.loglog(positions, error, label=name)
+            finite = error.isfinite()
+            said.append(f"{name}: at most {float(error.nan_to_num(0).max()):.2g}")
+            if finite.any() and not finite.all():
+                last = int(finite.nonzero().max())
+                end = float(positions[last]), float(error[last])
+                axes.plot(*end, "X", color=line.get_color(), markersize=9)
+                axes.annotate(
+                    "then NaN", end, xytext=(0, 9), textcoords="offset points", ha="center"
+                )
+        axes.set(xlabel="position (tokens)", ylabel="largest error in cos or sin")
+        axes.margins(y=0.1)
+        axes.grid(alpha=0.25)
+        figure.legend(loc="outside upper center", ncols=3)
+    return Picture(figure, f"Error against position. {'; '.join(said)}.")
+
+
+def show_causes(diagnoses: Mapping[str, Results]) -> Table:
+    """A row for each function that `check` or `diagnose` examined: its verdict and its causes."""
+    if not isinstance(diagnoses, Mapping):
+        raise TypeError('show_causes takes a dict of names to Results, as in {"mine": results}.')
+    rows = [_causes(str(name), results) for name, results in diagnoses.items()]
+    return Table(["verdict", "function and diagnosis"], rows)
+
+
+def _causes(name: str, results: Results) -> list[str | Cell]:
+    if not (ranked := worst_first(results)):
+        return ["", f"{name}: no results"]
+    worst, several = ranked[0], len(ranked) > 1
+    failing = dict.fromkeys(r.cause or r.verdict for r in ranked if r.verdict != "pass")
+    causes = ", ".join(failing) or "no fault"
+    count = f"{results.counts()[worst.verdict]}&nbsp;of&nbsp;{len(ranked)}" * several
+    detail = "" if several and worst.verdict == "pass" else worst.detail
+    return [
+        Cell(worst.verdict, f"{chip(worst.verdict)}<br><small>{count}</small>"),
+        Cell(
+            f"{name}: {causes}",
+            f"{escape(name)}: <b>{escape(causes)}</b><br><small>{escape(detail)}</small>",
+        ),
+    ]

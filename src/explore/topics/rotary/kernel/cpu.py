@@ -1,0 +1,133 @@
+"""Compiling the CPU kernel for this processor, and running it on torch's own threads."""
+
+import ctypes
+import functools
+import math
+import platform
+import threading
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from explore.topics.rotary.kernel.geometry import Ints, loop_nest
+from explore.topics.rotary.kernel.operands import Operands, strides_of
+from explore.words import dtype_name
+
+_FEWEST_PAIRS_TO_SHARE = 1 << 17  # with less to do, waking threads costs more than it saves
+_SMALLEST_TASK, _LARGEST_TASK = 1 << 14, 1 << 18  # pairs
+_TASKS_PER_THREAD = 4  # so that a thread that starts late does not hold up the rest
+_compiling = threading.Lock()
+
+
+class _Compiled(NamedTuple):
+    run: Callable[[int], None]
+    engine: Any  # owns the machine code
+
+
+def supports(dtype: torch.dtype) -> bool:
+    """Without F16C, x86 converts fp16 through library calls that the JIT cannot count on."""
+    return dtype != torch.float16 or platform.machine() != "x86_64" or "+f16c" in _features()
+
+
+def launch(operands: Operands, conj: bool) -> None:
+    addresses = [tensor.data_ptr() for tensor in operands]
+    dtypes = (operands.x1.dtype, operands.cos.dtype, operands.out1.dtype)
+    adjacent = tuple(
+        [addresses[2 * i + 1] - addresses[2 * i] == dtypes[i].itemsize for i in (0, 1, 2)]
+    )
+    threads = torch.get_num_threads() if operands.x1.numel() >= _FEWEST_PAIRS_TO_SHARE else 1
+    kernel, blocks, axes = _plan(operands.x1.shape, strides_of(operands), dtypes, adjacent, threads)
+    words = array("q", (0, *blocks, conj, *addresses, *axes))
+    _in_parallel(kernel.run, words.buffer_info()[0], threads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    shape: Ints,
+    strides: tuple[Ints, ...],
+    dtypes: tuple[torch.dtype, ...],
+    adjacent: tuple[bool, ...],
+    threads: int,
+) -> tuple[_Compiled, Ints, Ints]:
+    """The kernel, its header from `tasks` to `columns_per_task`, and its axes."""
+    from explore.topics.rotary.kernel.cpu_ir import Access, Variant
+
+    nest = loop_nest(shape, strides, at_least=4)
+
+    def access(pair: int) -> Access:
+        steps = nest[-1].strides[2 * pair : 2 * pair + 2]
+        if steps == (2, 2) and adjacent[pair] and strides[2 * pair] == strides[2 * pair + 1]:
+            return "interleaved"
+        return "dense" if steps == (1, 1) else "strided"
+
+    variant = Variant(tuple(map(dtype_name, dtypes)), tuple(map(access, range(3))), len(nest))
+    rows, width = math.prod(axis.size for axis in nest[:-1]), nest[-1].size
+    share = rows * width // (threads * _TASKS_PER_THREAD)
+    pairs_per_task = min(max(share, _SMALLEST_TASK), _LARGEST_TASK)
+    columns_per_task = min(width, pairs_per_task)
+    rows_per_task = pairs_per_task // columns_per_task
+    column_blocks = -(-width // columns_per_task)
+    tasks = column_blocks * -(-rows // rows_per_task)
+    axes: list[int] = []
+    for size, steps in nest:
+        axes += [size, *(step * dtypes[i // 2].itemsize for i, step in enumerate(steps))]
+    with _compiling:
+        kernel = _compile(variant)
+    return kernel, (tasks, rows, rows_per_task, column_blocks, columns_per_task), tuple(axes)
+
+
+@functools.cache
+def _features() -> str:
+    from llvmlite import binding
+
+    try:
+        return str(binding.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot read them on every system
+        return ""
+
+
+@functools.cache
+def _compile(variant: Any) -> _Compiled:
+    from llvmlite import binding
+
+    from explore.topics.rotary.kernel import cpu_ir
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=binding.get_host_cpu_name(), features=_features(), opt=2, jit=True
+    )
+    module = binding.parse_assembly(cpu_ir.module(variant), binding.create_context())
+    module.triple = machine.triple
+    module.verify()
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    return _Compiled(signature(engine.get_function_address("rotary")), engine)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """`GOMP_parallel` of the OpenMP runtime that torch is linked against, or None.
+
+    A second pool of threads would fight torch's, which spin for a while after each operation.
+    GNU's, LLVM's and Intel's runtimes all export this entry point.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        start.restype = None
+    return start
+
+
+def _in_parallel(run: Callable[[int], None], words: int, threads: int) -> None:
+    if threads <= 1:
+        run(words)
+    elif start := _openmp():
+        start(run, words, 0, 0)  # 0: as many threads as torch uses, so its team is reused
+    else:
+        with ThreadPoolExecutor(threads) as pool:  # ctypes releases the GIL
+            list(pool.map(run, [words] * threads))

@@ -1,0 +1,88 @@
+"""The Triton kernel, and the arguments that it is launched with."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from explore.topics.rotary.kernel.geometry import loop_nest
+from explore.topics.rotary.kernel.operands import Operands, strides_of
+
+_PAIRS_PER_PROGRAM = 1024
+_RANK = 4
+
+
+# bf16 travels as int16 and is converted by hand. That costs nothing in a kernel bound by memory,
+# and Triton's interpreter, whose own casts to bf16 are wrong, can then test the code that ships.
+@triton.jit
+def _load(pointers, mask):  # type: ignore[no-untyped-def]
+    value = tl.load(pointers, mask=mask, other=0)
+    if value.dtype == tl.int16:
+        value = (value.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif value.dtype == tl.float16:
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _store(pointers, value, mask):  # type: ignore[no-untyped-def]
+    if pointers.dtype.element_ty == tl.int16:
+        bits = value.to(tl.int32, bitcast=True)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        value = tl.where(value != value, 0x7FC0, nearest_even)
+    tl.store(pointers, value.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _at(start, strides, i, j, k, column):  # type: ignore[no-untyped-def]
+    return start + i * strides[0] + j * strides[1] + k * strides[2] + column * strides[3]
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def rotary_kernel(  # type: ignore[no-untyped-def]
+    x1, x2, cos, sin, out1, out2,
+    x1_strides, x2_strides, cos_strides, sin_strides, out1_strides, out2_strides,
+    sizes, column_blocks,
+    CONJ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)  # which makes every offset 64 bits wide
+    row = program // column_blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program % column_blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    i, j, k = row // sizes[2] // sizes[1], row // sizes[2] % sizes[1], row % sizes[2]
+    mask = (i < sizes[0]) & (column < sizes[3])
+
+    a = _load(_at(x1, x1_strides, i, j, k, column), mask)
+    b = _load(_at(x2, x2_strides, i, j, k, column), mask)
+    c = _load(_at(cos, cos_strides, i, j, k, column), mask)
+    s = _load(_at(sin, sin_strides, i, j, k, column), mask)
+    if CONJ:
+        s = -s
+    _store(_at(out1, out1_strides, i, j, k, column), a * c - b * s, mask)
+    _store(_at(out2, out2_strides, i, j, k, column), a * s + b * c, mask)
+
+
+def launches(operands: Operands, conj: bool) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The number of programs and the arguments of each launch: one, up to four distinct axes."""
+    nest = loop_nest(operands.x1.shape, strides_of(operands), at_least=_RANK)
+    outer, inner = nest[:-_RANK], nest[-_RANK:]
+    sizes = tuple(axis.size for axis in inner)
+    strides = list(zip(*(axis.strides for axis in inner), strict=True))
+    columns = min(triton.next_power_of_2(sizes[3]), _PAIRS_PER_PROGRAM)
+    rows = _PAIRS_PER_PROGRAM // columns
+    column_blocks = triton.cdiv(sizes[3], columns)
+    programs = triton.cdiv(sizes[0] * sizes[1] * sizes[2], rows) * column_blocks
+    tensors = [t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in operands]
+    for index in itertools.product(*(range(axis.size) for axis in outer)):
+        starts = list(tensors)
+        for n, tensor in enumerate(tensors if outer else ()):
+            offset = sum(i * axis.strides[n] for i, axis in zip(index, outer, strict=True))
+            starts[n] = tensor.as_strided(sizes, strides[n], tensor.storage_offset() + offset)
+        yield programs, (*starts, *strides, sizes, column_blocks, conj, rows, columns)
+
+
+def launch(operands: Operands, conj: bool) -> None:
+    for programs, arguments in launches(operands, conj):
+        rotary_kernel[(programs,)](*arguments)

@@ -1,0 +1,141 @@
+"""The six tensors of a call: what they must have in common, and what they may not share."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from explore.topics.rotary.kernel.geometry import (
+    Ints,
+    broadcast_strides,
+    extent,
+    repeats_itself,
+    views_meet,
+)
+from explore.words import dtype_name
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Operands(NamedTuple):
+    x1: Tensor
+    x2: Tensor
+    cos: Tensor
+    sin: Tensor
+    out1: Tensor
+    out2: Tensor
+
+
+NAMES = Operands._fields
+_OUTPUTS = (4, 5)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the arithmetic is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, not {type(value).__name__}.")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one.")
+    if value.dtype not in DTYPES:
+        known = ", ".join(map(dtype_name, DTYPES))
+        raise TypeError(f"{name} has dtype {dtype_name(value.dtype)}; expected one of {known}.")
+
+
+def require_alike(operands: Operands) -> None:
+    """One dtype, one device, and shapes that fit."""
+    x1, cos, sin = operands.x1, operands.cos, operands.sin
+    require_tensor("x1", x1)
+    dtype, device, shape = x1.dtype, x1.device, x1.shape
+    for name, tensor in zip(NAMES[1:], operands[1:], strict=True):
+        require_tensor(name, tensor)
+        if tensor.dtype != dtype:
+            raise TypeError(
+                f"{name} has dtype {dtype_name(tensor.dtype)} and x1 has {dtype_name(dtype)}. "
+                "All six tensors must have one dtype."
+            )
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and x1 is on {device}. Move one.")
+        if name not in ("cos", "sin") and tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)} and x1 has {list(shape)}. "
+                "x1, x2, out1 and out2 must have one shape."
+            )
+    if cos.shape != sin.shape:
+        raise ValueError(f"cos has shape {list(cos.shape)} and sin has {list(sin.shape)}.")
+    if not broadcasts(cos.shape, shape):
+        raise ValueError(
+            f"cos and sin have shape {list(cos.shape)}, which does not broadcast to x1's shape "
+            f"{list(shape)}. For [batch, seq, heads, dim], they are usually [seq, 1, dim]."
+        )
+
+
+def broadcasts(shape: Ints, to: Ints) -> bool:
+    aligned = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in aligned)
+
+
+def in_plain_memory(*tensors: Tensor) -> bool:
+    """Whether the values can be reached by address: not while tracing, under vmap, or on XLA."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    if torch._C._len_torch_dispatch_stack():  # make_fx and the like; private, seen on torch 2.9
+        return False
+    if forward_ad._current_level >= 0:  # a tensor may carry a tangent; as private
+        return False
+    try:
+        for t in tensors:
+            if type(t) not in _PLAIN or (not t.is_cpu and t.device.type == "xla"):
+                return False
+            if t.data_ptr() == t.storage_offset() * t.itemsize:  # the storage is a placeholder
+                return False
+    except RuntimeError:  # the wrappers of torch.func have no storage
+        return False
+    return True
+
+
+def strides_of(operands: Operands) -> tuple[Ints, ...]:
+    """Each operand's strides over x1's shape."""
+    return _strides(tuple([(t.shape, t.stride()) for t in operands]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(views: tuple[tuple[Ints, Ints], ...]) -> tuple[Ints, ...]:
+    return tuple(broadcast_strides(shape, strides, views[0][0]) for shape, strides in views)
+
+
+def require_safe_outputs(operands: Operands, addresses: list[int]) -> None:
+    """An output may be an input, element for element. Any other overlap would be a race."""
+    shape, itemsize, strides = operands.x1.shape, operands.x1.itemsize, strides_of(operands)
+    extents = _extents(shape, strides)
+    for out in _OUTPUTS:
+        for other in range(out):
+            gap = addresses[out] - addresses[other]
+            if not -extents[out] * itemsize < gap < extents[other] * itemsize:
+                continue
+            if other not in _OUTPUTS and gap == 0 and strides[out] == strides[other]:
+                continue
+            if views_meet(shape, strides[other], strides[out], gap, itemsize):
+                raise ValueError(
+                    "out1 and out2 overlap in memory. Give each its own elements."
+                    if other in _OUTPUTS
+                    else f"{NAMES[out]} partly overlaps {NAMES[other]} in memory. An output must "
+                    "be exactly an input (in place), or share no element with it."
+                )
+
+
+@functools.lru_cache(maxsize=1024)
+def _extents(shape: Ints, strides: tuple[Ints, ...]) -> Ints:
+    for out in _OUTPUTS:
+        if repeats_itself(shape, strides[out]):
+            raise ValueError(
+                f"{NAMES[out]} overlaps itself in memory, as the result of expand() does. "
+                "Write to a clone() of it."
+            )
+    return tuple(extent(shape, own) for own in strides)

@@ -1,0 +1,156 @@
+"""Holding a kernel's outputs to fp64, and naming the mistake that would give them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from explore.measure.comparison import Mismatch
+from explore.results import Metric, Result
+from explore.topics.rotary.kernel.operands import Operands
+
+# Two products and a sum, each cut off (not even rounded) in the dtype, stay within this many eps.
+ROUNDINGS = 2
+_BLOCK = 1 << 16
+_MEANINGS = {
+    "outputs not written": "It must write to out1 and out2; a return value is ignored.",
+    "conj has no effect": "With conj, it must rotate the other way.",
+    "flipped sign": "It rotates the other way.",
+    "swapped outputs": "out1 holds what out2 should.",
+    "write before read": "It stores one output, then reads the input that this overwrote.",
+    "elements skipped": "The wrong elements were never written.",
+    "low-precision arithmetic": "It is only as close as a narrower dtype would be.",
+    "wrong strides": "It is right on contiguous tensors.",
+    "wrong broadcast": "It is right where all sequences share cos and sin.",
+    "32-bit offsets": "It goes astray where an offset reaches 2^31.",
+    "unknown": "No known fault predicts its output.",
+}
+
+
+class Expected(NamedTuple):
+    values: Tensor  # fp64
+    allowed: Tensor  # the error that each may have
+
+    def excess(self, actual: Tensor) -> Tensor:
+        """Each error over what is allowed, so 1 is the limit. A NaN matches only a NaN."""
+        same = (actual == self.values) | (actual.isnan() & self.values.isnan())
+        ratio = ((actual - self.values).abs() / self.allowed).nan_to_num(math.inf, math.inf)
+        return ratio.masked_fill(same | self.allowed.isinf(), 0)
+
+    def fits(self, actual: Tensor) -> bool:
+        return bool((self.excess(actual) <= 1).all())
+
+
+def exactly(tensor: Tensor) -> Tensor:
+    """A copy in fp64 on the CPU."""
+    return tensor.detach().cpu().to(torch.float64, copy=True)
+
+
+def expected_rotation(
+    x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
+) -> Expected:
+    """out1 and out2 stacked, from fp64 inputs.
+
+    The allowance follows the terms, not their sum, which may cancel to nothing.
+    """
+    turned = torch.complex(x1, x2) * torch.complex(cos, sin)
+    terms = torch.stack([(x1 * cos).abs() + (x2 * sin).abs(), (x1 * sin).abs() + (x2 * cos).abs()])
+    limits = torch.finfo(dtype)
+    allowed = ROUNDINGS * limits.eps * (terms + limits.smallest_normal)
+    return Expected(torch.stack([turned.real, turned.imag]), allowed)
+
+
+def judged(blank: Result, actual: Tensor, expected: Expected, name: str) -> Result:
+    """`pass` or `wrong`, with metrics. The `name` "out" stands for out1 and out2 stacked."""
+    excess = expected.excess(actual)
+    wrong, worst = (excess > 1).nonzero(), float(excess.max()) if excess.numel() else 0.0
+    error = (actual - expected.values).abs().nan_to_num(math.inf, math.inf)[excess > 0]
+    metrics = {
+        "mismatches": Metric(len(wrong), better="lower"),
+        "max_abs": Metric(float(error.max()) if error.numel() else 0.0, better="lower"),
+        "error_over_tolerance": Metric(worst, better="lower"),
+    }
+    if not len(wrong):
+        detail = f"all {actual.numel():,} values are within tolerance of fp64"
+        return replace(blank, verdict="pass", metrics=metrics, detail=detail)
+    at = tuple(wrong[0].tolist())
+    place = (f"out{at[0] + 1}", at[1:]) if name == "out" else (name, at)
+    first = Mismatch(*place, float(actual[at]), float(expected.values[at]))
+    detail = f"{len(wrong):,} of {actual.numel():,} values differ; {first}"
+    return replace(blank, verdict="wrong", metrics=metrics, detail=detail)
+
+
+def judge_call(
+    blank: Result, before: Operands, actual: Tensor, conj: bool, dtype: torch.dtype
+) -> Result:
+    """`before` is the operands in fp64 as the kernel got them, and `actual` its stacked outputs."""
+    x1, x2, cos, sin = before[:4]
+    sin = -sin if conj else sin
+    expected = expected_rotation(x1, x2, cos, sin, dtype)
+    result = judged(blank, actual, expected, "out")
+    if result.verdict == "pass":
+        return result
+
+    def mistakes() -> Iterator[tuple[str, bool]]:
+        is_right = expected.excess(actual) <= 1
+        untouched = Expected(torch.stack(before[4:]), torch.tensor(0.0)).excess(actual) == 0
+        yield "outputs not written", bool(untouched.all())
+        backwards = expected_rotation(x1, x2, cos, -sin, dtype).fits(actual)
+        yield "conj has no effect" if conj else "flipped sign", backwards
+        yield "swapped outputs", expected.fits(actual.flip(0))
+        for early, inputs in enumerate([(actual[0], x2), (x1, actual[1])]):
+            stale = expected_rotation(*inputs, cos, sin, dtype).excess(actual) <= 1
+            yield "write before read", bool(is_right[early].all() and stale[1 - early].all())
+        yield "elements skipped", bool((is_right | untouched).all())
+        if dtype != torch.bfloat16:
+            narrowest = torch.finfo(torch.bfloat16)
+            # Rounding the inputs too can double the error, and fp16 flushes the smallest.
+            allowed = 2 * narrowest.eps / torch.finfo(dtype).eps * expected.allowed + 1e-6
+            close = Expected(expected.values, allowed).fits(actual)
+            error = actual - expected.values
+            # Rounding is noise. An error in step with the values is a wrong factor.
+            in_step = (error * expected.values).sum().abs() / error.norm() / expected.values.norm()
+            yield "low-precision arithmetic", close and bool(in_step < 0.97)
+
+    return renamed(result, next((cause for cause, fits in mistakes() if fits), "unknown"))
+
+
+def renamed(result: Result, cause: str) -> Result:
+    """With this cause in place of any other, and its meaning at the head of the detail."""
+    facts = result.detail.removeprefix(_MEANINGS.get(result.cause or "", "")).strip()
+    return replace(result, cause=cause, detail=f"{_MEANINGS[cause]} {facts}")
+
+
+def judge_whole(
+    blank: Result, before: Operands, outputs: tuple[Tensor, Tensor], conj: bool
+) -> Result:
+    """`judge_call` for tensors of any size and dtype, in blocks that stay in the cache."""
+    shape, dtype = before.x1.shape, outputs[0].dtype
+    parts = []
+    for start, block in _blocks([tensor.expand(shape) for tensor in (*before, *outputs)]):
+        wide = list(map(exactly, block))
+        parts.append(judge_call(blank, Operands(*wide[:6]), torch.stack(wide[6:]), conj, dtype))
+        if parts[-1].verdict != "pass":
+            within = f", in the block that starts at {start}" * (block[0].shape != shape)
+            return replace(parts[-1], detail=parts[-1].detail + within)
+    worst = {
+        name: max((part.metrics[name] for part in parts), key=float) for name in parts[0].metrics
+    }
+    detail = f"all {2 * math.prod(shape):,} values are within tolerance of fp64"
+    return replace(parts[0], metrics=worst, detail=detail)
+
+
+def _blocks(tensors: list[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:
+    pending = [([0] * tensors[0].ndim, tensors)]
+    while pending:
+        start, block = pending.pop()
+        if block[0].numel() <= _BLOCK:
+            yield start, block
+            continue
+        axis = next(i for i, size in enumerate(block[0].shape) if size > 1)
+        first, second = zip(*(tensor.chunk(2, axis) for tensor in block), strict=True)
+        later = [at + first[0].shape[axis] * (i == axis) for i, at in enumerate(start)]
+        pending += [(later, list(second)), (start, list(first))]

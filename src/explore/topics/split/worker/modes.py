@@ -1,0 +1,240 @@
+"""The ways to run a program: on the CPU as the reference, and in each mode of torch-xla."""
+
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from explore.measure.nesting import leaves
+from explore.topics.split import named_tensors
+from explore.topics.split.program import Call, Program
+from explore.topics.split.worker import xla
+
+Values = dict[str, Any]
+
+
+class Unsupported(Exception):
+    """This mode cannot express the program, so its values would prove nothing."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a run produced, on the CPU, each value under its name."""
+
+    outputs: Values
+    after: dict[int, torch.Tensor]  # the program's tensors after the call, by slot
+    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    stablehlo: str = ""
+    kept: Values = field(default_factory=dict)  # new tensors left on the module or an argument
+    on_xla: bool = True  # whether any result came from there
+
+    def by_name(self, program: Program) -> Values:
+        names = [slot.name for slot in program.slots]
+        return {
+            **self.outputs,
+            **{f"{names[slot]} after the call": value for slot, value in self.after.items()},
+            **{f"{name} after the call": value for name, value in self.kept.items()},
+            **{f"gradient of {names[slot]}": value for slot, value in self.gradients.items()},
+        }
+
+
+def reference(program: Program, wide: bool = False) -> Outcome:
+    return _call(program, "cpu", wide=wide)
+
+
+def lazy(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    return _call(program, "xla")
+
+
+def eager(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    xla.use_eager_mode()
+    return _call(program, "xla")
+
+
+def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(fn, backend="openxla", fullgraph=fullgraph, dynamic=False)
+
+    outcome = _call(program, "xla", wrap)
+    if not xla.dynamo_graphs():
+        note = "torch.compile handed XLA no graph, so this ran lazily"
+        return replace(outcome, notes=(*outcome.notes, note))
+    return outcome
+
+
+def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    flat = _Flattened(program, expected, on_xla=True)
+    if xla.device_type() == "NEURON":
+        try:
+            import torch_neuronx
+        except ModuleNotFoundError:
+            raise Unsupported("on Neuron, trace needs AWS's package torch-neuronx") from None
+        traced = torch_neuronx.trace(flat.run, flat.inputs())
+        return flat.outcome(traced(*flat.inputs()), "")
+    # Traced on other values than it is replayed on, so an input frozen into the graph shows.
+    shuffled = [t.flatten().roll(1).view_as(t) for t in flat.inputs()]
+    replay, text = xla.trace(flat.run, shuffled)
+    if xla.has_computed():
+        raise Unsupported(
+            "the function computes values while it is traced (a sync, .item(), a branch on data "
+            "or a CPU fallback), and a trace would freeze them"
+        )
+    return flat.outcome(replay(*flat.inputs()), text, "a lazy trace, replayed as StableHLO")
+
+
+def export(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    flat = _Flattened(program, expected, on_xla=False)
+
+    class Exportable(torch.nn.Module):
+        def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return flat.run(*tensors)
+
+    try:
+        exported = torch.export.export(Exportable(), flat.inputs(), strict=False)
+    except Exception as error:
+        why = str(error).strip().partition("\n")[0][:200]
+        raise Unsupported(f"torch.export cannot capture the function: {why}") from error
+    run, text = xla.lower(exported)
+    return flat.outcome(run(*flat.inputs()), text)
+
+
+RUNNERS = {"lazy": lazy, "eager": eager, "compile": compiled, "trace": trace, "export": export}
+
+
+def _call(
+    program: Program,
+    device: str,
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
+    wide: bool = False,
+) -> Outcome:
+    roots, tensors = program.tensors(device, wide)
+    outputs, kept, notes = invoke(program.bind(tensors), wrap)
+    gradients = backward(outputs, roots)
+    if device == "xla":
+        xla.sync()
+    return Outcome(
+        _on_cpu(outputs),
+        _on_cpu(dict(enumerate(tensors))),
+        _on_cpu(gradients),
+        notes,
+        kept=_on_cpu(kept),
+        on_xla=any(map(xla.is_xla, outputs.values())),
+    )
+
+
+def invoke(
+    call: Call, wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
+) -> tuple[Values, Values, tuple[str, ...]]:
+    """The call's outputs, the new tensors that it left on its objects, and notes."""
+    fn, args, kwargs = call
+    before = named_tensors.tensors_in(named_tensors.roots(*call))
+    outputs, notes = _named(wrap(fn)(*args, **kwargs))
+    known = set(map(id, [*before.values(), *outputs.values()]))
+    after = named_tensors.tensors_in(named_tensors.roots(*call))
+    return outputs, {name: t for name, t in after.items() if id(t) not in known}, notes
+
+
+def _named(returned: Any) -> tuple[Values, tuple[str, ...]]:
+    outputs, opaque = {}, []
+    for path, leaf in _leaves(returned, "output"):
+        if leaf is None or isinstance(leaf, torch.Tensor | numbers.Number | str):
+            outputs[path] = leaf
+        elif hasattr(leaf, "__array__"):
+            outputs[path] = torch.as_tensor(leaf)
+        elif inside := named_tensors.tensors_in([(path, leaf)]):  # such as a key-value cache
+            outputs |= inside
+        else:
+            opaque.append(f"{path} is a {type(leaf).__name__} and was not compared")
+    return outputs, tuple(opaque)
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    for place, leaf in leaves(value, path):
+        if isinstance(leaf, Iterator):
+            yield from _leaves(list(leaf), place)
+        else:
+            yield place, leaf
+
+
+def backward(outputs: Values, roots: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Gradients of a random weighting of the outputs: equal weights would hide misplaced values."""
+    tracked = [t for t in outputs.values() if isinstance(t, torch.Tensor) and t.requires_grad]
+    wanted = {slot: root for slot, root in enumerate(roots) if root.requires_grad}
+    if tracked and wanted and all(root.grad is None for root in wanted.values()):
+        generator = torch.Generator().manual_seed(0)
+        # Multiples of 1/16, so that every dtype holds the same weights exactly.
+        with _disable_current_modes():  # these ops are not the program's
+            weights = [
+                (torch.randint(8, 32, t.shape, generator=generator) / 16).to(t.dtype).to(t.device)
+                for t in tracked
+            ]
+        torch.autograd.backward(tracked, weights)
+    return {
+        slot: torch.zeros(root.shape, dtype=root.dtype) if root.grad is None else root.grad
+        for slot, root in wanted.items()
+    }
+
+
+def _on_cpu(values: dict[Any, Any]) -> dict[Any, Any]:
+    return {k: v.detach().cpu() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
+
+
+class _Flattened:
+    """The program as tracers want it: tensors in, tensors out, and no writes to its inputs.
+
+    A tensor that the reference changed is copied first, and its last value is one more output.
+    """
+
+    def __init__(self, program: Program, expected: Outcome, on_xla: bool) -> None:
+        self._on_xla = on_xla  # where the tracer runs it; a tensor elsewhere is a constant
+        self._program = program
+        self._written = [
+            position
+            for position, slot in enumerate(program.slots)
+            if not identical(slot.value, expected.after[position])
+        ]
+        self._names: list[str] = []
+        self._kept: list[str] = []
+        self._constants: Values = {}
+        self._notes: tuple[str, ...] = ()
+
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        return tuple(slot.value.clone() for slot in self._program.slots)
+
+    def run(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = [t.clone() if i in self._written else t for i, t in enumerate(given)]
+        on_xla = xla.is_xla(given[0]) if given else self._on_xla
+        outputs, kept, self._notes = invoke(self._program.bind(tensors))
+        self._names, self._kept = (
+            [name for name, v in values.items() if torch.is_tensor(v) and xla.is_xla(v) == on_xla]
+            for values in (outputs, kept)
+        )
+        flat = (
+            *map(outputs.pop, self._names),
+            *map(kept.pop, self._kept),
+            *(tensors[slot] for slot in self._written),
+        )
+        self._constants = outputs
+        if not flat:
+            raise Unsupported(
+                "the function returns no tensor from the device, so there is no graph to keep"
+            )
+        return flat
+
+    def outcome(self, flat: Any, stablehlo: str, *notes: str) -> Outcome:
+        values = iter([flat] if isinstance(flat, torch.Tensor) else flat)
+        outputs = {name: next(values) for name in self._names} | self._constants
+        kept = {name: next(values) for name in self._kept}
+        after = dict(zip(self._written, values, strict=True))
+        if any(slot.requires_grad for slot in self._program.slots):
+            notes += ("inference only, so gradients were not checked",)
+        notes += self._notes
+        return Outcome(_on_cpu(outputs), _on_cpu(after), {}, notes, stablehlo, _on_cpu(kept))
+
+
+def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())

@@ -1,0 +1,84 @@
+"""What PyTorch leaves open, so that two right backends may differ: draws, ties, fresh memory."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from explore.measure.comparison import compare_at
+from explore.topics.split.op_arguments import named_arguments
+from explore.topics.split.program import Program
+from explore.topics.split.worker import modes
+from explore.topics.split.worker.modes import Values
+
+_aten = torch.ops.aten
+RANKINGS = (_aten.sort, _aten.topk)
+EMPTIES = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.new_empty_strided,
+)
+
+
+def reasons(program: Program, expected: Values, names: list[str]) -> dict[str, str]:
+    """For each of `names` that has no one right value, why. Found by running the CPU again."""
+
+    def run(watcher: contextlib.AbstractContextManager[Any]) -> Values:
+        with watcher:
+            return modes.reference(program).by_name(program)
+
+    def changed(a: Values, b: Values) -> list[str]:
+        return [name for name in names if not compare_at("", a.get(name), b.get(name), None, None)]
+
+    # Watched runs are compared with each other only: under a mode, PyTorch picks other kernels.
+    watched = run(plain := _Watcher())
+    if plain.draws:
+        why = (
+            f"it draws random numbers ({', '.join(plain.draws)}), and XLA's differ from the "
+            "CPU's. For dropout, call .eval() first"
+        )
+        return dict.fromkeys(names, why)
+    varying = changed(run(contextlib.nullcontext()), expected)
+    found = dict.fromkeys(varying, "it gives other values each time, on the CPU too")
+    for prefer in ("first", "last") if plain.choices else ():
+        for name in set(changed(run(_Watcher(prefer)), watched)) - set(varying):
+            found[name] = f"{name} depends on {' or '.join(plain.choices)}, which is unspecified"
+    return found
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes the ops that draw or choose. With `prefer`, it makes their choices that way."""
+
+    def __init__(self, prefer: str | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.draws: dict[str, None] = {}
+        self.choices: dict[str, None] = {}
+        self._prefer = prefer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        named = named_arguments(op, args, kwargs)
+        generator = named.get("generator") or torch.default_generator
+        before = generator.get_state()
+        returned = op(*args, **kwargs)
+        if not torch.equal(before, generator.get_state()):
+            self.draws[op.name()] = None
+        elif op.overloadpacket in EMPTIES:
+            self.choices["the contents of an empty tensor"] = None
+            if self._prefer:
+                returned.fill_(self._prefer == "last")
+        elif op.overloadpacket in RANKINGS and not named.get("stable") and args[0].ndim:
+            self.choices["the order of ties in a sort or topk"] = None
+            if self._prefer:
+                x, dim = args[0], named["dim"]
+                descending = bool(named.get("descending") or named.get("largest"))
+                if self._prefer == "first":
+                    order = x.argsort(stable=True, dim=dim, descending=descending)
+                else:
+                    order = x.argsort(stable=True, dim=dim, descending=not descending).flip(dim)
+                returned[1].copy_(order.narrow(dim, 0, returned[1].size(dim)))
+                returned[0].copy_(x.gather(dim, returned[1]))
+        return returned

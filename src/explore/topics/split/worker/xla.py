@@ -1,0 +1,131 @@
+"""The only module that imports torch-xla. It is loaded in isolated cases, never by the caller.
+
+Private calls, seen on torch-xla 2.9.0: `_XLAC._run_stablehlo`, `_xla_get_tensor_id`,
+`_xla_get_cpu_tensors` and `_get_tensors_xla_device_data_node`, and torch's for functional tensors.
+"""
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from explore.results.result import Evidence
+
+# torch-xla links to libpython, which conda's Python neither loads nor puts on the search path.
+with contextlib.suppress(OSError):
+    _library = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
+    ctypes.CDLL(str(Path(sysconfig.get_config_var("LIBDIR"), _library)))
+
+import torch_xla
+from torch_xla import stablehlo
+from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+
+Flat = Callable[..., tuple[torch.Tensor, ...]]
+_HLO_MODULE = re.compile(r"^HloModule .*?^ENTRY .*?^}$", re.MULTILINE | re.DOTALL)
+
+
+def configure(functionalization: bool, graph_file: Path | None) -> None:
+    """Call before the first XLA tensor exists: live tensors keep the wrapping they were given."""
+    os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "0" if functionalization else "1"
+    if graph_file:
+        os.environ["XLA_SAVE_TENSORS_FILE"] = str(graph_file)
+        os.environ["XLA_SAVE_TENSORS_FMT"] = "hlo"
+    if torch._is_functional_tensor(torch.zeros(1).to("xla")) != functionalization:
+        raise RuntimeError("this torch-xla does not obey XLA_DISABLE_FUNCTIONALIZATION")
+    metrics.clear_all()
+
+
+def saved_hlo(graph_file: Path) -> str:
+    """Each distinct graph that was executed. The runtime adds a device number to the name."""
+    files = sorted(graph_file.parent.glob(f"{graph_file.name}*"))
+    saved = "\n".join(file.read_text(errors="replace") for file in files)
+    return "\n\n".join(dict.fromkeys(_HLO_MODULE.findall(saved)))
+
+
+def device_type() -> str:
+    """The kind of device that the runtime put tensors on, such as CPU or TPU."""
+    return str(xla_model.xla_device_hw(torch_xla.device()))
+
+
+def is_xla(value: object) -> bool:
+    """Whether this is an XLA tensor, or the XLA device."""
+    device = value.device if isinstance(value, torch.Tensor) else value
+    return isinstance(device, torch.device) and device.type == "xla"
+
+
+def evidence() -> Evidence:
+    return "cpu" if device_type() == "CPU" else "accelerator"
+
+
+def use_eager_mode() -> None:
+    torch_xla.experimental.eager_mode(True)
+
+
+def sync() -> None:
+    torch_xla.sync()
+
+
+def syncs() -> int:
+    return int(metrics.counter_value("MarkStep") or 0)
+
+
+def peek(tensor: torch.Tensor) -> torch.Tensor:
+    """The values. Unlike `.cpu()`, this leaves a view tied to its base."""
+    value: torch.Tensor = torch_xla._XLAC._xla_get_cpu_tensors([tensor])[0]
+    return value.detach()
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that ops see, underneath functionalization."""
+    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
+
+
+def compiles() -> int:
+    return _samples("CompileTime", "EagerOpCompileTime")
+
+
+def has_computed() -> bool:
+    """Whether any value has been computed or read back, and not merely recorded."""
+    return bool(compiles() or _samples("TransferFromDeviceTime"))
+
+
+def dynamo_graphs() -> int:
+    return int(metrics.counter_value("DynamoExtractCompiledGraph") or 0)
+
+
+def fallbacks() -> list[str]:
+    """The ops that ran on the CPU for want of an XLA lowering. Reading a scalar is not one."""
+    return sorted(set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"})
+
+
+def _samples(*names: str) -> int:
+    return sum(data[0] for data in map(metrics.metric_data, names) if data)
+
+
+def trace(fn: Flat, examples: Sequence[torch.Tensor]) -> tuple[Flat, str]:
+    """Record `fn` lazily as StableHLO. Returns what replays it on other tensors, and its text."""
+    placeholders = [example.to("xla") for example in examples]
+    ids = [torch_xla._XLAC._xla_get_tensor_id(tensor) for tensor in placeholders]
+    outputs = list(fn(*placeholders))
+    operands = list(zip(*torch_xla._XLAC._get_tensors_xla_device_data_node(outputs), strict=True))
+    bytecode = xla_model.get_stablehlo_bytecode(outputs)
+
+    def replay(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = dict(zip(ids, tensors, strict=True))
+        arguments = [given.get(key, constant) for key, constant in operands]
+        return tuple(torch_xla._XLAC._run_stablehlo(bytecode, arguments))
+
+    return replay, xla_model.get_stablehlo(outputs)
+
+
+def lower(exported: torch.export.ExportedProgram) -> tuple[Flat, str]:
+    """An exported program as runnable StableHLO, and its text."""
+    module = stablehlo.exported_program_to_stablehlo(exported)
+    return module, module.get_stablehlo_text()
