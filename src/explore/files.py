@@ -1,11 +1,18 @@
-"""Writing a file so that a reader sees the old content or the new, and never a part."""
+"""Reading text as editors save it, and writing a file without ever exposing a part of it."""
 
+import json
 import os
 import uuid
 from pathlib import Path
 
 
+def decode(raw: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, without its byte order mark."""
+    return raw.decode(json.detect_encoding(raw), errors)
+
+
 def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old content or the new, even if this process dies meanwhile."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         # Text from a subprocess or a file name can hold lone surrogates, which UTF-8 cannot.

@@ -1,6 +1,5 @@
 """A YAML file as people save it, read as text with line numbers. No scalar is given a type here."""
 
-import codecs
 import json
 import re
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 import yaml
 
 from explore.errors import InputError, nearest
+from explore.files import decode
 
 MAX_BYTES = 256 * 2**10
 MAX_VALUES = 50_000  # once aliases are expanded
@@ -91,7 +91,7 @@ def read(path: Path) -> Node:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 10} KiB.")
-    text = _decode(raw, path)
+    text = _tidy_text(raw, path)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):  # before anything recurses
@@ -114,10 +114,9 @@ def read(path: Path) -> Node:
     return _Converter(path).convert(documents[0]) if documents else Node(f"{path}, line 1", "")
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _tidy_text(raw: bytes, path: Path) -> str:
     try:
-        text = raw.decode("utf-16" if is_wide else "utf-8-sig")
+        text = decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

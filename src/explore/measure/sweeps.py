@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from explore import host, quiet
+from explore import host, quiet, validate
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
@@ -128,10 +128,10 @@ def _run_apart(
 ) -> Outcomes:
     from explore.measure.isolation import run_isolated
 
-    if timeout is not None and not 0 < timeout < 1e6:
-        raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
-    if jobs is not None and jobs < 1:
-        raise ValueError(f"jobs must be 1 or more, not {jobs!r}")
+    if timeout is not None:
+        validate.timeout(timeout)
+    if jobs is not None:
+        validate.whole_number("jobs", jobs, 1)
     workers = max(1, min(jobs or host.cores(), len(work)))
     threads = max(1, host.cores() // workers)
     dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import math
-import numbers
 import os
-from collections.abc import Collection, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from explore import host, packages
-from explore.errors import InputError, one_of
+from explore import host, packages, validate
+from explore.errors import one_of
 from explore.measure.progress import progress
 from explore.results import Metric, Result, Results
 from explore.results.result import FINDINGS, plain_case
@@ -44,12 +43,12 @@ class _Options:
     timeout: float = 60.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "executors", choices("executor", self.executors, EXECUTORS))
+        object.__setattr__(
+            self, "executors", tuple(validate.names("executor", self.executors, EXECUTORS))
+        )
         simulation.require_model(self.lanes, self.max_steps)
-        if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
-            raise InputError(f"seed must be a whole number, zero or more, not {self.seed!r}.")
-        if not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout < 1e6):
-            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        validate.whole_number("seed", self.seed)
+        validate.timeout(self.timeout)
         if self.device != "auto" or host.DEVICE_VARIABLE in os.environ:
             chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"))
             object.__setattr__(self, "device", chosen)
@@ -99,15 +98,6 @@ def read_options(given: Mapping[str, Any]) -> _Options:
     for name in given:
         one_of("option", name, [field.name for field in fields(_Options)])
     return _Options(**given)
-
-
-def choices(what: str, given: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
-    chosen = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
-    if not chosen:
-        raise InputError(f"Name at least one {what}. Known: {', '.join(known)}.")
-    for value in chosen:
-        one_of(what, value, known)
-    return chosen
 
 
 def _check(kernels: list[Kernel], options: _Options) -> Results:

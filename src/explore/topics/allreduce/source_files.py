@@ -1,6 +1,5 @@
 """Kernels as source files, to edit or to take to a host that has no TVM."""
 
-import codecs
 import json
 import os
 import re
@@ -8,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from explore.errors import InputError
-from explore.files import write_atomically
+from explore.files import decode, write_atomically
 from explore.topics.allreduce.kernels import TARGETS, Kernel, as_kernels
 
 _LABEL = "// explore.topics.allreduce: "
@@ -72,10 +71,5 @@ def _load_file(path: Path) -> Kernel:
 def _read(path: Path) -> str:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, the limit for a kernel.")
-    raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:  # outside ASCII there are only comments
-        text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+    # Outside ASCII there are only comments, so a byte that cannot be read changes no result.
+    return re.sub(r"\r\n?", "\n", decode(path.read_bytes(), "replace"))

@@ -6,13 +6,14 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from explore import validate
 from explore.errors import InputError
 from explore.measure.progress import progress
 from explore.measure.sweeps import failed
 from explore.results import Results
 from explore.results.result import MAX_CASES
 from explore.topics.allreduce import compiler, reproducers
-from explore.topics.allreduce.checks import check, choices, read_options
+from explore.topics.allreduce.checks import check, read_options
 from explore.topics.allreduce.kernels import OPS, SHAPES, TARGETS, Kernel, Shape, as_shape
 
 Shapes = Iterable[Sequence[int]] | None
@@ -55,7 +56,7 @@ def _points(shapes: Shapes, ops: Names, targets: Names) -> list[tuple[Shape, str
     listed = SHAPES if shapes is None else list(itertools.islice(shapes, MAX_CASES + 1))
     if listed and isinstance(listed[0], numbers.Integral):
         raise InputError(f"shapes is a list of shapes. For one, write [{tuple(listed)}].")
-    chosen = choices("target", targets, TARGETS), choices("op", ops, OPS)
+    chosen = validate.names("target", targets, TARGETS), validate.names("op", ops, OPS)
     if not 0 < len(listed) * math.prod(map(len, chosen)) <= MAX_CASES:
         raise InputError(f"A sweep takes from 1 to {MAX_CASES:,} kernels.")
     combinations = itertools.product(*chosen, dict.fromkeys(map(as_shape, listed)))

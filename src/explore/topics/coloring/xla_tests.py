@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from explore import validate
 from explore.results import Metric, Result, Results
 from explore.results.result import FINDINGS
 from explore.topics.coloring import execution, reproducers
@@ -101,10 +102,10 @@ def execute_originals(
     Where there are fewer GPUs than ranks, the third runs on the CPU, and its evidence says so.
     """
     counts = [
-        compilation.checked_count("ranks", count, execution.MAX_RANKS)
+        validate.whole_number("ranks", count, 1, execution.MAX_RANKS)
         for count in (ranks if isinstance(ranks, Iterable) else [ranks])
     ]
-    compilation.checked_timeout(timeout)
+    validate.timeout(timeout)
     gpus, why_none = execution.usable_gpus(device)
     results = [
         execute_original("plain_all_reduce", count, "cuda" if gpus >= count else "cpu", timeout)

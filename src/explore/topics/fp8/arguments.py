@@ -50,13 +50,6 @@ def described(x: Any) -> str:
     return type(x).__name__
 
 
-def require_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= value <= most:
-        span = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
-        raise InputError(f"{name} must be a whole number {span}; found {value!r}.")
-
-
 def whole_numbers(name: str, values: Any) -> list[int]:
     row = as_tensor(name, values)
     if row.ndim != 1 or row.dtype == torch.bool or not (row.double() % 1 == 0).all():

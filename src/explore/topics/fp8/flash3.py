@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from explore import validate
 from explore.measure.progress import progress
 from explore.measure.reproducers.scripts import script
 from explore.measure.reproducers.sources import Source
 from explore.results import Metric, Result, Results
-from explore.topics.fp8.arguments import on_cpu, require_whole
+from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.attention_report import BACKEND
 from explore.topics.fp8.casts import fake_quantize
 from explore.topics.fp8.formats import recipe_of
@@ -47,8 +48,8 @@ def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     the error, so `heads` are averaged. At 8192 tokens a method passes within 25% of the paper;
     at any other length it is only `measured`.
     """
-    require_whole("seq", seq, 1)
-    require_whole("heads", heads, 1)
+    validate.whole_number("seq", seq, 1)
+    validate.whole_number("heads", heads, 1)
     rng = torch.Generator().manual_seed(seed)
     squares = dict.fromkeys(PAPER, 0.0)
     with progress("fp8/flash3_table", heads * len(PAPER)) as step:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from explore import packages
+from explore import packages, validate
 from explore.errors import InputError, one_line
 from explore.measure.progress import progress
-from explore.topics.fp8.arguments import on_cpu, require_whole
+from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.tensors import Tensors
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -41,7 +41,7 @@ def capture(
             f"model must be a name on the hub, or a folder; found {type(model).__name__}. For a "
             "model in memory, save_pretrained() it and its tokenizer into one folder."
         )
-    require_whole("tokens", tokens, 2)
+    validate.whole_number("tokens", tokens, 2)
     if text is not None and not isinstance(text, str):
         raise InputError(f"text must be one string; found {type(text).__name__}.")
     if absent := packages.missing(["transformers"], "models"):
@@ -153,7 +153,7 @@ def _open(name: str, layer: int, local_files_only: bool) -> tuple[Any, Any, bool
             raise ValueError(f"it is a {config.model_type} model")
         masked = masked and not getattr(config, "is_decoder", False)
         layers = config.get_text_config().num_hidden_layers
-        require_whole(f"layer, for {name},", layer, -layers, layers - 1)
+        validate.whole_number(f"layer, for {name},", layer, -layers, layers - 1)
         loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
         network = loader.from_pretrained(name, attn_implementation="sdpa", **options)
     except InputError:

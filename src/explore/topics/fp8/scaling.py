@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from explore import validate
 from explore.errors import InputError
-from explore.topics.fp8.arguments import as_floats, look_up, require_whole
+from explore.topics.fp8.arguments import as_floats, look_up
 from explore.topics.fp8.formats import Format, format_of
 
 Floats = NDArray[np.float32]
@@ -84,12 +85,12 @@ class Scaling:
     def __post_init__(self) -> None:
         look_up("rule", self.rule, RULES)
         object.__setattr__(self, "rule", self.rule.lower())
-        require_whole("margin", self.margin, 0, _MAX_MARGIN)
+        validate.whole_number("margin", self.margin, 0, _MAX_MARGIN)
         if self.block is not None:
             if not isinstance(self.block, tuple | list) or len(self.block) != 2:
                 raise InputError(f"block is (rows, columns), as in (1, 128); found {self.block!r}.")
             for side in self.block:
-                require_whole("Each side of block", 1 if side is None else side, 1)
+                validate.whole_number("Each side of block", 1 if side is None else side, 1)
             object.__setattr__(self, "block", tuple(self.block))
 
 
@@ -115,7 +116,7 @@ class Delayed:
     """
 
     def __init__(self, history: int = 1024, margin: int = 0) -> None:
-        require_whole("history", history, 1)
+        validate.whole_number("history", history, 1)
         self.history, self.margin = int(history), margin
         self.steady = Scaling("exact", margin=margin)  # what it settles to, on unchanging data
         self.amaxes: dict[str, deque[float]] = {}
@@ -193,7 +194,7 @@ def hadamard(size: int, seed: int = 0) -> torch.Tensor:
 
     Another size than a power of two gets one block for each of its binary digits: 96 is 64 + 32.
     """
-    require_whole("size", size, 1, 1 << 14)
+    validate.whole_number("size", size, 1, 1 << 14)
     blocks, block = [], torch.ones(1, 1, dtype=torch.float32)
     while len(block) <= size:
         if size & len(block):

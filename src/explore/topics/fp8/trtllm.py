@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from explore import validate
 from explore.errors import InputError
 from explore.topics.fp8.arguments import (
     as_floats,
@@ -14,7 +15,6 @@ from explore.topics.fp8.arguments import (
     described,
     look_up,
     on_cpu,
-    require_whole,
     whole_numbers,
 )
 from explore.topics.fp8.casts import require_fp8
@@ -51,8 +51,8 @@ def generate(
     draw, lengths = look_up("data", data, DATA), look_up("mask", mask, MASKS)
     sizes = {"batch": batch, "heads": heads, "seq": seq, "head_dim": head_dim}
     for name, size in sizes.items():
-        require_whole(name, size, 1)
-    rng = torch.Generator().manual_seed(seed)
+        validate.whole_number(name, size, 1)
+    rng = torch.Generator().manual_seed(validate.whole_number("seed", seed, -(2**63), 2**64 - 1))
     q, k, v, grad_out = draw((4, *sizes.values()), rng)
     seqlens = lengths(batch, seq, rng)
     return Tensors(q, k, v, grad_out, causal=causal, seqlens=seqlens, name=f"{data.upper()} data")
@@ -61,7 +61,7 @@ def generate(
 def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
     """Bool `[b, 1, s, s]`, true where both query and key are real. s defaults to the longest."""
     seq = max(whole_numbers("seqlens", seqlens), default=0) if seq is None else seq
-    require_whole("seq", seq, 0)
+    validate.whole_number("seq", seq, 0)
     real = torch.arange(seq) < torch.tensor(lengths_of(seqlens, seq))[:, None]
     mask = real[:, None, :, None] & real[:, None, None, :]
     return mask.to(seqlens.device) if isinstance(seqlens, torch.Tensor) else mask
@@ -74,7 +74,7 @@ def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
         sequence_lengths(cu_seqlens),
     )
     longest = max(lengths)
-    require_whole("seq", longest if seq is None else seq, longest)
+    validate.whole_number("seq", longest if seq is None else seq, longest)
     if x.shape[:1] != (sum(lengths),):
         raise InputError(f"x must be [{sum(lengths)}, ...] by cu_seqlens; found {list(x.shape)}.")
     padded: torch.Tensor = x.new_zeros(len(lengths), seq or longest, *x.shape[1:])

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from explore import host
-from explore.errors import InputError, one_of
+from explore import host, validate
+from explore.errors import InputError
 from explore.measure.sweeps import function_name
 from explore.topics.rotary.kernel.operands import DTYPES, NAMES
 from explore.topics.rotary.layouts import Shape
@@ -59,29 +59,10 @@ def out_of_reach(device: str) -> str | None:
     )
 
 
-def read_names(kind: str, names: str | Iterable[str], known: Iterable[str]) -> list[str]:
-    chosen = list(dict.fromkeys([names] if isinstance(names, str) else names))
-    if not chosen:
-        raise InputError(f"Give at least one {kind}. Known: {', '.join(known)}.")
-    for name in chosen:
-        one_of(kind, name, known)
-    return chosen
-
-
 def read_dtypes(dtypes: Any) -> list[torch.dtype]:
     known = {dtype_name(dtype): dtype for dtype in DTYPES}
     listed = dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else [dtypes]
-    return [known[name] for name in read_names("dtype", map(dtype_name, listed), known)]
-
-
-def read_seed(seed: Any) -> int:
-    return read_whole("seed", seed, 0, 2**64 - 1)
-
-
-def read_whole(name: str, value: Any, low: int, high: int) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
-    return int(value)
+    return [known[name] for name in validate.names("dtype", map(dtype_name, listed), known)]
 
 
 def read_shapes(shapes: Sequence[Sequence[int]] | None) -> list[Shape] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from explore import validate
 from explore.measure.sweeps import function_name, sweep
 from explore.results import Result, Results
 from explore.topics.rotary import reproducers
@@ -17,8 +18,6 @@ from explore.topics.rotary.arguments import (
     find_kernel,
     read_device,
     read_dtypes,
-    read_names,
-    read_seed,
     read_shapes,
 )
 from explore.topics.rotary.guard_regions import NoRoomError, no_room_to_copy, strays
@@ -48,10 +47,10 @@ def check(
     has a process of its own.
     """
     fn = find_kernel(kernel)
-    device, seed = read_device(device), read_seed(seed)
+    device, seed = read_device(device), validate.seed(seed)
     cases = [
         Case(*scenario, dtype, conj)
-        for scenario in scenarios(read_names("layout", layouts, LAYOUTS), read_shapes(shapes))
+        for scenario in scenarios(validate.names("layout", layouts, LAYOUTS), read_shapes(shapes))
         for dtype in read_dtypes(dtypes)
         for conj in (False, True)
     ]

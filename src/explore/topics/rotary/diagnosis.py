@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explore import validate
 from explore.measure.sweeps import function_name, sweep
 from explore.results import Result, Results
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     read_device,
     read_dtypes,
-    read_seed,
-    read_whole,
     require_callable,
 )
 from explore.topics.rotary.faults import name_the_fault
@@ -53,15 +52,17 @@ def diagnose(
     `cause` names the fault if it is wrong, or is "unknown".
     """
     require_callable(fn, 2, "fn must be a function (x, positions) that returns the rotated x")
-    head_dim = read_whole("head_dim", head_dim, 2, _WIDEST_HEAD)
+    head_dim = validate.whole_number("head_dim", head_dim, 2, _WIDEST_HEAD)
     rule = read_scaling(scaling, base)
     if rotary_dim is None:
         rotary_dim = int(rule.rotary_dim or head_dim * rule.partial_rotary_factor)
     require_even("rotary_dim", rotary_dim)
-    right = Model(read_whole("rotary_dim", rotary_dim, 2, head_dim), bool(interleaved), rule)
+    right = Model(
+        validate.whole_number("rotary_dim", rotary_dim, 2, head_dim), bool(interleaved), rule
+    )
     context = _usual_context(rule) if context is None else context
-    context = read_whole("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
-    device, seed = read_device(device), read_seed(seed)
+    context = validate.whole_number("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
+    device, seed = read_device(device), validate.seed(seed)
     blank = Result(f"rotary/{name or function_name(fn)}", {}, f"torch:{device}", "none", "skipped")
     run = functools.partial(_examine, fn, right, blank, head_dim, context, device, seed)
     cases = [{"dtype": dtype} for dtype in read_dtypes(dtypes)]

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from explore import packages
+from explore import packages, validate
 from explore.measure.sweeps import Job, failed, run_apart
 from explore.results import Metric, Result, Results
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     read_dtypes,
-    read_seed,
 )
 from explore.topics.rotary.checks import check
 from explore.topics.rotary.kernel import triton_internals
@@ -32,7 +31,7 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
 
     The results are `simulated` and `compiled`. On a GPU, `check(apply_rotary)` runs it for real.
     """
-    chosen, seed = read_dtypes(dtypes), read_seed(seed)
+    chosen, seed = read_dtypes(dtypes), validate.seed(seed)
     if why := packages.missing(["triton"], "triton"):
         return Results(replace(blank, detail=why) for blank in (_INTERPRETED, _COMPILED))
     work = [

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explore import validate
 from explore.errors import one_of
 from explore.measure import race
 from explore.results import Metric, Result, Results
@@ -17,7 +18,6 @@ from explore.topics.rotary.arguments import (
     find_kernel,
     read_device,
     read_dtypes,
-    read_seed,
 )
 from explore.topics.rotary.kernel.apply import apply_rotary, eager, rotated
 from explore.topics.rotary.kernel.operands import Operands
@@ -61,7 +61,7 @@ def time_workload(
         "rivals": tuple(rivals),
         "device": read_device(device, among=("cuda", "cpu")),
         "rounds": rounds,
-        "seed": read_seed(seed),
+        "seed": validate.seed(seed),
     }
     results = _verify_and_time(workload, fn, **options)
     return reproducers.by_calling_again(results, "time_workload", [workload, fn], options)

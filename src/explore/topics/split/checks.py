@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explore import host, packages
+import torch
+
+from explore import host, packages, validate
 from explore.errors import InputError, one_of
 from explore.measure.comparison import require_tolerances
 from explore.measure.progress import progress
 from explore.measure.sweeps import Job, function_name, run_apart
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
+from explore.topics.split.probes import PROBES
 from explore.topics.split.program import Call, Program, as_call, capture
 from explore.topics.split.reproducers.case_script import CaseScripts, with_script, with_standalone
 from explore.topics.split.settings import Observation, Settings
@@ -55,6 +58,23 @@ def check(
     return check_calls(calls, modes, functionalization, settings, timeout)
 
 
+def survey(
+    names: str | Iterable[str] | None = None,
+    *,
+    device: str = "auto",
+    modes: str | Iterable[str] | None = None,
+    functionalization: bool | Iterable[bool] = (True, False),
+    seed: int = 0,
+) -> Results:
+    """`check` each of the `PROBES` named, or all of them, on seeded normal data."""
+    calls: dict[str, Call] = {}
+    for name in validate.names("probe", PROBES if names is None else names, PROBES):
+        x = torch.randn(PROBES[name].shape, generator=torch.Generator().manual_seed(seed))
+        calls[name] = (PROBES[name].fn, (x,), {})
+    settings = Settings(device_type(device))
+    return check_calls(calls, modes, functionalization, settings, TIMEOUT)
+
+
 def observe(
     fn: Callable[..., Any],
     *inputs: Any,
@@ -71,7 +91,7 @@ def observe(
 
 
 def ask(program: Program, settings: Settings, timeout: float | None, step: str, *args: Any) -> Any:
-    """Call a function of `worker.case` in a process of its own. Anything but a return is an error."""
+    """Call a function of `worker.case` in its own process. Anything but a return is an error."""
     require_torch_xla()
     reply, answer = _run_alone(program, settings, timeout, step, *args)
     if reply.ending != "returned":
@@ -186,15 +206,12 @@ def blanks(
     functionalization: bool | Iterable[bool],
     settings: Settings,
 ) -> list[Result]:
-    modes = MODES if modes is None else modes
-    chosen = list(dict.fromkeys([modes] if isinstance(modes, str) else modes))
+    chosen = validate.names("mode", MODES if modes is None else modes, MODES)
     flags: Sequence[Any] = (
         list(dict.fromkeys(functionalization))
         if isinstance(functionalization, Iterable)
         else [functionalization]
     )
-    for mode in chosen or [""]:
-        one_of("mode", mode, MODES)
     if not flags or any(flag not in (True, False) for flag in flags):
         raise InputError(f"functionalization is True, False or both, not {functionalization!r}.")
     return [

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from explore import host, packages
 from explore.results import Result
-from explore.topics.split import checks as checking
-from explore.topics.split import probes
+from explore.topics.split import checks as split_checks
 from explore.topics.split.settings import Settings
 
 _PROBE = "grouped_query"
@@ -15,10 +14,10 @@ _PROBE = "grouped_query"
 def checks() -> Iterator[Result]:
     for device, obstacle in (("tpu", tpu_obstacle), ("neuron", neuron_obstacle)):
         if why := obstacle():
-            cases = checking.blanks(_PROBE, None, (True, False), Settings(device.upper()))
+            cases = split_checks.blanks(_PROBE, None, (True, False), Settings(device.upper()))
             yield from (replace(case, detail=why) for case in cases)
         else:
-            yield from probes.survey([_PROBE], device=device)
+            yield from split_checks.survey([_PROBE], device=device)
 
 
 def tpu_obstacle() -> str | None:

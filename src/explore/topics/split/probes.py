@@ -1,18 +1,12 @@
 """The view operations worth asking about, each as the smallest program that asks."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from explore.errors import one_of
-from explore.results import Results
-from explore.topics.split import checks
-from explore.topics.split.program import Call
-from explore.topics.split.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -109,21 +103,3 @@ PROBES = {
         _gradient_of(lambda t: t.sum()), _FUSED, "gradient of the pieces' sums"
     ),
 }
-
-
-def survey(
-    names: str | Iterable[str] | None = None,
-    *,
-    device: str = "auto",
-    modes: str | Iterable[str] | None = None,
-    functionalization: bool | Iterable[bool] = (True, False),
-    seed: int = 0,
-) -> Results:
-    """`check` each of the `PROBES` named, or all of them, on seeded normal data."""
-    calls: dict[str, Call] = {}
-    for name in [names] if isinstance(names, str) else PROBES if names is None else names:
-        one_of("probe", name, PROBES)
-        x = torch.randn(PROBES[name].shape, generator=torch.Generator().manual_seed(seed))
-        calls[name] = (PROBES[name].fn, (x,), {})
-    settings = Settings(checks.device_type(device))
-    return checks.check_calls(calls, modes, functionalization, settings, checks.TIMEOUT)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import numbers
 import os
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from explore import host
+from explore import host, validate
 from explore.errors import InputError
 from explore.measure.progress import progress
 from explore.topics.coloring import reproducers
@@ -84,7 +83,7 @@ def request(
     partitions: int | None = None,
 ) -> Request:
     counts = (
-        None if count is None else checked_count(name, count, MAX_DEVICES)
+        None if count is None else validate.whole_number(name, count, 1, MAX_DEVICES)
         for name, count in (("replicas", replicas), ("partitions", partitions))
     )
     return Request(checked_text(text), toolchain.checked_flags(flags), find_target(target), *counts)
@@ -101,22 +100,6 @@ def checked_text(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def checked_count(name: str, count: Any, most: int) -> int:
-    if (
-        isinstance(count, bool)
-        or not isinstance(count, numbers.Integral)
-        or not 0 < int(count) <= most
-    ):
-        raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")
-    return int(count)
-
-
-def checked_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
-        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    return timeout
-
-
 def backend_name(target: Target) -> str:
     return f"xla:{target.name}"
 
@@ -131,7 +114,7 @@ def compile_all(
 
     `step` counts each compile on the caller's progress bar, in place of one of its own.
     """
-    checked_timeout(timeout)
+    validate.timeout(timeout)
     try:
         library = toolchain.plugin_library()
     except XlaError as error:
@@ -209,7 +192,9 @@ def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | 
     try:
         parsed = hlo_text.parse(wanted.text)
         replicas, partitions = parsed.devices(wanted.replicas, wanted.partitions)
-        count = checked_count("replicas times partitions", replicas * partitions, MAX_DEVICES)
+        count = validate.whole_number(
+            "replicas times partitions", replicas * partitions, 1, MAX_DEVICES
+        )
         options.num_replicas, options.num_partitions = replicas, partitions
         devices = numpy.arange(count).reshape(replicas, partitions)
         options.device_assignment = xla_client.DeviceAssignment.create(devices)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from explore import packages
+from explore import packages, validate
 from explore.errors import InputError
 from explore.measure.progress import progress
 from explore.topics.coloring import reproducers
@@ -56,7 +56,7 @@ def compile_jax(
     if not callable(fn):
         raise InputError(f"compile_jax takes a function, not {type(fn).__name__}.")
     if isinstance(mesh, Mapping):
-        sizes = [compilation.checked_count(n, k, compilation.MAX_DEVICES) for n, k in mesh.items()]
+        sizes = [validate.whole_number(n, k, 1, compilation.MAX_DEVICES) for n, k in mesh.items()]
         automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
         mesh = jax.sharding.AbstractMesh(tuple(sizes), tuple(mesh), automatic)
     elif mesh is not None and not hasattr(mesh, "abstract_mesh"):
@@ -70,7 +70,7 @@ def compile_jax(
     attributes = vars(fn) if isinstance(fn, jax.stages.Wrapped) else None
     packed = pack((fn, attributes, [_abstract(shape) for shape in shapes], mesh), stand_in)
     lower = functools.partial(_lower, packed, len(devices), jax.config.jax_enable_x64)
-    compilation.checked_timeout(timeout)
+    validate.timeout(timeout)
     with progress("tracing, then compiling", 2) as step:
         ((_, reply, lowered),) = run_isolated(
             [lower], timeout=timeout, preload=JAX_PRELOAD, variables=toolchain.ON_CPU

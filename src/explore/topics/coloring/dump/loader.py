@@ -1,6 +1,5 @@
 """`load_dump`: finding the modules in an `--xla_dump_to` folder, and reading each."""
 
-import codecs
 import gzip
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from explore.errors import InputError
+from explore.files import decode
 from explore.topics.coloring import reproducers
 from explore.topics.coloring.assignment import CPU_DUMP, Assignment
 from explore.topics.coloring.dump import proto_format, text_format
@@ -99,13 +99,15 @@ def _read_file(path: Path) -> Assignment:
 
 def _read_module(path: Path, files: Files) -> Assignment:
     match = _MODULE_FILE.fullmatch(path.name)
-    lifetimes = text_format.read_lifetimes(_decode(_optional(files, _LIVE_RANGES)))
+    lifetimes = text_format.read_lifetimes(decode(_optional(files, _LIVE_RANGES), "replace"))
     try:
         data = _bytes(path)
-        opening = _decode(data[:200]).lstrip()
+        opening = decode(data[:200], "replace").lstrip()
         if opening.startswith((text_format.HEADER, "allocation 0:")):
             name = re.sub(r"^.*?module_\d+\.", "", match["module"]) if match else path.stem
-            assignment = Assignment(name, text_format.read_allocations(_decode(data), lifetimes))
+            assignment = Assignment(
+                name, text_format.read_allocations(decode(data, "replace"), lifetimes)
+            )
         elif data.startswith(b"PK\x03\x04") or data[257:262] == b"ustar":
             raise DamagedError("is an archive: unpack it, and open the folder")
         elif opening.startswith("HloModule"):
@@ -121,7 +123,7 @@ def _read_module(path: Path, files: Files) -> Assignment:
         said = f"{assignment.name} was compiled for the CPU, which has no collective memory."
         assignment = replace(assignment, backend=CPU_DUMP, warnings=(said,))
     return replace(
-        assignment, hlo=_decode(_optional(files, _HLO)), recipe=reproducers.of_dump(path)
+        assignment, hlo=decode(_optional(files, _HLO), "replace"), recipe=reproducers.of_dump(path)
     )
 
 
@@ -160,8 +162,3 @@ def _bytes(path: Path) -> bytes:
     except OSError as error:
         raise DamagedError(f"cannot be read: {error.strerror}") from None
     return data
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from explore import validate
 from explore.errors import InputError, nearest
 from explore.figures import Picture, canvas
 from explore.results.verdicts import VERDICT_LOOKS
@@ -14,7 +15,6 @@ from explore.topics.coloring.assignment import (
     require_one,
     size_text,
 )
-from explore.topics.coloring.compiler.compilation import checked_count
 from explore.topics.coloring.figures.palette import FAINT, INK, fill, shortened, space_legend, write
 from explore.words import some
 
@@ -34,7 +34,7 @@ def show_graph(assignment: Assignment, *, around: str | None = None, most: int =
     from matplotlib.patches import Rectangle
 
     require_one(assignment, "show_graph")
-    ops = _nearest_ops(assignment, around, checked_count("most", most, _MOST_ROWS))
+    ops = _nearest_ops(assignment, around, validate.whole_number("most", most, 1, _MOST_ROWS))
     rows = {op.name: row for row, op in enumerate(ops)}
     inserted = {copy.name for copy in assignment.copies}
     total, left, right = len(assignment.instructions), *_BOX
