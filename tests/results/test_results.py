@@ -157,3 +157,13 @@ def test_record_prints_outside_a_notebook_and_refuses_duplicates(capsys):
     assert capsys.readouterr().out.startswith("It holds.\nResults: 2 pass")
     with pytest.raises(ValueError, match=r"demo/a \(m=2, n=1\) on python is recorded twice"):
         record([result(n=1, m=2), result(m=2, n=1)])
+
+
+def test_a_reproducer_is_saved_whole(tmp_path):
+    script = "print('é')\n" * 5000
+    wrong = Result("demo/a", {"n": 1}, "python", "cpu", "wrong", artifacts={"reproducer": script})
+    assert wrong.save_reproducer(tmp_path / "new/bug.py").read_text() == script
+    with pytest.raises(ValueError, match="is a folder"):
+        wrong.save_reproducer(tmp_path)
+    with pytest.raises(ValueError, match=r"demo/a \(n=1\) has no reproducer"):
+        Result("demo/a", {"n": 1}, "python", "cpu", "pass").save_reproducer(tmp_path / "none.py")

@@ -4,11 +4,14 @@ import enum
 import json
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from explore.errors import one_of
+from explore.errors import InputError, one_of
+from explore.files import write_atomically
 from explore.words import dtype_name
 
 Plain = str | int | float | bool | None
@@ -104,6 +107,23 @@ class Result:
         from explore.results import display
 
         return display.html_of_one(self)
+
+    def save_reproducer(self, path: str | os.PathLike[str]) -> Path:
+        """Write the script that shows this finding again to the file `path`, and return the path.
+
+        Missing folders are made, and an existing file is replaced. Only findings have a reproducer.
+        """
+        if "reproducer" not in self.artifacts:
+            raise InputError(
+                f"{self.check} ({case_text(self.case)}) has no reproducer. Its verdict is "
+                f"{self.verdict}, and its artifacts are: {', '.join(self.artifacts) or 'none'}."
+            )
+        target = Path(path).expanduser()
+        if target.is_dir():
+            raise InputError(f"{target} is a folder. Name a file, such as {target / 'bug.py'}.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, self.artifacts["reproducer"])
+        return target
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled out."""
