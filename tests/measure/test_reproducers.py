@@ -23,7 +23,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure.reproducers import scripts
+from explore.measure.reproducers import modules, scripts, tensors
 from explore.measure.reproducers.sources import Source
 
 OFFSET = 0.5
@@ -233,6 +233,27 @@ def test_arrays_and_named_things(value):
 def test_strides_are_kept():
     value = torch.arange(12.0).reshape(3, 4).T[::2]
     assert (remade(value).stride(), remade(value).tolist()) == (value.stride(), value.tolist())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.cfloat])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (20, 30)])
+def test_a_tensor_of_any_size_is_written_exactly(dtype, shape):
+    value, source, variables = torch.randn(shape).to(dtype).t(), Source(), {}
+    expression = tensors.tensor(value, source.write)
+    exec(f"{source}\nagain = {expression}", variables)
+    again = variables["again"]
+    assert (again.dtype, again.shape, again.tolist()) == (dtype, value.shape, value.tolist())
+
+
+def test_a_module_is_written_with_its_weights_or_with_new_ones():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 2, bias=False), torch.nn.BatchNorm1d(2)).eval()
+    source, variables, x = Source(), {}, torch.randn(4, 3)
+    lines = modules.from_state(net, "same", source.write)
+    lines.append(f"fresh = {modules.constructor(net, source.write)}")
+    exec("\n".join([str(source), *lines]), variables)
+    assert torch.equal(variables["same"](x), net(x))
+    assert repr(variables["fresh"]) == repr(net)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from nbclient.exceptions import CellExecutionError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
-from explore import host
+from explore import host, secrets
 from explore.batch import values
 from explore.batch.notebooks import is_parameters_cell
 from explore.batch.plan import Entry
@@ -185,8 +185,8 @@ def _with_parameters(entry: Entry) -> nbformat.NotebookNode:
 def _raised(error: Any) -> str:
     if error.ename == "SystemExit":
         return f"The notebook called sys.exit({error.evalue}) before its end."
-    said = str(error.evalue).strip().partition("\n")[0][:300]
-    return f"{error.ename}: {said}" if said else str(error.ename)
+    message = secrets.masked(str(error.evalue)).strip().partition("\n")[0][:300]
+    return f"{error.ename}: {message}" if message else str(error.ename)
 
 
 def _died(supervisor: Supervisor, timeout: float, error: Exception) -> tuple[Status, str]:

@@ -14,6 +14,7 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
+from explore import secrets
 from explore.batch import guard, imported_packages
 from explore.batch.store import Status
 from explore.errors import how_it_ended
@@ -118,7 +119,7 @@ class Supervisor:
         threads = re.split(r"\n\n+", self._read(guard.STACK_FILE))
         running = next((stack for stack in threads if _CELL_FILE.search(stack)), None)
         if running is None:
-            return self._read("log.txt")[-_LOG_CHARACTERS:]
+            return secrets.masked(self._read("log.txt"))[-_LOG_CHARACTERS:]
         frames = [line.strip() for line in running.splitlines() if line.startswith("  File")]
         outermost = max(index for index, frame in enumerate(frames) if _CELL_FILE.search(frame))
         ours = [_CELL_FILE.sub("A cell", frame) for frame in frames[: outermost + 1]]

@@ -8,10 +8,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from explore import secrets
 from explore.errors import how_it_ended, one_line
 from explore.measure.fork_server import Reply, Request
 from explore.measure.shipping import pack
@@ -63,7 +65,7 @@ class _Server:
                 except subprocess.TimeoutExpired:
                     return Reply("crash", detail="the process that watched this case died")
                 return Reply("crash", detail=f"the process that imports the toolchain {ended}")
-        return reply
+        return replace(reply, log=secrets.masked(reply.log))
 
     def close(self) -> None:
         self._control.close()

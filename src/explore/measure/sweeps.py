@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from explore import host, quiet, validate
+from explore import host, quiet, secrets, validate
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.measure.comparison import Comparison, error_metrics
@@ -150,7 +150,8 @@ def _run_apart(
 
 
 def failed(blank: Result, error: BaseException) -> Result:
-    trace = "".join(traceback.format_exception(error))
+    """The `error` result of a case that raised."""
+    trace = secrets.masked("".join(traceback.format_exception(error)))
     return replace(blank, verdict="error", detail=one_line(error), artifacts={"traceback": trace})
 
 
@@ -228,13 +229,13 @@ def _as_results(outcome: Any, blank: Result) -> list[Result]:
     if isinstance(outcome, Results | list) and outcome and isinstance(outcome[0], Result):
         return [replace(result, case=blank.case | result.case) for result in outcome]
     if isinstance(outcome, Comparison):
-        listed = "\n".join(map(str, outcome.first))
+        listed = secrets.masked("\n".join(map(str, outcome.first)))
         judged = replace(
             blank,
             verdict="pass" if outcome.ok else "wrong",
             evidence=runtimes.settle(outcome.evidence),
             metrics=error_metrics(outcome),
-            detail=repr(outcome),
+            detail=secrets.masked(repr(outcome)),
             artifacts={"first mismatches": listed} if listed else {},
         )
         return [judged]

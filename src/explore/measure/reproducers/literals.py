@@ -5,6 +5,7 @@ import enum
 import functools
 import keyword
 import math
+import os
 import pathlib
 import sys
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-MOST_VALUES = 256  # in one array or container
+from explore import secrets
+from explore.measure.reproducers.tensors import MOST_VALUES, tensor
 
 
 def literal(value: Any, write: Callable[[Any], str]) -> str | None:
@@ -25,6 +27,13 @@ def literal(value: Any, write: Callable[[Any], str]) -> str | None:
 
     if kind is float and not math.isfinite(value):
         return f"float('{value}')"
+    if kind in (str, bytes) and len(secrets.split(os.fsdecode(value))) > 1:
+        return secrets.expression(value, write(os) + ".environ[{!r}]")
+    if value is os.environ:
+        return f"{write(os)}.environ"
+    if kind is dict and secrets.is_copy_of_environment(list(value.items())):
+        added = {name: item for name, item in value.items() if not secrets.is_variable(name, item)}
+        return f"{{**{write(os)}.environ, **{_container(added, write)}}}"
     if value is None or value is ... or kind in (bool, int, float, str, bytes, range):
         return repr(value)
     if kind is complex:
@@ -50,7 +59,7 @@ def literal(value: Any, write: Callable[[Any], str]) -> str | None:
 
 
 def arguments(args: Any, kwargs: Any, write: Callable[[Any], str]) -> str:
-    """What stands between a call's brackets."""
+    """The argument list of a call, without its parentheses."""
     named = [
         f"{name}={write(value)}"
         if name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
@@ -97,10 +106,10 @@ def _of_torch(value: Any, write: Callable[[Any], str]) -> str | None:
         return None
     if value.is_meta or not 0 < value.numel() <= MOST_VALUES:
         return None
-    options = f"dtype={write(value.dtype)}"
+    made, options = tensor(value, write), f"dtype={write(value.dtype)}"
     if value.device.type != "cpu":
+        made += f".to({str(value.device)!r})"
         options += f", device={str(value.device)!r}"
-    made = f"{write(torch)}.tensor({write(value.tolist())}, {options})"
     if not value.is_contiguous():  # a kernel's fault is often in the strides
         if 0 in value.stride():
             return None

@@ -1,4 +1,4 @@
-"""A finding of `sweep` or `race` as a script that shows it again."""
+"""Attaching a reproducer to a finding: `attach` for any, and those of `sweep` and `race`."""
 
 import contextlib
 import faulthandler
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from explore import secrets
 from explore.measure.generators import SEEDING_CALLS, Seeds
 from explore.measure.reproducers.literals import arguments
 from explore.measure.reproducers.sources import Source, comment
@@ -35,7 +36,7 @@ ENDING = "how it ended"  # the artifact in which a case tells the sweep its key 
 
 
 class Reproducers:
-    """Those of one sweep. The function's source is worked out once, at the first finding."""
+    """The reproducers of one sweep. The function's source is written once, at the first finding."""
 
     def __init__(self, fn: Callable[..., Any], timeout: float | None) -> None:
         self._fn, self._timeout = fn, timeout
@@ -81,25 +82,42 @@ def of_contestant(result: Result, fn: Any, setup: Any, calls: int) -> Result:
     lines = [f"{source.write(step)}()" for step in (setup, fn) if step is not None]
     if calls > 1:
         lines = [f"for _ in range({calls}):", *(f"    {line}" for line in lines)]
-    return replace(
-        result, artifacts={**result.artifacts, "reproducer": script(result, source, lines)}
-    )
+    return attach(result, lines, source)
 
 
-def script(result: Result, source: Source, lines: Iterable[str]) -> str:
-    """What was found and with which versions, then `source`, then `lines`."""
+def attach(
+    result: Result, lines: Iterable[str], source: Source | None = None, packages: Iterable[str] = ()
+) -> Result:
+    """`result` with a reproducer, if it is a finding. The arguments are those of `script`."""
+    if result.verdict not in FINDINGS:
+        return result
+    text = script(result, source.copy() if source else Source(), lines, packages)
+    return replace(result, artifacts={**result.artifacts, "reproducer": text})
+
+
+def script(
+    result: Result, source: Source, lines: Iterable[str], packages: Iterable[str] = ()
+) -> str:
+    """A comment on what was found, then the imports and definitions in `source`, then `lines`.
+
+    The comment gives the versions of `packages`, and of those that `source` imports.
+    """
     lines, torch = list(lines), sys.modules.get("torch")
     if torch and torch.get_default_dtype() != torch.float32:
         dtype = source.write(torch.get_default_dtype())
         lines.insert(0, f"{source.write(torch)}.set_default_dtype({dtype})")
     case = f" ({case_text(result.case)})" if result.case else ""
     found = f"{result.verdict}: {result.check}{case}\n{result.detail}".strip()
-    heading = comment(f"{found}\nSeen with {versions(*source.packages())}.")
+    seen_with = versions(*dict.fromkeys([*packages, *source.packages()]))
+    heading = comment(f"{secrets.masked(found)}\nSeen with {seen_with}.")
     return "\n\n".join(filter(None, [heading, str(source), "\n".join(lines)])) + "\n"
 
 
 def _seeding(source: Source, seeds: Seeds) -> list[str]:
-    """The seeds of the packages that it imports; all of them if it imports what might draw any."""
+    """The calls that seed the generators which the script imports.
+
+    Any other third-party package might draw from any generator, so then all are seeded.
+    """
     imported = set(source.packages())
     unknown = imported - {*SEEDING_CALLS, "explore", *sys.stdlib_module_names}
     return [

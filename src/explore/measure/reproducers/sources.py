@@ -9,15 +9,19 @@ import builtins
 import contextlib
 import functools
 import keyword
+import os
 import re
 import sys
 from collections.abc import Callable, Container, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from explore import secrets
+from explore.measure.nesting import leaves
 from explore.measure.reproducers import syntax
-from explore.measure.reproducers.literals import MOST_VALUES, literal
+from explore.measure.reproducers.literals import literal
 from explore.measure.reproducers.origins import closure_of, home_of, is_installed, unwrapped
+from explore.measure.reproducers.tensors import MOST_VALUES
 
 _MOST_DEFINITIONS = 60  # past these, the user's own modules are imported too
 _USUAL_NAMES = {"numpy": "np", "torch.nn.functional": "F"}
@@ -117,17 +121,22 @@ class Source:
             is_shared = known and not isinstance(value, int | float | str | tuple | None)
             return self._assign(name, value, known if is_shared else text)
 
-        def as_assigned() -> str:
+        def as_assigned(is_withheld: bool = False) -> str:
             node = syntax.find_assigned(wanted, variables)
             if node is None or variables.get(wanted) is not value:
                 raise _Unwritable
             self._bound[name] = value
+            text = ast.unparse(self._linked(node, variables, {}))
+            if is_withheld:
+                return self._assign(name, value, f"{text}  # from the environment, so not copied")
             self.notes.append(
                 f"{name} is made again by its assignment. Its random values, and any later "
                 "change to it, are not carried over."
             )
-            return self._assign(name, value, ast.unparse(self._linked(node, variables, {})))
+            return self._assign(name, value, text)
 
+        if _is_computed_from_environment(wanted, value, variables):
+            return self._attempt(lambda: as_assigned(True)) or self._give_up(value, name)
         return self._attempt(as_data) or self._attempt(as_assigned) or self._give_up(value, name)
 
     def _assign(self, name: str, value: Any, text: str | None) -> str:
@@ -190,7 +199,8 @@ class Source:
         ]
         for written, values in slots:
             for index, default in enumerate(values):
-                if written[index] and not isinstance(written[index], ast.Constant):
+                is_kept = written[index] is None or isinstance(written[index], ast.Constant)
+                if not is_kept and not syntax.reads_environment(written[index]):
                     written[index] = ast.Name(f"__default_{len(defaults)}__", ast.Load())
                     defaults[written[index].id] = default
         linked = self._linked(node, fn.__globals__, closure_of(fn), defaults)
@@ -285,6 +295,17 @@ class _Lifted(ast.NodeTransformer):
                 if not all(name in self._scope or hasattr(builtins, name) for name in names):
                     setattr(node, field, ast.Constant(ast.unparse(annotation)))
         return super().generic_visit(node)
+
+
+def _is_computed_from_environment(name: str, value: Any, variables: Mapping[str, Any]) -> bool:
+    """Whether this global holds text or numbers that its assignment took from the environment."""
+    if variables.get(name) is not value or not syntax.comes_from_environment(name, variables):
+        return False
+    if type(value) is dict and secrets.is_copy_of_environment(list(value.items())):
+        return False  # `literal` writes such a copy, with the entries that were set afterwards
+    return any(
+        isinstance(leaf, str | bytes | int | float | os.PathLike) for _, leaf in leaves(value)
+    )
 
 
 def _joined(above: str, below: str) -> str:

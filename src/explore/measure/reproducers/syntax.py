@@ -1,6 +1,7 @@
 """Finding the statement that made a function, a class or a variable, in a file or in a cell."""
 
 import ast
+import contextlib
 import copy
 import functools
 import linecache
@@ -60,6 +61,23 @@ def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
         if name not in outer_names(whole):
             return whole
     return None
+
+
+def comes_from_environment(name: str, variables: Mapping[str, Any]) -> bool:
+    """Whether a global's assignment reads the environment, itself or through other globals."""
+    names = [name]
+    for each in names:
+        with contextlib.suppress(SyntaxError):  # a cell's `await` is no top-level statement
+            if assigned := find_assigned(each, variables):
+                if reads_environment(assigned):
+                    return True
+                names += [read for read in outer_names(assigned) if read not in names]
+    return False
+
+
+def reads_environment(node: ast.AST) -> bool:
+    words = {getattr(part, "attr", None) or getattr(part, "id", None) for part in ast.walk(node)}
+    return bool(words & {"environ", "environb", "getenv", "getenvb", "expandvars"})
 
 
 def _assignments(name: str, variables: Mapping[str, Any]) -> Iterator[ast.expr]:
