@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import types
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from explore import race
-from explore.measure import runtimes, timing
+from explore.measure import cuda_timer, timing
 from explore.measure.isolation import run_isolated
 
 
@@ -107,32 +106,105 @@ def test_bad_input():
         race({"a": int}, rounds=3)
 
 
-def test_on_a_mock_gpu_the_kernel_is_timed_and_the_cache_flush_is_not(clock, monkeypatch):
-    queue, launched_after = [], []
+class MockDriver:
+    """NVIDIA's driver and one GPU, which works through its queue while the host goes on."""
 
-    def synchronize():
-        clock.now += sum(queue)
-        queue.clear()
+    FLUSH = 1e-4
 
-    def flush():
-        queue.append(7.0)
-        launched_after.append("flush")
+    def __init__(self, clock):
+        self.clock, self.busy_until, self.events, self.cold, self.allocated = clock, 0, [], False, 0
 
-    def launch():
-        queue.append(0.002)
-        launched_after.append("launch")
+    def kernel(self, seconds, host_seconds, returns=None):
+        """A contestant. It takes a tenth of the time if it finds its data in the cache."""
 
-    cuda = types.SimpleNamespace(
-        synchronize=synchronize,
-        current_device=int,
-        get_device_properties=lambda _: types.SimpleNamespace(L2_cache_size=50),
-    )
-    monkeypatch.setattr(runtimes, "_cuda", lambda: cuda)
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: types.SimpleNamespace(zero_=flush))
-    (result,) = race({"kernel": launch}, rounds=8)
-    assert result.metrics["time"].value == pytest.approx(0.002)
-    assert launched_after[3:] == ["flush", "launch"] * 8
-    assert result.evidence == "none"  # it returned no tensor, so it may have run anywhere
+        def launch():
+            self.clock.now += host_seconds
+            self.queue(seconds if self.cold else seconds / 10)
+            self.cold = False
+            return returns
+
+        return launch
+
+    def queue(self, seconds):
+        self.busy_until = max(self.busy_until, self.clock.now) + seconds
+
+    def cuMemsetD32Async(self, *_):
+        self.queue(self.FLUSH)
+        self.cold = True
+
+    def cuEventCreate(self, event, flags):
+        self.events.append(None)
+        event._obj.value = len(self.events)
+
+    def cuEventRecord(self, event, stream):
+        self.events[event.value - 1] = max(self.busy_until, self.clock.now)
+
+    def cuEventQuery(self, event):
+        return 600 if self.events[event.value - 1] > self.clock.now else 0
+
+    def cuCtxSynchronize(self, *_):
+        self.clock.now = max(self.busy_until, self.clock.now)
+
+    def cuEventElapsedTime(self, milliseconds, start, end):
+        milliseconds._obj.value = 1e3 * (self.events[end.value - 1] - self.events[start.value - 1])
+
+    def cuMemAlloc_v2(self, *_):
+        self.allocated += 1
+
+    def cuMemFree_v2(self, *_):
+        self.allocated -= 1
+
+    cuEventSynchronize = cuCtxSynchronize
+
+    def __getattr__(self, name):
+        if name == "cuCtxRecordEvent":
+            raise AttributeError(name)
+        return lambda *_: 0
+
+
+class OnTheMockGpu:
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+@pytest.fixture
+def gpu(clock, monkeypatch):
+    driver = MockDriver(clock)
+    driver.cuCtxRecordEvent = lambda context, event: driver.cuEventRecord(event, None)
+    monkeypatch.setattr(cuda_timer, "_started_driver", lambda: driver)
+    monkeypatch.setattr(cuda_timer, "perf_counter", lambda: clock.now)
+    return driver
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("returns", [OnTheMockGpu(), None])
+def test_on_a_mock_gpu_the_kernel_is_timed_from_a_cold_cache_and_its_launch_apart(gpu, returns):
+    (result,) = race({"kernel": gpu.kernel(45e-6, 900e-6, returns)}, rounds=8)
+    assert result.metrics["time"].interval == pytest.approx((45e-6, 45e-6))
+    assert result.metrics["launch"].value == pytest.approx(900e-6)
+    assert "longer than it runs" in result.detail
+    assert gpu.allocated == 0
+
+
+def test_beside_a_mock_gpu_work_on_the_cpu_keeps_the_wall_clock(gpu, clock):
+    def on_a_cpu_tensor():
+        gpu.kernel(1e-3, 0)()
+        clock.now += 2e-3
+        return torch.ones(1)
+
+    contestants = {"short": clock.taking(1e-4), "long": clock.taking(1), "tensor": on_a_cpu_tensor}
+    results = race(contestants, rounds=8)
+    assert [r.metrics["time"].value for r in results] == pytest.approx([1e-4, 1, 2e-3])
+    assert not any("launch" in result.metrics for result in results)
+
+
+def test_a_mock_gpu_that_waits_for_the_host_is_said_to(gpu):
+    (slow,) = race({"kernel": gpu.kernel(1e-3, 0.5, OnTheMockGpu())}, rounds=8)
+    assert "includes the host's" in slow.detail
+    del gpu.cuCtxRecordEvent  # as before driver 555
+    (old,) = race({"kernel": gpu.kernel(1e-3, 1e-4, OnTheMockGpu())}, rounds=8)
+    assert old.metrics["time"].value == pytest.approx(1.1e-3)
+    assert "includes the host's" in old.detail
 
 
 @pytest.mark.needs("torch_xla")

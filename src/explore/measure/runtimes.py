@@ -11,6 +11,8 @@ from typing import Any
 from explore.measure.nesting import is_array, leaves
 from explore.results.result import Evidence
 
+_DLPACK_CUDA = 2
+
 
 def evidence_of(output: Any) -> Evidence | None:
     """Where the tensors in `output` live, or None if it holds none."""
@@ -83,11 +85,15 @@ def _finish_xla(output: Any) -> None:
     xla.core.xla_model.wait_device_ops()
 
 
-def cache_flusher() -> Callable[[], object] | None:
-    """If CUDA is in use, a call that evicts the GPU's L2 cache by writing twice its size."""
-    if not (cuda := _cuda()):
+def gpus_of(output: Any) -> set[int | None]:
+    """The NVIDIA GPUs that hold the arrays in `output`. None stands for any other place."""
+    arrays = [leaf for _, leaf in leaves(output) if hasattr(leaf, "__dlpack_device__")]
+    return set(map(_gpu_of, arrays))
+
+
+def _gpu_of(array: Any) -> int | None:
+    try:
+        kind, index = array.__dlpack_device__()
+    except (BufferError, ValueError, TypeError):  # it is sharded, or on XLA or Metal
         return None
-    torch = sys.modules["torch"]
-    size = 2 * cuda.get_device_properties(cuda.current_device()).L2_cache_size
-    flush: Callable[[], object] = torch.empty(size, dtype=torch.uint8, device="cuda").zero_
-    return flush
+    return int(index) if kind == _DLPACK_CUDA else None

@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from explore import quiet
-from explore.measure import runtimes
+from explore.measure import cuda_timer, runtimes
 from explore.measure.progress import progress
 from explore.measure.reproducers import scripts
 from explore.measure.sweeps import failed
@@ -24,6 +24,7 @@ MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory
 MIN_ROUNDS = 8  # the fewest whose extremes bound a median at that confidence
 _WARM_UP_CALLS = 3
 _SHORTEST_SAMPLE = 1e-3  # seconds; faster functions are repeated to fill it
+_SHORTEST_KERNEL = 1e-6  # seconds that any kernel adds to an empty pair of events
 
 
 def race(
@@ -39,8 +40,16 @@ def race(
 
     The metrics are `time` (the median of one call), `spread` (the interquartile range) and
     `ratio` (its time over the first contestant's, so lower is faster), with 99% intervals.
-    `setup` runs before every call and is not timed. A contestant should return its output: lazy
-    XLA computes only what is kept, and the evidence label is read from it.
+    On an NVIDIA GPU, `time` is the GPU's own, from a cold cache, and `launch` is the host's.
+
+    Args:
+        contestants: Names, and functions of no arguments. Each should return its output: lazy XLA
+            computes only what is kept, and the output shows where the work ran.
+        check: The results' name. By default it is made of the contestants' names.
+        case: Further keys for every result's case, such as the size of the problem.
+        setup: Runs before every call, and is not timed.
+        rounds: How many samples to take of each contestant; 8 at least.
+        backend: A label for what did the work, such as "torch:cuda".
     """
     if not isinstance(contestants, Mapping) or not contestants:
         raise TypeError('race takes a dict of names to functions, such as {"eager": f, "ours": g}')
@@ -63,15 +72,14 @@ def race(
         for name, fn in contestants.items()
     ]
     order = random.Random(0)
-    with progress(check, rounds) as step:
-        # Before others are paused: compiling may need a lock that one of them holds.
+    with progress(check, rounds) as step, cuda_timer.Timers() as timers:
+        # Before the others are held: compiling may need a lock that one of them has.
         for lane in lanes:
-            lane.warm_up(setup)
-        flush = runtimes.cache_flusher()
+            lane.warm_up(setup, timers)
         with quiet.machine_to_myself():
             for _ in range(rounds):
                 for lane in order.sample(lanes, len(lanes)):
-                    lane.sample(setup, flush)
+                    lane.sample(setup)
                 step()
     return Results(_summary(lane, lanes[0], setup) for lane in lanes)
 
@@ -86,8 +94,11 @@ class _Lane:
     barriers: list[Callable[[Any], object]] = field(default_factory=list)
     repeats: int = 1
     calls: int = 0  # begun, or about to be
+    timer: cuda_timer.Timer | None = None  # if its work is on an NVIDIA GPU
+    on_gpu: list[cuda_timer.Sample] = field(default_factory=list)
+    host_seconds: float = 0.0  # what the last warm-up call took to return
 
-    def warm_up(self, setup: Callable[[], Any] | None) -> None:
+    def warm_up(self, setup: Callable[[], Any] | None, timers: cuda_timer.Timers) -> None:
         for _ in range(_WARM_UP_CALLS):
             if setup:
                 setup()
@@ -95,32 +106,62 @@ class _Lane:
             try:
                 start = perf_counter()
                 output = self.fn()
-                took = perf_counter() - start
+                self.host_seconds = perf_counter() - start
                 self.barriers = runtimes.barriers(output)
                 self._finish(output)
             except Exception as error:
                 self.result = failed(self.result, error)
                 return
         self.result = replace(self.result, evidence=runtimes.settle(runtimes.evidence_of(output)))
-        if not setup and not self.barriers:
-            self.repeats = math.ceil(_SHORTEST_SAMPLE / max(took, 1e-7))
+        gpus = runtimes.gpus_of(output)
+        if len(gpus) == 1:
+            self.timer = timers.on(gpus.pop())
+        elif not gpus:
+            self._look_for_kernels(timers.on_current_gpu(), setup)
+        if not setup and not self.barriers and not self.timer:
+            self.repeats = math.ceil(_SHORTEST_SAMPLE / max(self.host_seconds, 1e-7))
 
-    def sample(self, setup: Callable[[], Any] | None, flush: Callable[[], object] | None) -> None:
+    def _look_for_kernels(
+        self, timer: cuda_timer.Timer | None, setup: Callable[[], Any] | None
+    ) -> None:
+        """A function that returns no array may still launch a kernel. The GPU's clock tells."""
+        if timer is None:
+            return
+        self.timer = timer
+        for _ in range(_WARM_UP_CALLS):
+            self.sample(setup)
+        queued = [sample.device_seconds for sample in self.on_gpu if not sample.waited]
+        if queued and min(queued) > timer.idle_seconds + _SHORTEST_KERNEL:
+            self.result = replace(self.result, evidence="accelerator")
+        else:
+            self.timer = None
+            if not queued:  # the events could not tell, so wait for the GPU in case
+                self.barriers.append(lambda _: timer.synchronize())
+        self.seconds, self.on_gpu = [], []
+
+    def sample(self, setup: Callable[[], Any] | None) -> None:
         if self.result.verdict == "error":
             return
-        for prepare in filter(None, (setup, flush)):
-            prepare()
+        if setup:
+            setup()
         self.calls += self.repeats
         try:
             self._finish(None)
             with _no_collection():
-                start = perf_counter()
-                for _ in range(self.repeats):
-                    output = self.fn()
-                self._finish(output)
-                self.seconds.append((perf_counter() - start) / self.repeats)
+                self.seconds.append(self._on(self.timer) if self.timer else self._on_the_host())
         except Exception as error:
             self.result = failed(self.result, error)
+
+    def _on(self, timer: cuda_timer.Timer) -> float:
+        self.on_gpu.append(timer.time(self.fn, self.host_seconds))
+        return self.on_gpu[-1].device_seconds
+
+    def _on_the_host(self) -> float:
+        start = perf_counter()
+        for _ in range(self.repeats):
+            output = self.fn()
+        self._finish(output)
+        return (perf_counter() - start) / self.repeats
 
     def _finish(self, output: Any) -> None:
         for barrier in self.barriers:
@@ -155,6 +196,9 @@ def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> R
         "time": Metric(median, "s", "lower", median_interval(lane.seconds)),
         "spread": Metric(upper - lower, "s", "lower"),
     }
+    if launches := [sample.launch_seconds for sample in lane.on_gpu]:
+        launch = statistics.median(launches)
+        metrics["launch"] = Metric(launch, "s", "lower", median_interval(launches))
     first = baseline.result.case["contestant"]
     if baseline.result.verdict == "error":
         return replace(lane.result, metrics=metrics, detail=f"no ratio, because {first} failed")
@@ -170,4 +214,15 @@ def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> R
         detail = f"{1 / ratio:.2f}x faster than {first}"
     else:
         detail = f"inconclusive: {low:.2f} to {high:.2f} times the time of {first}"
-    return replace(lane.result, metrics=metrics, detail=detail)
+    return replace(lane.result, metrics=metrics, detail=detail + _what_was_timed(lane, metrics))
+
+
+def _what_was_timed(lane: _Lane, metrics: Mapping[str, Metric]) -> str:
+    """A warning where a GPU's time alone would mislead."""
+    if not lane.on_gpu:
+        return ""
+    if 2 * sum(sample.waited for sample in lane.on_gpu) > len(lane.on_gpu):
+        return "; the GPU waited for the host, so its time includes the host's"
+    if metrics["launch"].value > metrics["time"].value:
+        return f"; launching it takes the host {metrics['launch']}, longer than it runs"
+    return ""

@@ -1,7 +1,7 @@
 """The Triton kernel, and the arguments that it is launched with."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -83,6 +83,21 @@ def launches(operands: Operands, conj: bool) -> Iterator[tuple[int, tuple[Any, .
         yield programs, (*starts, *strides, sizes, column_blocks, conj, rows, columns)
 
 
-def launch(operands: Operands, conj: bool) -> None:
+def launch(operands: Operands, conj: bool) -> Callable[[], None]:
+    """Run the kernel. Returns a call that runs it again on the same memory, at far less cost.
+
+    That call skips Triton's inspection of the arguments, and holds addresses, not tensors.
+    """
+    repeats = []
     for programs, arguments in launches(operands, conj):
-        rotary_kernel[(programs,)](*arguments)
+        compiled = rotary_kernel[(programs,)](*arguments)
+        addresses = [tensor.data_ptr() for tensor in arguments[: len(operands)]]
+        repeats.append((compiled, (programs, 1, 1), (*addresses, *arguments[len(operands) :])))
+    device = operands.x1.get_device()
+
+    def launch_again() -> None:
+        with torch.cuda.device(device):
+            for compiled, grid, arguments in repeats:
+                compiled[grid](*arguments)
+
+    return launch_again

@@ -91,7 +91,7 @@ def in_plain_memory(*tensors: Tensor) -> bool:
         return False
     try:
         for t in tensors:
-            if type(t) not in _PLAIN or (not t.is_cpu and t.device.type == "xla"):
+            if type(t) not in _PLAIN or t.is_xla or t.is_nested:  # type: ignore[attr-defined]
                 return False
             if t.data_ptr() == t.storage_offset() * t.itemsize:  # the storage is a placeholder
                 return False
