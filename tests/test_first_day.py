@@ -25,6 +25,7 @@ def test_doctor_says_what_is_in_the_way_and_how_to_remove_it(tmp_path, monkeypat
         {"does": "add", "requires": ["numpy"], "probe": "probes:fine"},
         {"does": "compile", "probe": "probes:old"},
         {"does": "launch", "probe": "probes:dies"},
+        {"does": "subtract", "probe": "probes:moved_away"},
         {"does": "train", "device": "neuron", "requires": ["no-such-kit"]},
     ]
     write_notebook(tmp_path / "a.ipynb", explore={"devices": ["neuron", "cpu"], "parts": parts})
@@ -34,6 +35,7 @@ def test_doctor_says_what_is_in_the_way_and_how_to_remove_it(tmp_path, monkeypat
     said = " ".join(explore(tmp_path, "doctor", "a", "b").stdout.split())
     assert "a: a can run on cpu can add cannot compile. The driver is old." in said
     assert "cannot launch. The process that tried it was killed by SIGABRT" in said
+    assert "may subtract. Its probe, probes:moved_away, cannot be loaded" in said
     pip = f"{shlex.quote(sys.executable)} -m pip install"
     assert f"It needs a neuron device. Not installed: no-such-kit. Run: {pip} no-such-kit" in said
     assert f"b: b cannot run. Not installed: no-such-kit. Run: {pip} " in said

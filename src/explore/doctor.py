@@ -14,7 +14,17 @@ from explore.report.wording import aligned, printable
 from explore.words import plural
 
 _PROBE_SECONDS = 60
-_PROBE = "import pkgutil, sys; print('\\n' + (pkgutil.resolve_name(sys.argv[1])() or 'fine'))"
+# A notebook that was copied from an older release may name a probe that has since moved.
+_PROBE = r"""
+import pkgutil, sys
+try:
+    probe = pkgutil.resolve_name(sys.argv[1])
+except (ImportError, AttributeError, ValueError) as error:
+    print(f"\nunknown: Its probe, {sys.argv[1]}, cannot be loaded: {error}")
+else:
+    print("\n" + " ".join((probe() or "fine").split()))
+"""
+_UNKNOWN = "unknown: "
 _OUR_OWN = (
     Part(does="open the notebooks in JupyterLab", requires=["jupyterlab"], extra="lab"),
     Part(does="run them on a Dask cluster", requires=["distributed"], extra="cluster"),
@@ -44,7 +54,13 @@ def _machine() -> str:
 
 
 def _devices() -> str:
-    return aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES])
+    models = aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES])
+    idle = [f"  The {kind} device is idle. {why}" for kind, why in _idle().items()]
+    return "\n".join([models, *idle])
+
+
+def _idle() -> dict[str, str]:
+    return {kind: why for kind in host.devices() if (why := host.obstacle(kind))}
 
 
 def _toolchains() -> str:
@@ -72,17 +88,18 @@ def _version(package: str) -> str:
 
 def _notebook(notebook: Notebook) -> Iterator[str]:
     yield f"{notebook.name}: {notebook.title}"
-    suited = notebook.needs.devices
-    device = next((kind for kind in suited if kind in host.devices()), None)
+    suited, library = notebook.needs.devices, notebook.needs.library
+    device = next((kind for kind in suited if not host.obstacle(kind, library)), None)
     if absent := notebook.missing:
         yield f"  cannot  run. {absent}"
     elif suited and not device:
-        yield f"  cannot  run. It needs a host with one of: {', '.join(suited)}."
+        yield f"  cannot  run. {' '.join(str(host.obstacle(kind, library)) for kind in suited)}"
     else:
         yield f"  can     run{f' on {device}' if device else ''}"
-    # Once the extra is installed, so are the parts that come with it.
-    parts = [part for part in notebook.needs.parts if not absent or _is_apart(part, notebook)]
-    yield from map(_part, parts)
+    for part in notebook.needs.parts:
+        # Once the extra is installed, so are the parts that come with it.
+        if not absent or _is_apart(part, notebook):
+            yield _part(part, library)
 
 
 def _is_apart(part: Part, notebook: Notebook) -> bool:
@@ -91,13 +108,17 @@ def _is_apart(part: Part, notebook: Notebook) -> bool:
     )
 
 
-def _part(part: Part) -> str:
+def _part(part: Part, library: str = "torch") -> str:
     obstacles = []
     if part.device and part.device not in host.devices():
         obstacles.append(f"It needs a {part.device} device.")
+    elif part.device and (unusable := host.obstacle(part.device, library)):
+        obstacles.append(unusable)
     if absent := packages.missing(part.requires, part.extra):
         obstacles.append(absent)
     if part.probe and not obstacles and (why := _probe(part.probe)):
+        if why.startswith(_UNKNOWN):
+            return f"  may     {part.does}. {why.removeprefix(_UNKNOWN)}"
         obstacles.append(why)
     return (
         f"  cannot  {part.does}. {' '.join(obstacles)}" if obstacles else f"  can     {part.does}"

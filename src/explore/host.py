@@ -1,7 +1,8 @@
-"""This machine: its devices and its cores."""
+"""This machine: its devices, what keeps a library from using one, and its cores."""
 
 import contextlib
 import functools
+import math
 import os
 import platform
 import re
@@ -11,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from explore.errors import InputError, nearest
+from explore import packages
+from explore.errors import InputError, how_it_ended, nearest, one_of
 
 __all__ = ["pick_device"]
 
@@ -31,26 +33,62 @@ _TPU_PCI_DEVICES = {
     "0x006f": "v6e",
     "0x0076": "7x",
 }
+_HOSTS = {
+    "cuda": ("NVIDIA GPU", "a host that has one"),
+    "tpu": ("TPU", "a Cloud TPU VM"),
+    "neuron": ("Neuron device", "a Trainium or Inferentia instance"),
+    "mps": ("Apple GPU", "a Mac with Apple silicon"),
+}
+# The smallest program that shows a library really computing on a device.
+_TRIALS = {
+    "torch": "import torch; torch.ones(1, device={kind!r}).neg().item()",
+    "cupy": "import cupy; (-cupy.ones(1)).item()",
+    "jax": "import jax; (-jax.numpy.ones(1, device=jax.devices('cuda')[0])).item()",
+}
+_TRIAL_SECONDS = 120
+# For each CUDA release, newest first: the oldest driver that runs it, and torch's index for it.
+_CUDA_RELEASES = {13: (580, "cu130"), 12: (525, "cu128")}
 
 
-def pick_device(name: str = "auto", *, among: Sequence[str] = DEVICES) -> str:
-    """The device to use: `name` if it is present, or for "auto" the best one that is.
+def pick_device(
+    name: str = "auto", *, among: Sequence[str] = DEVICES, library: str = "torch"
+) -> str:
+    """The kind of device to run on.
 
-    `among` lists the kinds that the caller can run on, best first. An absent device is an error.
+    Args:
+        name: "cuda", "tpu", "neuron", "mps" or "cpu"; or "auto" for the best one that works.
+            Naming a device that is absent, or that cannot be used, is an error that says why.
+        among: The kinds that the caller can run on, best first.
+        library: What will drive an NVIDIA GPU: "torch", "cupy" or "jax".
     """
-    if name.strip().lower() == "auto":
-        name = os.environ.get(DEVICE_VARIABLE, "auto")
-    return choose_device(name, among, list(devices()), "on this machine")
+    one_of("library", library, _TRIALS)
+    where, wanted = "on this machine", name.strip().lower()
+    if wanted != "auto":
+        chosen = choose_device(name, among, list(devices()), where)
+        if why := obstacle(chosen, library):
+            raise InputError(f"{why}\nOr choose the device cpu.")
+        return chosen
+    if (of_the_run := os.environ.get(DEVICE_VARIABLE, "auto")) != "auto":
+        # The run's device may suit another library, or another topic, than this caller's.
+        chosen = choose_device(of_the_run, DEVICES, list(devices()), where)
+        among = [kind for kind in among if kind in (chosen, "cpu")] or among
+    idle = []
+    for kind in filter(devices().__contains__, among):
+        if not (why := obstacle(kind, library)):
+            return kind
+        idle.append(why)
+    raise InputError(" ".join(idle) or _none_of(among, list(devices()), where))
 
 
 def choose_device(name: str, among: Sequence[str], present: Sequence[str], where: str) -> str:
+    """`pick_device` among those `present` somewhere else, such as on a cluster's workers."""
     chosen = name.strip().lower()
     listed = f"Present: {', '.join(present)}."
     if chosen == "auto":
         for kind in among:
             if kind in present:
                 return kind
-        raise InputError(f"This needs one of {', '.join(among)}, and none is {where}. {listed}")
+        raise InputError(_none_of(among, present, where))
     if chosen not in DEVICES:
         hint = nearest(chosen, ["auto", *DEVICES])
         raise InputError(f"Unknown device {name!r}.{hint} Known: {', '.join(DEVICES)}. {listed}")
@@ -59,6 +97,99 @@ def choose_device(name: str, among: Sequence[str], present: Sequence[str], where
     if chosen not in among:
         raise InputError(f"This runs on {', '.join(among)}, not on {chosen}. {listed}")
     return chosen
+
+
+def _none_of(among: Sequence[str], present: Sequence[str], where: str) -> str:
+    return (
+        f"This needs one of {', '.join(among)}, and none is {where}. Present: {', '.join(present)}."
+    )
+
+
+def usable_devices(library: str = "torch") -> list[str]:
+    """The kinds that "auto" may pick."""
+    return [kind for kind in devices() if not obstacle(kind, library)]
+
+
+def obstacle(kind: str, library: str = "torch") -> str | None:
+    """Why `library` cannot run on this kind of device here, and what to do; None if it can."""
+    if kind == "cpu":
+        return None
+    if kind not in devices():
+        device, other_host = _HOSTS[kind]
+        return f"There is no {device} here. Run this on {other_host}."
+    if kind in ("tpu", "neuron"):
+        return _xla_obstacle(kind)
+    if kind == "mps":
+        failure = _trial("torch", kind)
+        return (
+            failure and f"torch cannot use the Apple GPU ({failure}). It needs macOS 14 or later."
+        )
+    return _cuda_obstacle(library)
+
+
+def _xla_obstacle(kind: str) -> str | None:
+    """Judged by what is installed. A trial would take the device from whoever is using it."""
+    needed = ("torch-xla", "libtpu" if kind == "tpu" else "torch-neuronx")
+    if not (absent := [name for name in needed if not packages.find(name)]):
+        return None
+    return (
+        f"Not installed: {', '.join(absent)}, so the {_HOSTS[kind][0]} cannot be used. Activate "
+        "the host's own torch-xla environment, and run: make reports HOST_PYTHON=python3"
+    )
+
+
+def _cuda_obstacle(library: str) -> str | None:
+    if not (failure := _trial(library, "cuda")):
+        return None
+    return f"{library} cannot use the {devices()['cuda']} ({failure}). {_cuda_remedy(library)}"
+
+
+def _cuda_remedy(library: str) -> str:
+    """The command that installs a build of `library` which this driver can run."""
+    driver = _nvidia_smi("driver_version")[:1]
+    series = int(driver[0].partition(".")[0]) if driver and driver[0][:1].isdigit() else math.inf
+    fitting = [release for release, (oldest, _) in _CUDA_RELEASES.items() if series >= oldest]
+    if not fitting:
+        return f"The driver is {driver[0]}. Install NVIDIA's driver 525 or later."
+    # Stay with the CUDA release that this environment already has, so that nothing is loaded twice.
+    release = 12 if packages.find("nvidia-cuda-nvrtc-cu12") else fitting[0]
+    found = packages.find("jaxlib" if library == "jax" else library)
+    pin = f"=={found.version.partition('+')[0]}" if found else ""
+    index = f"https://download.pytorch.org/whl/{_CUDA_RELEASES[release][1]}"
+    arguments = {
+        "torch": ["--force-reinstall", f"torch{pin}", "--index-url", index],
+        "cupy": [f"cupy-cuda{release}x[ctk]"],
+        "jax": [f"jax[cuda{release}]{pin}"],
+    }[library]
+    return f"Run: {packages.install_command(arguments)}"
+
+
+@functools.cache
+def _trial(library: str, kind: str) -> str | None:
+    """What went wrong when `library` tried the device, or None.
+
+    It runs in a process of its own: a broken driver can abort, and a process that has started
+    CUDA cannot fork.
+    """
+    torch = sys.modules.get("torch")
+    if (library, kind) == ("torch", "cuda") and torch and torch.cuda.is_initialized():
+        return None
+    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}\n"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", program + _TRIALS[library].format(kind=kind)],
+            env=os.environ | {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TRIAL_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"trying it took over {_TRIAL_SECONDS} s"
+    if done.returncode == 0:
+        return None
+    errors = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", done.stderr)
+    return errors[-1][:300] if errors else f"trying it {how_it_ended(done.returncode)}"
 
 
 @functools.cache
@@ -76,10 +207,19 @@ def devices() -> dict[str, str]:
 
 
 def _cuda_model() -> str | None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+    names = _nvidia_smi("name")
+    # CUDA sees no GPU unless the list starts with a valid one. Slurm sets it to NoDevFiles.
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    if not (first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(names))):
         return None
-    names = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    return ", ".join(dict.fromkeys(names.splitlines())) if names else None
+    return ", ".join(dict.fromkeys(names))
+
+
+def _nvidia_smi(field: str) -> list[str]:
+    """One line for each GPU."""
+    return (
+        _output("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader") or ""
+    ).splitlines()
 
 
 def _tpu_model() -> str | None:
@@ -106,10 +246,15 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def description() -> dict[str, Any]:
-    """As a run stores it."""
+def description(among: Sequence[str] = DEVICES, library: str = "torch") -> dict[str, Any]:
+    """This machine as a run stores it.
+
+    `idle` is there if a device `among` those kinds is present, but `library` cannot use it.
+    """
     system = f"{platform.system()} {platform.machine()}"
-    return {"name": platform.node(), "system": system, "cores": cores(), "devices": devices()}
+    here = {"name": platform.node(), "system": system, "cores": cores(), "devices": devices()}
+    idle = {kind: why for kind in among if kind in devices() and (why := obstacle(kind, library))}
+    return here | {"idle": idle} if idle else here
 
 
 def git_commit(folder: Path) -> str | None:

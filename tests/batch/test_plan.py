@@ -14,6 +14,7 @@ from explore.errors import InputError
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(host, "devices", lambda: {"cuda": "a GPU", "cpu": "a CPU"})
+    monkeypatch.setattr(host, "_trial", lambda library, kind: None)
     cell = parameters("batch: int = 2\nlabel = ''\ndevice = 'cpu'\nseed = 7")
     write_notebook(tmp_path / "a.ipynb", markdown("# Größe?"), cell)
     write_notebook(tmp_path / "bare.ipynb", "1")

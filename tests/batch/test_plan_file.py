@@ -40,6 +40,7 @@ CELL = (
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "devices", lambda: {"cuda": "a GPU", "cpu": "a CPU"})
+    monkeypatch.setattr(host, "_trial", lambda library, kind: None)
     for name in ("mes études/é.ipynb", "n.ipynb"):
         write_notebook(tmp_path / name, parameters(CELL))
 

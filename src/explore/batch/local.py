@@ -46,13 +46,13 @@ class ThisMachine(contextlib.ExitStack):
         return [replace(each, threads=max(1, host.cores() // self._at_once)) for each in expected]
 
     def _expect(self, entry: Entry, blank: Execution) -> Execution:
-        here = replace(blank, host=host.description())
+        needs = entry.notebook.needs
+        here = replace(blank, host=host.description(needs.devices, needs.library))
         if entry.skip:
             return replace(here, versions=packages.versions()).ended("skipped", entry.skip)
         if isinstance(found := self._environment(entry), InstallError):
             return here.ended("error", str(found))
         here = replace(here, versions=packages.versions(found.path))
-        needs = entry.notebook.needs
         absent = packages.missing(needs.requires, needs.extra, found.path)
         return here.ended("skipped", absent) if absent else here
 

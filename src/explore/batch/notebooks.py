@@ -43,6 +43,7 @@ class Needs(pydantic.BaseModel, extra="forbid"):
     requires: list[str] = []  # distributions without which it is skipped
     extra: str | None = None  # the extra of accel-explore that installs them
     devices: list[str] = []  # the kinds that it can run on, best first
+    library: Literal["torch", "cupy", "jax"] = "torch"  # what drives an NVIDIA GPU for it
     parts: list[Part] = []
     inputs: list[str] = []  # patterns of files beside it that a cluster's worker needs
     small: dict[str, Any] = {}  # parameters at which the tests execute it

@@ -115,9 +115,11 @@ class Options:
     def one_off(self) -> bool:
         return bool(self.settings or self.toolchains)
 
-    def pick_device(self, name: str, among: Sequence[str] = host.DEVICES) -> str:
+    def pick_device(
+        self, name: str, among: Sequence[str] = host.DEVICES, library: str = "torch"
+    ) -> str:
         if self.workers_devices is None:
-            return host.pick_device(name, among=among)
+            return host.pick_device(name, among=among, library=library)
         where = "among the workers, which declare theirs as in --resources cuda=1"
         return host.choose_device(name, among, self.workers_devices, where)
 
@@ -132,7 +134,8 @@ class Options:
         if self.timeout is not None:
             parse_duration(self.timeout, "--timeout")
         if self.device is not None:
-            self.pick_device(self.device)
+            for library in {notebook.needs.library for notebook in chosen}:
+                self.pick_device(self.device, library=library)
             if texts.get("device", self.device).strip().lower() != self.device.strip().lower():
                 raise InputError(
                     f"--device {self.device} and -p device={texts['device']} disagree."
@@ -261,9 +264,9 @@ def _device(
         return (options.pick_device(kind) if kind in host.DEVICES or to_route else None), None
     named = named.strip().lower() if isinstance(named, str) else "auto"
     if named != "auto":
-        options.pick_device(named)
+        options.pick_device(named, library=notebook.needs.library)
     try:
-        return options.pick_device(named, suited), None
+        return options.pick_device(named, suited, notebook.needs.library), None
     except InputError as error:
         if named == "auto" and options.workers_devices is not None:
             raise  # a worker is missing from the cluster

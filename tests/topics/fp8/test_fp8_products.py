@@ -40,7 +40,7 @@ def test_a_product_that_adds_in_fp16_is_caught(monkeypatch):
 
 def test_a_gpu_without_fp8_is_named(monkeypatch):
     monkeypatch.setattr(host, "devices", lambda: {"cuda": "A100", "cpu": "any"})
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(host, "_trial", lambda library, kind: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
     assert "A100 has no FP8" in fp8.check_products(TENSORS)[-1].detail

@@ -41,10 +41,12 @@ def test_without_an_accelerator_each_path_is_a_skip(monkeypatch):
 @pytest.mark.needs("triton")
 def test_a_gpu_that_torch_cannot_use_is_explained_and_is_no_finding(monkeypatch):
     monkeypatch.setattr(host, "devices", lambda: {"cuda": "Mock GPU", "cpu": ""})
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(host, "_trial", lambda library, kind: "it is a CPU build")
     monkeypatch.delenv(host.DEVICE_VARIABLE, raising=False)
     skip = next(hardware.checks())
     assert (skip.verdict, skip.detail) == ("skipped", hardware.probe_cuda())
-    with pytest.raises(InputError, match=r"cannot use this machine's cuda.*choose the device cpu"):
-        rotary.check(rotary.apply_rotary)
+    with pytest.raises(InputError, match=r"(?s)cannot use the Mock GPU.*choose the device cpu"):
+        rotary.check(rotary.apply_rotary, device="cuda")
+    checked = rotary.check(rotary.apply_rotary, layouts="halves", dtypes="float32")
+    assert {(result.verdict, result.evidence) for result in checked} == {("pass", "cpu")}
     assert rotary.diagnose(hardware._rope, device=torch.device("cpu")).counts() == {"pass": 3}

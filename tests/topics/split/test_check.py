@@ -158,6 +158,7 @@ def test_with_a_mock_of_neuron_trace_is_torch_neuronx():
 def test_without_torch_xla_each_case_is_a_skip_that_says_how(monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", lambda **query: [])
     monkeypatch.setattr(host, "devices", lambda: {"neuron": "AWS Neuron", "cpu": "a CPU"})
+    monkeypatch.setattr(host, "obstacle", lambda kind, library: None)
     results = split.check(torch.sin, data(1), modes=["lazy", "trace"], functionalization=False)
     assert [r.backend for r in results] == ["torch-xla:NEURON", "torch-neuronx:NEURON"]
     assert {(r.verdict, r.evidence) for r in results} == {("skipped", "none")}

@@ -50,7 +50,7 @@ class _Options:
         validate.whole_number("seed", self.seed)
         validate.timeout(self.timeout)
         if self.device != "auto" or host.DEVICE_VARIABLE in os.environ:
-            chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"))
+            chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"), library="cupy")
             object.__setattr__(self, "device", chosen)
 
     def blank(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:

@@ -48,13 +48,11 @@ class Rank:
 
 def usable_gpus(device: str) -> tuple[int, str]:
     """How many GPUs JAX can run on; if none, also why, and what would change that."""
-    if host.pick_device(device, among=("cuda", "cpu")) != "cuda":
-        return 0, "No NVIDIA GPU is in use. Run it on a host that has one, with the device cuda."
+    if host.pick_device(device, among=("cuda", "cpu"), library="jax") != "cuda":
+        why = host.obstacle("cuda", "jax")
+        return 0, why or "The device is cpu. Choose cuda or auto to use the NVIDIA GPU."
     if absent := packages.missing(_NEEDED, "coloring"):
         return 0, absent
-    if all(packages.missing([name]) for name in ("jax-cuda12-plugin", "jax-cuda13-plugin")):
-        install = f"pip install 'jax[cuda12]=={toolchain.release()}'"
-        return 0, f"JAX lacks its CUDA libraries. Run: {install}"
     try:
         return run_ranks(_count_devices, 1, "cuda", compilation.TIMEOUT)[0], ""
     except XlaError as error:

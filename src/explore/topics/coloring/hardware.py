@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from explore import host
+from explore import host, packages
 from explore.results import Result
 from explore.topics.coloring import execution, xla_tests
 
@@ -26,4 +26,5 @@ def obstacle() -> str | None:
 
 
 def _gpus() -> tuple[int, str]:
-    return execution.usable_gpus("cuda" if "cuda" in host.devices() else "cpu")
+    absent = packages.missing(["jax", "jaxlib"], "coloring") if "cuda" in host.devices() else None
+    return (0, absent) if absent else execution.usable_gpus("auto")

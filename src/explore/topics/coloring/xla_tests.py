@@ -122,21 +122,30 @@ def not_executed(program: str, ranks: int, why: str) -> Result:
 
 
 def execute_original(program: str, ranks: int, platform: str, timeout: float) -> Result:
+    """Run one program with the NVSHMEM flag, or without it on a release that rejects the flag."""
     import numpy
 
     case: dict[str, Any] = {"program": program, "ranks": ranks}
     is_kernel = program == "mosaic_kernel"
-    flags = _flags(nvshmem=True, user_buffers=not is_kernel)
     inputs = [numpy.array([[1, 2, 3, 4]], "int32")] if is_kernel else []
-    try:
-        seen = execution.execute(
-            PROGRAMS[program], inputs, ranks=ranks, platform=platform, flags=flags, timeout=timeout
-        )
-    except XlaError as error:
-        result = error.as_result("coloring/executed", case, _BACKENDS[platform])
-    else:
-        blank = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
-        result = judge_run(blank, seen)
+    for nvshmem in (True, False):
+        flags = _flags(nvshmem, user_buffers=not is_kernel)
+        try:
+            seen = execution.execute(
+                PROGRAMS[program],
+                inputs,
+                ranks=ranks,
+                platform=platform,
+                flags=flags,
+                timeout=timeout,
+            )
+        except XlaError as error:
+            result = error.as_result("coloring/executed", case, _BACKENDS[platform])
+        else:
+            blank = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
+            result = judge_run(blank, seen, nvshmem)
+        if result.verdict != "unsupported":
+            break
     if result.verdict not in FINDINGS:
         return result
     return reproducers.with_reproducer(
@@ -144,7 +153,7 @@ def execute_original(program: str, ranks: int, platform: str, timeout: float) ->
     )
 
 
-def judge_run(blank: Result, seen: Sequence[execution.Rank]) -> Result:
+def judge_run(blank: Result, seen: Sequence[execution.Rank], nvshmem: bool = True) -> Result:
     program, ranks = str(blank.case["program"]), len(seen)
     on_gpu = all(rank.platform != "cpu" for rank in seen)
     metrics = {}
@@ -158,11 +167,13 @@ def judge_run(blank: Result, seen: Sequence[execution.Rank]) -> Result:
         said = f"The ranks got {got}; the sum of their ids is {total}."
     if not on_gpu:
         said += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
+    elif not nvshmem:
+        said += " This jaxlib has no NVSHMEM, so it ran without that flag."
     result = replace(
         blank, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
     )
     if compiled := seen[0].assignment:
-        result = judge(result, compiled, program, True, program != "mosaic_kernel")
+        result = judge(result, compiled, program, nvshmem, program != "mosaic_kernel")
     return replace(
         result, detail=f"{said} {result.detail}".strip(), metrics=result.metrics | metrics
     )

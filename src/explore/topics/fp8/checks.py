@@ -114,7 +114,7 @@ def check_products(
         raise InputError(f"Expected fp8.Tensors(q, k, v, grad_out); found {described(tensors)}.")
     tensors.require_judgeable()
     chosen = host.pick_device(device, among=("cuda", "cpu"))
-    obstacle = gpu_obstacle() if chosen == "cuda" else NO_GPU
+    obstacle = gpu_obstacle() if chosen == "cuda" else _why_no_gpu()
     return products_on(tensors, recipe, {"cpu": None, "cuda": obstacle})
 
 
@@ -142,21 +142,14 @@ def products_on(
     return Results(results)
 
 
-def cuda_obstacle() -> str | None:
-    """Why torch cannot use an NVIDIA GPU here, if it cannot."""
-    if "cuda" not in host.devices():
-        return "needs an NVIDIA GPU; run it on a host that has one"
-    if not torch.cuda.is_available():
-        return "this torch cannot use the GPU; install a CUDA build that suits the driver"
-    return None
+def _why_no_gpu() -> str:
+    return ("cuda" in host.devices() and host.obstacle("cuda")) or NO_GPU
 
 
 def gpu_obstacle() -> str | None:
     """Why no GPU here can multiply in FP8, if none can."""
-    if "cuda" not in host.devices():
-        return NO_GPU
-    if why := cuda_obstacle():
-        return why
+    if host.obstacle("cuda"):
+        return _why_no_gpu()
     if torch.cuda.get_device_capability() < _FIRST_WITH_FP8:
         return f"the {torch.cuda.get_device_name()} has no FP8; it needs Ada, Hopper or later"
     return None

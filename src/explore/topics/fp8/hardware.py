@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from explore import host
 from explore.measure import compare, sweep
 from explore.measure.comparison import Comparison
 from explore.measure.reproducers.scripts import script
@@ -13,7 +14,7 @@ from explore.measure.reproducers.sources import Source
 from explore.results import Result
 from explore.results.result import FINDINGS
 from explore.topics import fp8
-from explore.topics.fp8.checks import cuda_obstacle, gpu_obstacle, products_on
+from explore.topics.fp8.checks import gpu_obstacle, products_on
 from explore.topics.fp8.formats import FORMATS
 
 
@@ -22,7 +23,7 @@ def checks() -> Iterator[Result]:
     tensors = fp8.generate(batch=1, heads=1, seq=512, head_dim=64)
     for recipe in ("default", "all_e5m2"):
         yield from products_on(tensors, recipe, {"cuda": obstacle})
-    yield from casts_on("cuda", cuda_obstacle())
+    yield from casts_on("cuda", host.obstacle("cuda"))
 
 
 def casts_on(device: str, obstacle: str | None) -> Iterator[Result]:

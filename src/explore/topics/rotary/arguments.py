@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from explore import host, validate
-from explore.errors import InputError
 from explore.measure.sweeps import function_name
 from explore.topics.rotary.kernel.operands import DTYPES, NAMES
 from explore.topics.rotary.layouts import Shape
@@ -43,20 +42,7 @@ def require_callable(fn: Any, arguments: int, expected: str) -> None:
 
 
 def read_device(device: str | torch.device, among: Sequence[str] = DEVICES) -> str:
-    chosen = host.pick_device(str(device), among=among)
-    if why := out_of_reach(chosen):
-        raise InputError(f"{why}, or choose the device cpu.")
-    return chosen
-
-
-def out_of_reach(device: str) -> str | None:
-    """Why torch cannot use a GPU that the machine has, or None."""
-    if device == "cpu" or getattr(torch, device).is_available():
-        return None
-    return (
-        f"torch {torch.__version__} cannot use this machine's {device} device. Install a build "
-        "for it and its driver (https://pytorch.org/get-started/locally/)"
-    )
+    return host.pick_device(str(device), among=among)
 
 
 def read_dtypes(dtypes: Any) -> list[torch.dtype]:

@@ -12,19 +12,12 @@ from explore import host, packages
 from explore.measure import Comparison, compare, grid, sweep
 from explore.results import Result
 from explore.topics import rotary
-from explore.topics.rotary.arguments import out_of_reach
 
-_WHERE = {
-    "cuda": "a host with an NVIDIA GPU",
-    "mps": "a Mac with Apple silicon",
-    "tpu": "a TPU host",
-    "neuron": "a Trainium or Inferentia host",
-}
 _XLA = ("tpu", "neuron")
 
 
 def checks() -> Iterator[Result]:
-    for device in _WHERE:
+    for device in ("cuda", "mps", *_XLA):
         on_xla = device in _XLA
         check = "rotary/rotate" if on_xla else "rotary/apply_rotary"
         backend = f"torch-xla:{device.upper()}" if on_xla else f"torch:{device}"
@@ -39,17 +32,12 @@ def checks() -> Iterator[Result]:
 
 def probe_cuda() -> str | None:
     """For `explore doctor`: why torch cannot use the GPU, or None if it can."""
-    return out_of_reach("cuda")
+    return host.obstacle("cuda")
 
 
 def _in_the_way(device: str) -> str | None:
-    if device not in host.devices():
-        return f"there is no {device} device here; run this on {_WHERE[device]}"
-    if device in _XLA:
-        return packages.missing(["torch-xla" if device == "tpu" else "torch-neuronx"])
-    if device == "cuda" and importlib.util.find_spec("triton") is None:
-        return f"Triton is not installed. Run: {packages.install_command(['triton'])}"
-    return out_of_reach(device)
+    needs_triton = packages.missing(["triton"], "triton") if device == "cuda" else None
+    return host.obstacle(device) or needs_triton
 
 
 def _on_gpu(device: str) -> Iterator[Result]:
