@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_timing_locks():
-    """So that one worker's races neither wait for another's kernels nor pause them."""
+    """So that one worker's races neither wait for another's kernels nor hold them up."""
     with (
         tempfile.TemporaryDirectory(prefix="tests-") as folder,
         pytest.MonkeyPatch.context() as patch,

@@ -1,84 +1,158 @@
-"""Keeping timings apart from each other and from batch work, through two file locks.
+"""Keeping a race's timings apart from other races and from batch work. No process is stopped.
 
-A race holds `timing` exclusively. The guard of each batch kernel holds `working` shared, and
-gives it up once it has paused its kernel; so a race that gets `working` has the machine to itself.
-The system releases a dead process's locks, so nothing stays paused after a crash.
+Each process says what it is doing with an empty file, a claim, named like `race-1234`:
+
+    work    It belongs to a batch run. It calls `give_way` between steps, such as cells and cases.
+    race    It is timing, or is about to. `give_way` waits while there is such a claim.
+    wait    It is waiting, so it and the processes above it are idle, and their time limits rest.
+
+A process makes its own claim before it looks at the others', so no two can miss each other. Nobody
+waits for a process that is dead or suspended, or for a claim older than `LONGEST_WAIT`.
 """
 
 import contextlib
-import fcntl
 import os
+import random
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
-# What a contestant starts is part of the race: it neither waits for it nor is paused by it.
-RACING_VARIABLE = "EXPLORE_RACING"
+BATCH_VARIABLE = "EXPLORE_KERNEL"  # the id of the batch kernel that this process is, or is under
+RACING_VARIABLE = "EXPLORE_RACING"  # what a contestant starts is part of its race, and never waits
 CROWDED_VARIABLE = "EXPLORE_CROWDED"  # set in a case that runs beside others of its sweep
-POLL_SECONDS = 0.03  # how often a guard looks for a race
+LONGEST_WAIT = 60.0  # seconds, for one race or one step of work
+NOTICE_SECONDS = 2.0  # a longer wait is shown
+_POLL_SECONDS = 0.02
 
 
-def _open(name: str) -> IO[str]:
+def folder() -> Path:
+    """Where this user's claims and locks are."""
     # Not TMPDIR, which differs between a shell, cron and a batch job on one machine.
-    shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    return (
-        Path(os.environ.get("EXPLORE_LOCKS", shared)) / f"explore-{os.getuid()}-{name}.lock"
-    ).open("a+")
+    common = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = Path(os.environ.get("EXPLORE_LOCKS", common), f"explore-{os.getuid()}-turns")
+    with contextlib.suppress(OSError):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
 
 
 @contextlib.contextmanager
-def machine_to_myself() -> Iterator[None]:
-    """Wait for any other race to end, and pause this user's other batch kernels."""
+def machine_to_myself() -> Iterator[list[str]]:
+    """Wait for other races and for batch work to give way, and hold both until the block ends.
+
+    Yields a list that is empty if the block had the machine to itself. If not, the list holds a
+    warning once the block has ended, which is also printed.
+    """
+    warnings: list[str] = []
     if RACING_VARIABLE in os.environ:
-        yield
+        yield warnings
         return
-    with _open("timing") as timing, _open("working") as working:
-        fcntl.flock(timing, fcntl.LOCK_EX)
-        has_workers = False
-        try:
-            timing.truncate(0)
-            with contextlib.suppress(OSError):  # on a full disk no guard would hear of it
-                os.write(timing.fileno(), str(os.getpid()).encode())
-                has_workers = not _try_lock(working, fcntl.LOCK_EX)
-                fcntl.flock(working, fcntl.LOCK_EX)
-            os.environ[RACING_VARIABLE] = "1"
-            yield
-        finally:
-            os.environ.pop(RACING_VARIABLE, None)
-            timing.truncate(0)
-            # Unlocked by name, since a child that was forked meanwhile would keep them otherwise.
-            fcntl.flock(working, fcntl.LOCK_UN)
-            if has_workers:  # let them take `working` again, so that the next race waits for them
-                time.sleep(3 * POLL_SECONDS)
-            fcntl.flock(timing, fcntl.LOCK_UN)
-
-
-class Worker:
-    """A guard's side of the arrangement."""
-
-    def __init__(self) -> None:
-        self._timing, self._working = _open("timing"), _open("working")
-
-    def try_to_work(self) -> bool:
-        return _try_lock(self._working, fcntl.LOCK_SH)
-
-    def stop_working(self) -> None:
-        fcntl.flock(self._working, fcntl.LOCK_UN)
-
-    def racer(self) -> int | None:
-        """The id of the process that is timing, or is waiting for the workers to pause."""
-        if _try_lock(self._timing, fcntl.LOCK_SH):
-            fcntl.flock(self._timing, fcntl.LOCK_UN)
-            return None
-        named = os.pread(self._timing.fileno(), 32, 0)
-        return int(named) if named.strip().isdigit() else None
-
-
-def _try_lock(lock: IO[str], kind: int) -> bool:
     try:
-        fcntl.flock(lock, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        _wait_for("another race", lambda: _enter("race"))
+        _claim("race")  # even if that wait ran out
+        _wait_for("batch work to give way", lambda: _recent(_workers()))
+        _claim("race")  # the others' patience starts anew
+        others = _workers() | _claims("race")
+        os.environ[RACING_VARIABLE] = "1"
+        yield warnings
+        if others := others | _workers() | _claims("race"):
+            warnings.append(f"timed beside other work (process {min(others)})")
+            print(f"This race was {warnings[0]}, so its times may be too high.", file=sys.stderr)
+    finally:
+        os.environ.pop(RACING_VARIABLE, None)
+        _withdraw("race")
+    give_way()
+
+
+def give_way() -> None:
+    """In a batch run, wait here while another process is timing. Elsewhere, do nothing."""
+    if BATCH_VARIABLE in os.environ and RACING_VARIABLE not in os.environ:
+        _wait_for("a race", lambda: _enter("work"))
+
+
+def is_waiting(pid: int) -> bool:
+    """Whether that process, or one under it, is waiting for its turn."""
+    return any(pid in _lineage(waiter) for waiter in _claims("wait"))
+
+
+def _enter(kind: str) -> list[int]:
+    """Make this claim, unless there is a race. Returns the processes that are racing."""
+    if not (racers := _recent(_claims("race"))):
+        _claim(kind)
+        _withdraw("wait")
+        racers = _recent(_claims("race"))  # one may have begun since the first look
+    if racers:
+        _withdraw("race")
+    return racers
+
+
+def _wait_for(what: str, in_the_way: Callable[[], list[int]]) -> None:
+    """Until no process is in the way. A racer may itself wait first, hence twice the limit."""
+    started, is_shown = time.monotonic(), BATCH_VARIABLE in os.environ  # the runner shows those
+    try:
+        while (pids := in_the_way()) and (waited := time.monotonic() - started) < 2 * LONGEST_WAIT:
+            _claim("wait")
+            if waited > NOTICE_SECONDS and not is_shown:
+                limit = f"at most {2 * LONGEST_WAIT:g} s"
+                print(f"Waiting {limit} for {what} (process {pids[0]}).", file=sys.stderr)
+                is_shown = True
+            # Uneven, so that two racers that withdrew together do not meet again.
+            time.sleep(_POLL_SECONDS * random.SystemRandom().uniform(0.5, 1.5))
+    finally:
+        _withdraw("wait")
+
+
+def _claim(kind: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not fail the work itself
+        (folder() / f"{kind}-{os.getpid()}").touch()
+
+
+def _withdraw(kind: str) -> None:
+    with contextlib.suppress(OSError):
+        (folder() / f"{kind}-{os.getpid()}").unlink()
+
+
+def _claims(kind: str) -> dict[int, float]:
+    """The other running processes that have this claim, each with its age in seconds."""
+    ages = {}
+    for path in folder().glob(f"{kind}-*"):
+        with contextlib.suppress(OSError, ValueError):
+            pid = int(path.name.partition("-")[2])
+            try:
+                os.kill(pid, 0)  # sends no signal, and only asks whether it exists
+            except OSError:
+                path.unlink()
+                continue
+            if pid != os.getpid() and _is_running(pid):
+                ages[pid] = abs(time.time() - path.stat().st_mtime)
+    return ages
+
+
+def _recent(ages: dict[int, float]) -> list[int]:
+    return [pid for pid, age in ages.items() if age < LONGEST_WAIT]
+
+
+def _workers() -> dict[int, float]:
+    """The batch processes that are at work, other than those that wait for this one."""
+    if not (ages := _claims("work")):
+        return {}
+    idle = {pid for waiter in [os.getpid(), *_claims("wait")] for pid in _lineage(waiter)}
+    return {pid: age for pid, age in ages.items() if pid not in idle}
+
+
+def _is_running(pid: int) -> bool:
+    import psutil  # only now, so that a race on an idle machine needs no more than NumPy
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _lineage(pid: int) -> list[int]:
+    """A process, its parent, and so on."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
+    return []

@@ -64,35 +64,7 @@ def test_the_longest_goes_first_and_the_cores_are_shared_out(tmp_path):
     assert (tmp_path / "log").read_text().split()[6::3] == ["long", "short"]
 
 
-def test_no_other_notebook_works_during_a_race_or_is_charged_for_it(tmp_path):
-    write_notebook(
-        tmp_path / "busy.ipynb",
-        "import explore, os, time\n"
-        "while not os.path.exists('ready'): time.sleep(0.01)\n"
-        "def beat():\n"
-        "    while not os.path.exists('raced'):\n"
-        "        print(time.time(), file=open('beats', 'a'), flush=True); time.sleep(0.005)\n"
-        "    return {'done': 1}\n"
-        "explore.record(explore.sweep(beat, [{}], timeout=3.5))",
-    )
-    write_notebook(
-        tmp_path / "timed.ipynb",
-        "import explore, json, os, time\nexplore.race\nopen('ready', 'w')\n"
-        "while not os.path.exists('beats'): time.sleep(0.01)\n"
-        "calls = []\n"
-        "def slow(): calls.append(time.time()); time.sleep(0.5 * (len(calls) > 3))\n"
-        "explore.race({'slow': slow}, setup=int, rounds=8)\n"
-        "open('raced', 'w').write(json.dumps(calls[3:]))",
-    )
-    assert explore(tmp_path, "run", "busy", "timed", "--jobs", 2).returncode == 0
-    first, *_, last = json.loads((tmp_path / "raced").read_text())
-    beats = list(map(float, (tmp_path / "beats").read_text().split()))
-    assert min(beats) < first
-    assert [beat for beat in beats if first < beat < last] == []
-    assert stored(tmp_path)["busy"]["results"][0]["verdict"] == "measured"
-
-
-def test_a_racer_that_is_killed_leaves_nothing_paused(tmp_path):
+def test_a_racer_that_is_killed_leaves_nothing_waiting(tmp_path):
     dies = "import os\nexplore.race({'a': lambda: 'EXPLORE_RACING' in os.environ and os.abort()})"
     waits = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\ntime.sleep(1)"
     write_notebook(tmp_path / "dies.ipynb", "import explore; explore.race; open('go', 'w')", dies)

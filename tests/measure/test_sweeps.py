@@ -14,7 +14,7 @@ import torch
 from driving import is_gone, wait_for
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure import progress
+from explore.measure import isolation, progress
 from explore.measure.isolation import run_isolated
 
 
@@ -80,6 +80,26 @@ def test_a_death_or_a_hang_is_one_cases_verdict():
     assert "in string_at" in results[0].artifacts["log"]
     assert "Check failed: x > 0" in results[1].artifacts["log"]
     assert "in fn" in results[3].artifacts["log"]
+
+
+def test_spawned_cases_as_on_macos(tmp_path, monkeypatch):
+    """Each imports the toolchain for itself, and is not charged for that."""
+    source = "import os, time\nIMPORTED_BY = os.getpid()\ntime.sleep(1.2)"
+    (tmp_path / "slow_toolchain.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(isolation, "SPAWN", True)
+
+    def looks():
+        return os.getpid() == sys.modules["slow_toolchain"].IMPORTED_BY, os.environ["SETTING"]
+
+    calls = [looks, os.abort, lambda: time.sleep(600), lambda: 1 / 0]
+    options = {"preload": ["slow_toolchain"], "variables": {"SETTING": "on"}}
+    ended = sorted(run_isolated(calls, jobs=4, timeout=1, **options))
+    assert [reply.ending for _, reply, _ in ended] == ["returned", "crash", "timeout", "error"]
+    assert ended[0][2] == (True, "on")
+    assert "in <lambda>" in ended[2][1].log
+    ((_, reply, _),) = run_isolated([int], preload=["not_there"])
+    assert (reply.ending, "not_there" in reply.detail) == ("error", True)
 
 
 def test_what_a_case_starts_ends_with_it():

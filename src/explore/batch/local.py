@@ -1,13 +1,14 @@
 """This machine as the venue: notebooks side by side, each with a share of the cores."""
 
 import contextlib
+import functools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 from explore import host, packages
+from explore.batch import device_locks
 from explore.batch.execution import Setting, execute
 from explore.batch.plan import Entry
 from explore.batch.runner import Job
@@ -17,8 +18,6 @@ from explore.batch.toolchains.environments import Environment, environment
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.spec import Choice
 
-# The library that runs these gives the device to one process at a time.
-_EXCLUSIVE_DEVICES = ("tpu", "neuron")
 NEVER_STARTED = "The run was interrupted before this notebook started."
 
 
@@ -67,17 +66,20 @@ class ThisMachine(contextlib.ExitStack):
         return self._environments[choice]
 
     def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
-        self._supervisors = {entry.name: Supervisor() for entry, *_ in jobs}
+        self._supervisors = {
+            entry.name: Supervisor(functools.partial(self._waits, entry, "a race"))
+            for entry, *_ in jobs
+        }
         for settled in (before for _, before, _ in jobs if before.status != "pending"):
             report(settled)
         jobs = [job for job in jobs if job[1].status == "pending"]
-        turns = {kind: threading.Lock() for kind in _EXCLUSIVE_DEVICES}
 
         def work(job: Job) -> Execution:
             entry, before, path = job
             found = self._environment(entry)
             assert isinstance(found, Environment)
-            with turns.get(entry.device or "", contextlib.nullcontext()):
+            on_wait = functools.partial(self._waits, entry)
+            with device_locks.holding(entry.device, on_wait, lambda: self._stopped):
                 if self._stopped:
                     return before.ended("interrupted", NEVER_STARTED)
                 report(before)
@@ -94,6 +96,9 @@ class ThisMachine(contextlib.ExitStack):
             except BaseException:
                 self.stop()
                 raise
+
+    def _waits(self, entry: Entry, what: str) -> None:
+        self._say(f"{entry.name} is waiting for its turn, because of {what}")
 
     def stop(self) -> None:
         self._stopped = True

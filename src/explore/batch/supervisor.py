@@ -3,18 +3,19 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from explore import secrets
+from explore import quiet, secrets
 from explore.batch import guard, imported_packages
 from explore.batch.store import Status
 from explore.errors import how_it_ended
@@ -37,9 +38,11 @@ class _OnePython(KernelSpecManager):
 
 
 class Supervisor:
-    """`stop` may be called from any thread, and before the kernel has started."""
+    """One kernel and its guard. `stop` may be called from any thread, even before the launch."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_wait: Callable[[], None]) -> None:
+        """`on_wait` is called when the kernel has been waiting for its turn for a while."""
+        self._on_wait = on_wait
         self.stopped: Status | None = None
         self._lock = threading.RLock()  # a signal handler may call `stop` during `stop`
         self._lifeline: int | None = None
@@ -64,19 +67,27 @@ class Supervisor:
             stack.callback(self._close, listening)
             if self.stopped:
                 self.stop(self.stopped)
-            manager = AsyncKernelManager(
+            self._manager = AsyncKernelManager(
                 kernel_spec_manager=_OnePython(python, self._scratch),
                 transport="ipc",  # kernels that start together race for TCP ports
                 ip=str(self._scratch / "kernel"),
                 connection_file=str(self._scratch / "connection.json"),
             )
+            stack.callback(self._clean_up_for_a_killed_guard)
             # So that `!python` and `!pip` mean this environment's, even if it is not activated.
             ours = dict.fromkeys(str(Path(each).parent) for each in (python, sys.executable))
             path = os.pathsep.join([*ours, *os.get_exec_path()])
             environment = {**variables, "PATH": path}
             environment.pop("MPLBACKEND", None)  # any but the inline one loses the figures
             streams = {"stdin": listening, "stdout": log, "stderr": log}
-            yield manager, {"cwd": str(folder), "env": environment, **streams}
+            yield self._manager, {"cwd": str(folder), "env": environment, **streams}
+
+    def _clean_up_for_a_killed_guard(self) -> None:
+        """A guard that left no status killed nothing, so its process group may still be there."""
+        group = getattr(self._manager.provisioner, "pgid", None)
+        if group and not self._read(guard.STATUS_FILE):
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
 
     def _close(self, listening: int) -> None:
         with self._lock:
@@ -86,18 +97,24 @@ class Supervisor:
 
     @contextlib.contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
-        """Stop the kernel after `seconds`. Up to as long again may be spent paused for races."""
+        """Stop the kernel after `seconds`. Waits for races have a limit of their own."""
         done = threading.Event()
 
         def watch() -> None:
-            spent = {False: 0.0, True: 0.0}
+            working = waiting = this_wait = 0.0
             last = time.monotonic()
-            while max(spent.values()) < seconds:
+            while working < seconds and waiting < max(seconds, 2 * quiet.LONGEST_WAIT):
                 if done.wait(0.1):
                     return
-                now = time.monotonic()
-                spent[(self._scratch / guard.PAUSED_FILE).exists()] += now - last
-                last = now
+                step = time.monotonic() - last
+                last += step
+                guard_pid = getattr(self._manager.provisioner, "pid", None)
+                if guard_pid and quiet.is_waiting(guard_pid):
+                    if this_wait <= quiet.NOTICE_SECONDS < this_wait + step:
+                        self._on_wait()
+                    waiting, this_wait = waiting + step, this_wait + step
+                else:
+                    working, this_wait = working + step, 0.0
             self.stop("timeout")
 
         threading.Thread(target=watch, daemon=True).start()

@@ -4,6 +4,9 @@
       monitor   one for each case: waits, enforces the time limit, reports how the case ended
         case    in a process group of its own, which is killed with everything in it
 
+Where cases are spawned, the server imports nothing slow. Each case starts a new Python, and
+imports those modules itself before its time limit begins.
+
 The client holds one end of a socket to the server and one to each monitor. Closing a socket,
 which the client's death does too, ends whatever is behind it.
 """
@@ -12,7 +15,6 @@ import contextlib
 import faulthandler
 import gc
 import importlib
-import math
 import os
 import pickle
 import signal
@@ -20,14 +22,16 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import IO, Any, Literal, NoReturn
+from multiprocessing.connection import Connection, wait
+from typing import Any, Literal, NoReturn
 
 import cloudpickle
 
+from explore import quiet
 from explore.errors import how_it_ended, one_line
 
 _LOG_BYTES = 20_000
@@ -41,6 +45,8 @@ class Request:
     folder: str
     path: list[str]
     variables: dict[str, str | None]  # to set, or with None to unset
+    spawn: bool  # whether the case starts a new Python
+    preload: list[str]
 
 
 @dataclass(frozen=True)
@@ -85,15 +91,18 @@ def _monitor(client: Connection, failure: Reply | None) -> None:
 
 def _watch(request: Request, client: Connection) -> Reply:
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
+        ready, starting = os.pipe()  # the case closes its end once it has imported `preload`
         if (case := os.fork()) == 0:
             client.close()
-            _exit_after(lambda: _run(request, answer, log))
+            _exit_after(lambda: _start(request, answer.fileno(), log.fileno(), starting))
+        os.close(starting)
         with contextlib.suppress(OSError):
             os.setpgid(case, case)  # the case does this too; either may come first
         timed_out = threading.Event()
 
         def stop_when_due() -> None:
-            if _runs_out(client, request.timeout):
+            wait([client, ready])
+            if _runs_out(client, request.timeout, case):
                 timed_out.set()
                 with contextlib.suppress(OSError):
                     os.kill(case, signal.SIGUSR1)  # prints where it is
@@ -115,15 +124,17 @@ def _watch(request: Request, client: Connection) -> Reply:
         return Reply(ending, value, detail, printed)
 
 
-def _runs_out(client: Connection, timeout: float | None) -> bool:
-    """Wait for the time limit, or for the client to hang up.
-
-    Counted in steps, so that time spent paused for another notebook's race is not charged.
-    """
+def _runs_out(client: Connection, timeout: float | None, case: int) -> bool:
+    """Wait for the time limit or for the client to hang up. Waits for races are not counted."""
     if timeout is None:
         return not client.poll(None)
-    steps = math.ceil(timeout / _STEP_SECONDS)
-    return not any(client.poll(timeout / steps) for _ in range(steps))
+    while timeout > 0:
+        started = time.monotonic()
+        if client.poll(min(timeout, _STEP_SECONDS)):
+            return False
+        if not quiet.is_waiting(case):
+            timeout -= time.monotonic() - started
+    return True
 
 
 def _kill_group(leader: int) -> None:
@@ -131,10 +142,37 @@ def _kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _run(request: Request, answer: IO[bytes], log: IO[bytes]) -> None:
+def python_command(path: list[str], function: str) -> list[str]:
+    """The command that calls a function of this module, on that import path and unbuffered."""
+    start = f"import sys; sys.path[:] = {path!r}; from {__name__} import {function}; {function}()"
+    return [sys.executable, "-u", "-c", start]
+
+
+def _start(request: Request, answer: int, log: int, starting: int) -> None:
+    """The arguments after `request` are file descriptors."""
     os.setpgid(0, 0)
     for stream in (1, 2):
-        os.dup2(log.fileno(), stream)
+        os.dup2(log, stream)
+    if not request.spawn:
+        _run(request, answer, starting)
+        return
+    with tempfile.TemporaryFile() as handover:
+        pickle.dump((request, answer, starting), handover)
+        handover.seek(0)
+        for descriptor in (handover.fileno(), answer, starting):
+            os.set_inheritable(descriptor, True)
+        command = python_command(request.path, "spawned_case")
+        os.execv(sys.executable, [*command, str(handover.fileno())])
+
+
+def spawned_case() -> None:
+    with os.fdopen(int(sys.argv[1]), "rb") as handover:
+        request, answer, starting = pickle.load(handover)
+    os.set_inheritable(starting, False)
+    _exit_after(lambda: _run(request, answer, starting))
+
+
+def _run(request: Request, answer: int, starting: int) -> None:
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)
     os.chdir(request.folder)
@@ -147,12 +185,16 @@ def _run(request: Request, answer: IO[bytes], log: IO[bytes]) -> None:
             os.environ[name] = setting
     reply: tuple[Any, ...]
     try:
+        quiet.give_way()
+        for name in request.preload:  # a forked case has them already
+            importlib.import_module(name)
+        os.close(starting)
         reply = ("returned", cloudpickle.dumps(pickle.loads(request.call)()), "")
     except BaseException as error:
         traceback.print_exc()
         reply = ("error", b"", one_line(error))
-    pickle.dump(reply, answer)
-    answer.flush()
+    with os.fdopen(answer, "wb") as file:
+        pickle.dump(reply, file)
 
 
 def main() -> None:

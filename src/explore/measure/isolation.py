@@ -1,4 +1,4 @@
-"""Running functions in processes of their own, at the cost of a fork rather than of an import."""
+"""Running functions in processes of their own, forked from one that has the toolchain imported."""
 
 import atexit
 import contextlib
@@ -15,29 +15,28 @@ from typing import Any
 
 from explore import secrets
 from explore.errors import how_it_ended, one_line
-from explore.measure.fork_server import Reply, Request
+from explore.measure.fork_server import Reply, Request, python_command
 from explore.measure.shipping import pack
+
+# On macOS, Metal's compiler service fails in a process that was forked without an exec.
+SPAWN = sys.platform == "darwin"
 
 
 class _Server:
     def __init__(self, preload: Sequence[str], variables: Mapping[str, str]) -> None:
-        self._variables = dict(variables)
+        self._preload, self._variables = list(preload), dict(variables)
         self._environment = dict(os.environ)
         self._control, theirs = socket.socketpair()
-        # The caller's import path, unbuffered output, and out of reach of the terminal's Ctrl-C.
-        start = (
-            f"import sys; sys.path[:] = {_import_path()!r}; "
-            "from explore.measure.fork_server import main; main()"
-        )
+        command = python_command(_import_path(), "main")
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", start, str(theirs.fileno()), *preload],
+                [*command, str(theirs.fileno()), *([] if SPAWN else preload)],
                 pass_fds=[theirs.fileno()],
                 env=self._environment | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
 
     def start(self, call: bytes, timeout: float | None) -> Connection:
@@ -52,7 +51,8 @@ class _Server:
         with contextlib.suppress(ConnectionError):  # then reading the reply fails, and says why
             with theirs:
                 socket.send_fds(self._control, [b"!"], [theirs.fileno()])
-            connection.send(Request(call, timeout, str(Path.cwd()), _import_path(), changed))
+            place = (str(Path.cwd()), _import_path(), changed)
+            connection.send(Request(call, timeout, *place, SPAWN, self._preload))
         return connection
 
     def finish(self, connection: Connection) -> Reply:
@@ -77,7 +77,7 @@ _servers: dict[tuple[Any, ...], _Server] = {}
 
 
 def _server(preload: Sequence[str], variables: Mapping[str, str]) -> _Server:
-    key = (os.getpid(), tuple(preload), tuple(sorted(variables.items())))
+    key = (os.getpid(), SPAWN, tuple(preload), tuple(sorted(variables.items())))
     if key in _servers and _servers[key].process.poll() is not None:
         _servers.pop(key).close()
     if key not in _servers:
@@ -105,8 +105,9 @@ def run_isolated(
 ) -> Generator[tuple[int, Reply, Any], None, None]:
     """Run each call in a new process, `jobs` at a time. Yields (index, reply, value) as they end.
 
-    `preload` is imported once, with the environment `variables` set, and is not part of any
-    `timeout`. Closing the iterator kills the calls that are still running.
+    The modules in `preload` are imported once (on macOS, in each process), with the environment
+    `variables` set. That is not part of a call's `timeout`, which is in seconds. Closing the
+    iterator kills the calls that are still running.
     """
     running: dict[Any, tuple[int, _Server]] = {}
     waiting = list(enumerate(calls))[::-1]

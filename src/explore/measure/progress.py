@@ -7,28 +7,37 @@ from html import escape
 from time import monotonic
 from typing import Any
 
+from explore import quiet
 from explore.results.recording import in_notebook
 
 _WIDTH = 24
+_SHORTEST_TURN = 0.05  # seconds; looking for a race after every tiny step would slow a sweep
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields the call that counts one step. The bar is gone afterwards, except from a log."""
+    """Yields the call that counts one step. The bar is gone afterwards, except from a log.
+
+    In a batch run, that call is also where the work gives way to another notebook's race.
+    """
     if in_notebook():
         draw, interval = _in_cell(label, total), 0.2
     elif sys.stderr.isatty():
         draw, interval = _on_terminal(label, total), 0.2
     else:
         draw, interval = _in_log(label, total), 10.0
-    done, drawn_at = 0, monotonic()
+    done = 0
+    drawn_at = gave_way_at = monotonic()
 
     def step() -> None:
-        nonlocal done, drawn_at
+        nonlocal done, drawn_at, gave_way_at
         done += 1
         if monotonic() - drawn_at >= interval:
             draw(done)
             drawn_at = monotonic()
+        if monotonic() - gave_way_at >= _SHORTEST_TURN:
+            quiet.give_way()
+            gave_way_at = monotonic()
 
     draw(0)
     try:
