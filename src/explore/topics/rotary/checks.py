@@ -43,8 +43,17 @@ def check(
 
     A case is `wrong` if a value is further from fp64 than rounding in its dtype explains, and a
     `hazard` if the values are right but other memory changed. `cause` names the mistake.
-    `shapes` are `(batch, seq, heads, dim)` of one half. With `isolate` or `timeout`, each case
-    has a process of its own.
+
+    Args:
+        kernel: A function `(x1, x2, cos, sin, out1, out2, conj)`, or a module that has one.
+        name: The check is called `rotary/<name>`. By default it is the function's name.
+        device: "auto", "cuda", "mps" or "cpu".
+        dtypes: One dtype or several, as names or as torch's.
+        layouts: Which arrangements in memory to try. By default, all of them.
+        shapes: `(batch, seq, heads, dim)` of one half, in place of the usual and awkward ones.
+        seed: For the random inputs.
+        isolate: Give each case a process of its own, so that a crash costs only that case.
+        timeout: Seconds for each case. It isolates too.
     """
     fn = find_kernel(kernel)
     device, seed = read_device(device), validate.seed(seed)
@@ -66,6 +75,9 @@ def _run_case(fn: Kernel, blank: Result, device: str, seed: int, **point: Any) -
     case = Case(**point)
     if device == "mps" and case.dtype == torch.float64:
         return replace(blank, verdict="unsupported", detail="Metal has no fp64")
+    if device == "mps" and case.layout == FAR:
+        why = "torch's own indexing on Metal wraps or aborts past 2^31, so it cannot judge this"
+        return replace(blank, verdict="unsupported", detail=why)
     try:
         operands, arenas = lay_out(case, device, seed)
     except NoRoomError as error:

@@ -12,6 +12,7 @@ from explore import host, packages
 from explore.measure import Comparison, compare, grid, sweep
 from explore.results import Result
 from explore.topics import rotary
+from explore.topics.rotary import gpu_speed
 
 _XLA = ("tpu", "neuron")
 
@@ -45,6 +46,8 @@ def _on_gpu(device: str) -> Iterator[Result]:
     yield from rotary.diagnose(_rope, name="rotate", device=device)
     if device == "cuda":
         yield from rotary.time_workload("large", device=device)
+        yield from gpu_speed.against_a_copy()
+        yield from gpu_speed.against_do_bench()
 
 
 def _rope(x: Tensor, positions: Tensor, interleaved: bool = False) -> Tensor:

@@ -30,6 +30,10 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
     """Run `check` on the Triton kernel in its interpreter, and compile it for sm_90.
 
     The results are `simulated` and `compiled`. On a GPU, `check(apply_rotary)` runs it for real.
+
+    Args:
+        dtypes: One dtype or several, as names or as torch's.
+        seed: For the random inputs.
     """
     chosen, seed = read_dtypes(dtypes), validate.seed(seed)
     if why := packages.missing(["triton"], "triton"):

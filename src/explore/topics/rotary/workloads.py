@@ -27,7 +27,7 @@ from explore.topics.rotary.user_calls import attempt
 
 # batch, seq, heads, and the width of each half
 WORKLOADS = {"base": (2, 128, 8, 32), "large": (8, 512, 32, 64)}
-_LAYOUTS = ("contiguous", "halves", "interleaved")
+LAYOUTS = ("contiguous", "halves", "interleaved")
 FLOOR = "memory floor"
 
 
@@ -44,15 +44,25 @@ def time_workload(
 ) -> Results:
     """Verify `kernel` in place on one of `WORKLOADS`, and time it against the memory floor.
 
-    The floor is one in-place pass over the same bytes. `rivals` may hold "eager" and
-    "torch.compile". The first Result is the verification, and a wrong kernel is not timed.
+    The floor is one in-place pass over the same bytes. The first Result is the verification, and
+    a wrong kernel is not timed.
+
+    Args:
+        workload: "base" or "large".
+        kernel: A function with the signature of `apply_rotary`, or a module that has one.
+        dtype: float32, float16, bfloat16 or float64.
+        layout: How the two halves lie in memory: "contiguous", "halves" or "interleaved".
+        rivals: What else to time: "eager", "torch.compile", both or neither.
+        device: "auto", "cuda" or "cpu".
+        rounds: How many samples `race` takes.
+        seed: For the random input.
     """
     fn, (dtype,) = find_kernel(kernel), read_dtypes([dtype])
     rivals = (rivals,) if isinstance(rivals, str) else rivals
     for kind, name, known in [
         ("workload", workload, WORKLOADS),
-        ("layout", layout, _LAYOUTS),
-        *(("rival", rival, _RIVALS) for rival in rivals),
+        ("layout", layout, LAYOUTS),
+        *(("rival", rival, RIVALS) for rival in rivals),
     ]:
         one_of(kind, name, known)
     options: dict[str, Any] = {
@@ -67,16 +77,10 @@ def time_workload(
     return reproducers.by_calling_again(results, "time_workload", [workload, fn], options)
 
 
-def _verify_and_time(
-    workload: str,
-    fn: Kernel,
-    dtype: torch.dtype,
-    layout: str,
-    rivals: tuple[str, ...],
-    device: str,
-    rounds: int,
-    seed: int,
-) -> Results:
+def operands_for(
+    workload: str, layout: str, dtype: torch.dtype, device: str, seed: int
+) -> tuple[Tensor, Operands]:
+    """A workload's memory, and the operands that rotate it in place."""
     batch, seq, heads, dim = shape = WORKLOADS[workload]
     random = torch.Generator().manual_seed(seed)
     memory = torch.randn(batch, seq, heads, 2 * dim, generator=random).to(device, dtype)
@@ -87,8 +91,21 @@ def _verify_and_time(
     )
     # True rotations keep the norm, so calls can follow each other with no copy between them.
     cos, sin = (t[:, None].to(device) for t in cos_sin(range(seq), 2 * dim, dtype=dtype))
-    operands = Operands(x1, x2, cos, sin, x1, x2)
+    return memory, Operands(x1, x2, cos, sin, x1, x2)
 
+
+def _verify_and_time(
+    workload: str,
+    fn: Kernel,
+    dtype: torch.dtype,
+    layout: str,
+    rivals: tuple[str, ...],
+    device: str,
+    rounds: int,
+    seed: int,
+) -> Results:
+    memory, operands = operands_for(workload, layout, dtype, device, seed)
+    x1, x2, cos, sin = operands[:4]
     case: dict[str, Any] = {"workload": workload, "layout": layout, "dtype": dtype}
     blank = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
     before = x1.clone(), x2.clone()
@@ -107,7 +124,7 @@ def _verify_and_time(
 
     # As fp32 whatever the dtype, since torch converts narrow floats even to negate them.
     contestants = {FLOOR: memory.view(torch.float32).neg_, "kernel": calling(fn)}
-    contestants |= {rival: calling(_RIVALS[rival]()) for rival in rivals}
+    contestants |= {rival: calling(RIVALS[rival]()) for rival in rivals}
     timed = race(contestants, check="rotary/speed", case=case, rounds=rounds, backend=blank.backend)
     return Results([verified, *(_with_bandwidth(r, 2 * memory.nbytes, verified) for r in timed)])
 
@@ -134,7 +151,7 @@ def _compiled() -> Callable[..., Any]:
     return lambda *operands: compiled(*operands[:4])
 
 
-_RIVALS: dict[str, Callable[[], Callable[..., Any]]] = {
+RIVALS: dict[str, Callable[[], Callable[..., Any]]] = {
     "eager": lambda: eager,
     "torch.compile": _compiled,
 }
