@@ -2,13 +2,15 @@ import dataclasses
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from scipy import sparse
 
-from explore import compare
+from explore import compare, sweep
 
 vectors = arrays.arrays(np.float64, 7, elements=st.floats(-1e3, 1e3))
 
@@ -134,6 +136,67 @@ def test_other_kinds_of_numbers():
     assert compare(z.conj(), z).max_abs == 4
     assert compare(torch.eye(2).to_sparse(), [[1, 0], [0, 1.0]]).ok
     assert compare(np.full(4, 3e200), np.full(4, 2e200)).rel_l2 == pytest.approx(0.5)
+
+
+def masked(values, mask):
+    return np.ma.array(values, mask=mask)
+
+
+def frame(index=None, **columns):
+    return pd.DataFrame(columns, index=index)
+
+
+NANS = np.full(3, math.nan)
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    ("make", "verdict"),
+    [
+        (lambda: (masked([1.0, 2], [0, 1]), np.array([1.0, 2])), "wrong"),
+        (lambda: (np.array([1.0, 7]), masked([1.0, 2], [0, 1])), "pass"),
+        (lambda: (masked([3.0, 7], [0, 1]), masked([1.0, 2], [0, 1])), "wrong"),
+        (lambda: (masked([1, 7], [1, 1]), masked([1, 2], [1, 1])), "measured"),
+        (lambda: ([2**63 + 1, 1], [2**63 + 2, 1]), "wrong"),
+        (lambda: ([[2**60 + 1, 0.5]], [[2**60, 0.5]]), "wrong"),
+        (lambda: ([2**70, -1], [2**70 + 1, -1]), "wrong"),
+        (lambda: ([2**70, 2**63, -1], [2**70, 2**63, -1]), "pass"),
+        (lambda: (frame(a=[1.0], b=[2.0]), frame(b=[1.0], a=[2.0])), "wrong"),
+        (lambda: (frame([0, 1], a=[1, 2]), frame([1, 0], a=[1, 2])), "wrong"),
+        (lambda: (frame(a=[2**60], b=[0.5]), frame(a=[2**60 + 1], b=[0.5])), "wrong"),
+        (lambda: (frame(a=["x", None], b=[1, 2]), frame(a=["y", None], b=[1, 2])), "wrong"),
+        (lambda: (frame(a=["x", None], b=[1, 2]), frame(a=["x", None], b=[1, 2.0])), "pass"),
+        (lambda: (frame(a=[1.0], b=[2.0]), np.array([[1.0, 2.0]])), "pass"),
+        (lambda: ([complex(math.nan, 1), 1j], [complex(5, math.nan), 1j]), "wrong"),
+        (lambda: ([complex(math.nan, 1), 1j], [complex(math.nan, 1), 1j]), "pass"),
+        (lambda: (torch.eye(3).to_sparse_csr(), (2 * torch.eye(3)).to_sparse_csc()), "wrong"),
+        (lambda: (torch.eye(3).to_sparse_csr(), sparse.eye_array(3)), "pass"),
+        (lambda: (sparse.csr_matrix(np.eye(3)), 2 * sparse.eye_array(3)), "wrong"),
+        (lambda: (NANS, NANS), "measured"),
+        (lambda: ({"dq": None, "dk": NANS}, {"dq": None, "dk": NANS}), "measured"),
+        (lambda: ({"dq": None, "out": 1.0}, {"dq": None, "out": 1.0}), "pass"),
+        (lambda: (torch.ones(0), torch.ones(0)), "measured"),
+        (lambda: ({}, {}), "measured"),
+    ],
+)
+def test_only_real_agreement_is_a_pass(make, verdict):
+    (result,) = sweep(lambda: compare(*make()), [{}])
+    assert result.verdict == verdict, result.detail
+
+
+def test_a_pass_says_how_much_of_it_was_nan_or_none():
+    values = [np.array([1, math.nan]), None]
+    assert (
+        repr(compare(values, values))
+        == "all 3 values match exactly, counting 2 NaN, None or masked"
+    )
+
+
+@given(st.lists(st.integers(-(2**70), 2**70), min_size=1), st.data())
+def test_lists_of_integers_agree_only_if_python_says_so(expected, data):
+    actual = [value + data.draw(st.sampled_from([0, 0, 1])) for value in expected]
+    assert compare(actual, expected).ok == (actual == expected)
 
 
 def test_bad_input_is_refused():

@@ -191,6 +191,29 @@ def test_an_interrupt_keeps_the_finished_cases(tmp_path, isolate):
         wait_for(lambda: is_gone((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.parametrize("isolate", [pytest.param(False, marks=pytest.mark.quick), True])
+def test_one_interrupt_stops_a_sweep_of_sweeps(isolate):
+    """`split.check` gathers its cases as an isolated sweep does."""
+    caller = os.getpid()
+
+    def inner(outer, n):
+        if (outer, n) == (1, 0):
+            os.kill(caller, signal.SIGINT)
+            time.sleep(600)
+        return compare(n, n)
+
+    def each(outer):
+        return sweep(inner, grid(outer=outer, n=range(2)), isolate=isolate, jobs=1)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        results = sweep(each, grid(outer=range(3)))
+        assert verdicts(each(1)) == ["skipped"] * 2  # by itself, it keeps its results again
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert verdicts(results) == ["pass", "pass", "skipped", "skipped"]
+
+
 def test_nothing_survives_a_killed_caller(tmp_path):
     script = (
         "import explore, time, pathlib\n"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from explore.measure.formats import FORMATS, Format
 from explore.measure.nesting import branches, is_array, leaves
 from explore.measure.runtimes import evidence_of
-from explore.results.result import Evidence, Metric
+from explore.results.result import Evidence, Metric, Verdict
 from explore.words import dtype_name
 
 _FIRST = 5
@@ -49,10 +49,15 @@ class Comparison:
     evidence: Evidence | None = None  # where `actual` lived
     _error_norm: float = 0.0
     _expected_norm: float = 0.0
+    _missing: int = 0  # values that are NaN or None on both sides, or masked in `expected`
 
     @property
     def ok(self) -> bool:
         return not self.mismatches and not self.problems
+
+    @property
+    def _proves_nothing(self) -> bool:
+        return self.ok and self.total == self._missing
 
     @property
     def rel_l2(self) -> float:
@@ -63,33 +68,52 @@ class Comparison:
         return self.ok
 
     def __repr__(self) -> str:
+        if self._proves_nothing:
+            why = "every value is NaN, None or masked" if self.total else "there are no values"
+            return f"the agreement proves nothing: {why}"
         if self.ok:
-            return f"all {self.total:,} values match " + (
-                f"to within {self.max_abs:.2g}" if self.max_abs else "exactly"
-            )
-        said = list(self.problems[:2])
+            closely = f"to within {self.max_abs:.2g}" if self.max_abs else "exactly"
+            caveat = f", counting {self._missing:,} NaN, None or masked" if self._missing else ""
+            return f"all {self.total:,} values match {closely}{caveat}"
+        faults = list(self.problems[:2])
         if self.first:
-            said.append(f"{self.mismatches:,} of {self.total:,} values differ")
-            said.append(str(self.first[0]))
-        return "; ".join(said)
+            faults.append(f"{self.mismatches:,} of {self.total:,} values differ")
+            faults.append(str(self.first[0]))
+        return "; ".join(faults)
 
 
 def compare(
     actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
 ) -> Comparison:
-    """Compare tensors, arrays, numbers, or nests of them.
+    """Compare tensors, arrays, DataFrames or numbers, alone or in lists, dicts and dataclasses.
 
-    A value matches if |actual - expected| <= atol + rtol * |expected|.
-    A tolerance that is not given comes from the coarser dtype, and `atol` then shrinks with the
-    data where all of it is below 1. Integers are exact. A different shape or structure, an
-    unexpected NaN or infinity, and all zeros against anything else fail at any tolerance.
+    A value matches if |actual - expected| <= atol + rtol * |expected|. These fail at any tolerance:
+    another shape, structure or labels; an unexpected NaN, infinity or mask; and all zeros where
+    something else is expected. The result is true if everything matches.
+
+    Args:
+        actual: What the code under test gave.
+        expected: What it should have given. Values that are masked here are not compared.
+        rtol: The relative tolerance. By default it comes from the coarser dtype, and integers must
+            be equal. For FP8 it is one unit in the last place, which passes a cast that truncates
+            instead of rounding: `explore.topics.fp8.diagnose` tells the two apart.
+        atol: The absolute tolerance. By default it comes from the coarser dtype, and shrinks with
+            the data if all of that is below 1.
     """
     require_tolerances(rtol, atol)
     if actual is None and expected is None:
         raise TypeError(
             "Both values are None. If the functions write in place, pass what they wrote."
         )
-    return replace(compare_at("", actual, expected, rtol, atol), evidence=evidence_of(actual))
+    evidence = evidence_of([_on_its_device(leaf) for _, leaf in leaves(actual)])
+    return replace(compare_at("", actual, expected, rtol, atol), evidence=evidence)
+
+
+def _on_its_device(value: Any) -> Any:
+    """A sparse tensor raises when asked where its memory is, so an empty dense one stands in."""
+    torch = sys.modules.get("torch")
+    is_sparse = torch and isinstance(value, torch.Tensor) and value.layout != torch.strided
+    return torch.empty(0, device=value.device) if torch and is_sparse else value
 
 
 def require_tolerances(rtol: float | None, atol: float | None) -> None:
@@ -115,7 +139,13 @@ def merge(parts: Sequence[Comparison]) -> Comparison:
         problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
         _error_norm=math.hypot(*(part._error_norm for part in parts)),
         _expected_norm=math.hypot(*(part._expected_norm for part in parts)),
+        _missing=sum(part._missing for part in parts),
     )
+
+
+def verdict_of(comparison: Comparison) -> Verdict:
+    """Agreement in which no real value took part is no pass."""
+    return "measured" if comparison._proves_nothing else "pass" if comparison.ok else "wrong"
 
 
 def error_metrics(comparison: Comparison) -> dict[str, Metric]:
@@ -131,7 +161,9 @@ def _walk(
     actual: Any, expected: Any, path: str, rtol: float | None, atol: float | None
 ) -> Iterator[Comparison]:
     ours, theirs = branches(actual), branches(expected)
-    if _is_numeric(actual) and _is_numeric(expected):
+    if _is_labelled(actual) and _is_labelled(expected):
+        yield from _walk_labelled(actual, expected, path, rtol, atol)
+    elif _is_numeric(actual) and _is_numeric(expected):
         yield _compare_arrays(actual, expected, path, rtol, atol)
     elif ours is not None and theirs is not None:
         for suffix, part in theirs.items():
@@ -144,9 +176,40 @@ def _walk(
         kinds = f"{type(actual).__name__}, expected {type(expected).__name__}"
         yield _incomparable(f"{path or 'the value'} is {kinds}")
     elif actual == expected:
-        yield Comparison(total=1)
+        yield Comparison(total=1, _missing=int(expected is None))
     else:
         yield Comparison(total=1, mismatches=1, first=(Mismatch(path, (), actual, expected),))
+
+
+def _is_labelled(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def _walk_labelled(
+    actual: Any, expected: Any, path: str, rtol: float | None, atol: float | None
+) -> Iterator[Comparison]:
+    """Two DataFrames or Series. Each column keeps its own dtype, and so its own tolerance."""
+    if actual.ndim != expected.ndim or actual.shape != expected.shape:
+        yield _wrong_shape(path, actual.shape, expected.shape)
+    elif not actual.index.equals(expected.index):
+        yield _incomparable(
+            f"{path or 'the result'} has other row labels, or another order of rows"
+        )
+    elif expected.ndim == 1:
+        ours, theirs = (
+            each.to_numpy()
+            if each.to_numpy().dtype.kind in "biufc"
+            else each.astype(object).where(each.notna(), None).tolist()
+            for each in (actual, expected)
+        )
+        yield from _walk(ours, theirs, path, rtol, atol)
+    elif not actual.columns.equals(expected.columns):
+        labels = f"{list(actual.columns)}, expected {list(expected.columns)}"
+        yield _incomparable(f"{path or 'the result'} has the columns {labels}")
+    else:
+        for (label, column), (_, wanted) in zip(actual.items(), expected.items(), strict=True):
+            yield from _walk_labelled(column, wanted, f"{path}[{label!r}]", rtol, atol)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -159,9 +222,17 @@ def _is_numeric(value: Any) -> bool:
     if mixed or not all(issubclass(kind, numbers.Number) for kind in kinds):
         return False
     try:
-        return np.asarray(value).dtype != object
+        array = np.asarray(value)
     except ValueError:
         return False
+    # NumPy turns integers into floats if no integer dtype holds the whole list, and so rounds them.
+    has_large = any(isinstance(leaf, int) and abs(leaf) > 2**53 for _, leaf in leaves(value))
+    return array.dtype != object and not (has_large and array.dtype.kind == "f")
+
+
+def _wrong_shape(path: str, actual: tuple[int, ...], expected: tuple[int, ...]) -> Comparison:
+    problem = f"{path or 'the result'} has shape {list(actual)}, expected {list(expected)}"
+    return _incomparable(problem, math.prod(expected))
 
 
 def _incomparable(problem: str, size: int = 1) -> Comparison:
@@ -179,7 +250,10 @@ def _to_numpy(value: Any) -> tuple[NDArray[Any], Format | None]:
         elif value.is_floating_point() and value.element_size() < 4:
             value = value.float()
         array = value.resolve_conj().resolve_neg().numpy()
+    elif type(value) is int and not -(2**63) <= value < 2**64:
+        return np.array(value, dtype=object), None
     else:
+        value = value.toarray() if hasattr(value, "toarray") else value  # SciPy's and CuPy's sparse
         array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
         dtype = array.dtype.name
     if dtype not in FORMATS and array.dtype.kind not in "biu":
@@ -193,8 +267,12 @@ def _compare_arrays(
     (ours, our_format), (theirs, their_format) = _to_numpy(actual), _to_numpy(expected)
     name = path or "the result"
     if ours.shape != theirs.shape:
-        shapes = f"{list(ours.shape)}, expected {list(theirs.shape)}"
-        return _incomparable(f"{name} has shape {shapes}", theirs.size)
+        return _wrong_shape(path, ours.shape, theirs.shape)
+    ignored = _mask(expected)
+    if np.any(_mask(actual) & ~ignored):
+        return _incomparable(f"{name} is masked where a value is expected", theirs.size)
+    if np.any(ignored):
+        ours, theirs = (np.where(ignored, np.zeros_like(x), x) for x in (ours, theirs))
 
     formats = [known for known in (our_format, their_format) if known]
     coarser = min(formats, key=lambda known: known.mantissa_bits, default=None)
@@ -212,14 +290,15 @@ def _compare_arrays(
     rule = _Rule(coarser, wide, *((0.0, 0.0) if all_zeros else (rtol, atol or 0.0)))
 
     parts = [Comparison(problems=(f"{name} is all zeros",))] if all_zeros and e.size > 1 else []
+    parts.append(Comparison(_missing=int(np.sum(ignored))))
     for chunk in chunks:
         part, bad = rule.judge(a[chunk], e[chunk], name)
         first = tuple(
             Mismatch(
                 path,
                 tuple(int(i) for i in np.unravel_index(at, theirs.shape)),
-                a[at].item(),
-                e[at].item(),
+                a.item(at),
+                e.item(at),
             )
             for at in bad[:_FIRST] + chunk.start
         )
@@ -227,8 +306,14 @@ def _compare_arrays(
     return merge(parts)
 
 
+def _mask(value: Any) -> Any:
+    return np.ma.getmaskarray(value) if isinstance(value, np.ma.MaskedArray) else np.False_
+
+
 @dataclass(frozen=True)
 class _Rule:
+    """The tolerances for one pair of arrays, and the wide dtype in which they are applied."""
+
     format: Format | None
     wide: np.dtype[Any]
     rtol: float
@@ -241,7 +326,8 @@ class _Rule:
         """One flat chunk's comparison, and the offsets of its mismatches."""
         a, e = actual.astype(self.wide), expected.astype(self.wide)
         expected_norm = _norm(e[np.isfinite(e)])
-        same = (a == e) | (np.isnan(a) & np.isnan(e)) if self.format else actual == expected
+        both_nan = _both_nan(a, e)
+        same = (a == e) | both_nan if self.format else actual == expected
         differ = np.flatnonzero(~same)
         a, e = a[differ], e[differ]
         finite = np.isfinite(a) & np.isfinite(e)
@@ -257,7 +343,7 @@ class _Rule:
         allowed = self.atol + np.nan_to_num(self.rtol * np.abs(e))
         bad = differ[~finite | (error > allowed)]
         unexpected = {"NaN": np.isnan(a).any(), "inf": np.isinf(a).any()}
-        found = Comparison(
+        comparison = Comparison(
             total=actual.size,
             mismatches=bad.size,
             max_abs=float(error.max(initial=0.0)),
@@ -265,8 +351,18 @@ class _Rule:
             problems=tuple(f"{name} has an unexpected {k}" for k, has in unexpected.items() if has),
             _error_norm=_norm(error),
             _expected_norm=expected_norm,
+            _missing=int(np.count_nonzero(both_nan)),
         )
-        return found, bad
+        return comparison, bad
+
+
+def _both_nan(a: NDArray[Any], e: NDArray[Any]) -> NDArray[np.bool_]:
+    """Two complex NaNs agree only if each part is NaN in both, or equal."""
+    both: NDArray[np.bool_] = np.isnan(a) & np.isnan(e)
+    if a.dtype.kind == "c":
+        for ours, theirs in ((a.real, e.real), (a.imag, e.imag)):
+            both &= (ours == theirs) | _both_nan(ours, theirs)
+    return both
 
 
 def _finite_peak(values: NDArray[Any]) -> float:

@@ -27,5 +27,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def is_array(value: Any) -> bool:
-    """A tensor, an array or a number."""
-    return isinstance(value, numbers.Number) or hasattr(value, "__array__")
+    """A tensor, a dense or sparse array, or a number."""
+    return isinstance(value, numbers.Number) or any(
+        hasattr(value, name) for name in ("__array__", "toarray")
+    )

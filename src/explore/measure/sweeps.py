@@ -1,6 +1,7 @@
 """`grid` and `sweep`: one function over many cases, each ending as a Result."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import math
@@ -16,7 +17,7 @@ from typing import Any
 from explore import host, quiet, secrets, validate
 from explore.errors import one_line
 from explore.measure import runtimes
-from explore.measure.comparison import Comparison, error_metrics
+from explore.measure.comparison import Comparison, error_metrics, verdict_of
 from explore.measure.generators import SEEDING_CALLS, Seeds, seeding_cases
 from explore.measure.progress import progress
 from explore.measure.reproducers.scripts import ENDING, Reproducers
@@ -25,20 +26,26 @@ from explore.results.result import FINDINGS, MAX_CASES, case_key, case_text, pla
 from explore.seeding import seed_libraries
 
 _WORTH_PRELOADING = ("torch",)
+_is_sweeping = contextvars.ContextVar("is_sweeping", default=False)
 
 Outcomes = Generator[tuple[int, list[Result], Seeds], None, None]  # by the index of the job
 
 
 @dataclass(frozen=True)
 class Job:
-    """A case to run. `blank` names it, and is the mould for its result if `run` gives none."""
+    """A case to run. `template` holds the check and the case, and is reused if the process dies."""
 
-    blank: Result
+    template: Result
     run: Callable[[], list[Result]]
 
 
 def grid(**axes: Any) -> list[dict[str, Any]]:
-    """Every combination of the axes, the last varying fastest. A lone value is an axis of one."""
+    """Every combination of the axes, as the cases for `sweep`. The last axis varies fastest.
+
+    Args:
+        **axes: Each parameter's name, and its values. A string or any other lone value is an axis
+            with one value, but a tuple is several: write one shape as `shape=[(2, 8)]`.
+    """
     columns = [
         list(itertools.islice(axis, MAX_CASES + 1))
         if isinstance(axis, Iterable) and not isinstance(axis, str | bytes)
@@ -61,30 +68,36 @@ def sweep(
 ) -> Results:
     """Call `fn(**case)` for each case, and return the Results in the order of the cases.
 
-    `fn` returns a comparison (`pass` or `wrong`), a dict of numbers (`measured`), a Result or
-    Results. An exception is that case's `error`. With `isolate`, each case has a process of its
-    own, `jobs` at a time (default: one a core), and may also end as `crash` or, after `timeout`
-    seconds, as `timeout`. Giving `timeout`, or `jobs` above 1, isolates too.
-
     The global generators are seeded anew for each case. Each finding gets the artifact
-    `reproducer`, a script that shows it again, unless `fn` supplied one.
+    `reproducer`, a script that shows it again, unless `fn` supplied one. An interrupt returns
+    what has finished, with the other cases `skipped`.
 
-    An interrupt returns what has finished, with the other cases `skipped`.
+    Args:
+        fn: Returns a comparison (`pass` or `wrong`; `measured` if it compared only NaN or None),
+            a dict of numbers (`measured`), a Result or Results. An exception ends that case as
+            an `error`.
+        cases: A dict of keyword arguments for each case, such as `grid` makes. At most 100,000.
+        check: The results' name, as "topic/name". By default it is "sweep/" and the name of `fn`.
+        isolate: Give each case a process of its own, so that it may also end as `crash`.
+        timeout: Seconds after which a case ends as `timeout`. Giving it isolates the cases.
+        jobs: How many isolated cases run at once; by default, one for each core. Above 1, it
+            isolates the cases.
+        backend: A label for what did the work, such as "torch:cuda".
     """
     if isinstance(cases, Mapping):
         raise TypeError("cases is a list of dicts. To combine axes, pass grid(**axes).")
     points = list(itertools.islice(cases, MAX_CASES + 1))
     _within_limit(len(points))
     name = check or f"sweep/{function_name(fn)}"
-    blanks = [Result(name, plain_case(point), backend, "none", "skipped") for point in points]
+    templates = [Result(name, plain_case(point), backend, "none", "skipped") for point in points]
     seen = set()
-    for blank in blanks:
-        if (key := case_key(blank.case)) in seen:
-            raise ValueError(f"The case ({case_text(blank.case)}) is listed twice.")
+    for template in templates:
+        if (key := case_key(template.case)) in seen:
+            raise ValueError(f"The case ({case_text(template.case)}) is listed twice.")
         seen.add(key)
     work = [
-        Job(blank, functools.partial(_evaluate, fn, point, blank, check))
-        for point, blank in zip(points, blanks, strict=True)
+        Job(template, functools.partial(_evaluate, fn, point, template, check))
+        for point, template in zip(points, templates, strict=True)
     ]
     if isolate or timeout is not None or jobs not in (None, 1):
         preload = [module for module in _WORTH_PRELOADING if module in sys.modules]
@@ -142,17 +155,21 @@ def _run_apart(
     )
     with contextlib.closing(replies):
         for index, reply, results in replies:
-            blank = work[index].blank
+            template = work[index].template
             if reply.ending != "returned":
                 log = {"log": reply.log} if reply.log else {}
-                results = [replace(blank, verdict=reply.ending, detail=reply.detail, artifacts=log)]
-            yield index, results, dict.fromkeys(SEEDING_CALLS, _isolated_seed(blank))
+                results = [
+                    replace(template, verdict=reply.ending, detail=reply.detail, artifacts=log)
+                ]
+            yield index, results, dict.fromkeys(SEEDING_CALLS, _isolated_seed(template))
 
 
-def failed(blank: Result, error: BaseException) -> Result:
+def failed(template: Result, error: BaseException) -> Result:
     """The `error` result of a case that raised."""
     trace = secrets.masked("".join(traceback.format_exception(error)))
-    return replace(blank, verdict="error", detail=one_line(error), artifacts={"traceback": trace})
+    return replace(
+        template, verdict="error", detail=one_line(error), artifacts={"traceback": trace}
+    )
 
 
 def _within_limit(cases: int) -> None:
@@ -163,16 +180,18 @@ def _within_limit(cases: int) -> None:
 def _run_here(work: Sequence[Job]) -> Outcomes:
     with seeding_cases() as seed:
         for index, job in enumerate(work):
-            seeds = seed(case_key(job.blank.case))
+            seeds = seed(case_key(job.template.case))
             yield index, job.run(), seeds
 
 
-def _isolated_seed(blank: Result) -> int:
-    return zlib.crc32(f"{os.environ.get(host.SEED_VARIABLE, '0')} {case_key(blank.case)}".encode())
+def _isolated_seed(template: Result) -> int:
+    return zlib.crc32(
+        f"{os.environ.get(host.SEED_VARIABLE, '0')} {case_key(template.case)}".encode()
+    )
 
 
 def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) -> list[Result]:
-    seed = _isolated_seed(job.blank)
+    seed = _isolated_seed(job.template)
     random.seed(seed)
     seed_libraries(seed)
     if torch := sys.modules.get("torch"):
@@ -184,35 +203,42 @@ def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) 
 
 
 def _collect(label: str, work: Sequence[Job], outcomes: Outcomes) -> Results:
+    """Gather the outcomes in order. Only the outermost sweep absorbs an interrupt."""
     finished: dict[int, list[Result]] = {}
+    is_nested = _is_sweeping.get()
+    _is_sweeping.set(True)
     try:
         with progress(label, len(work)) as step, contextlib.closing(outcomes):
             for index, results, _ in outcomes:
                 finished[index] = results
                 step()
     except KeyboardInterrupt:
+        if is_nested:
+            raise
         print(f"Interrupted: kept {len(finished)} of {len(work)} cases.", file=sys.stderr)
+    finally:
+        _is_sweeping.set(is_nested)
     unfinished = "interrupted before this case finished; run it again"
     return Results(
         result
         for index, job in enumerate(work)
-        for result in finished.get(index) or [replace(job.blank, detail=unfinished)]
+        for result in finished.get(index) or [replace(job.template, detail=unfinished)]
     )
 
 
 def _evaluate(
-    fn: Callable[..., Any], point: Mapping[str, Any], blank: Result, check: str | None
+    fn: Callable[..., Any], point: Mapping[str, Any], template: Result, check: str | None
 ) -> list[Result]:
     ending = "raised"
     try:
         outcome = fn(**point)
         ending = "gave nothing usable"
-        results = _as_results(outcome, blank)
+        results = _as_results(outcome, template)
         ending = {Comparison: "compared", Result: "gave one"}.get(type(outcome), "gave several")
     except Exception as error:
-        results = [failed(blank, error)]
+        results = [failed(template, error)]
     except SystemExit as error:  # called plainly, it might end a script as if all were well
-        results, ending = [failed(blank, error)], "gave nothing usable"
+        results, ending = [failed(template, error)], "gave nothing usable"
     return [
         replace(
             result,
@@ -223,16 +249,16 @@ def _evaluate(
     ]
 
 
-def _as_results(outcome: Any, blank: Result) -> list[Result]:
+def _as_results(outcome: Any, template: Result) -> list[Result]:
     if isinstance(outcome, Result):
         outcome = Results([outcome])
     if isinstance(outcome, Results | list) and outcome and isinstance(outcome[0], Result):
-        return [replace(result, case=blank.case | result.case) for result in outcome]
+        return [replace(result, case=template.case | result.case) for result in outcome]
     if isinstance(outcome, Comparison):
         listed = secrets.masked("\n".join(map(str, outcome.first)))
         judged = replace(
-            blank,
-            verdict="pass" if outcome.ok else "wrong",
+            template,
+            verdict=verdict_of(outcome),
             evidence=runtimes.settle(outcome.evidence),
             metrics=error_metrics(outcome),
             detail=secrets.masked(repr(outcome)),
@@ -241,7 +267,7 @@ def _as_results(outcome: Any, blank: Result) -> list[Result]:
         return [judged]
     if isinstance(outcome, Mapping):
         evidence = runtimes.settle(runtimes.evidence_of(outcome))
-        return [replace(blank, verdict="measured", evidence=evidence, metrics=dict(outcome))]
+        return [replace(template, verdict="measured", evidence=evidence, metrics=dict(outcome))]
     raise TypeError(
         f"the function returned {type(outcome).__name__}; it must return "
         "compare(actual, expected), a dict of numbers, or a Result"
