@@ -10,6 +10,7 @@ from driving import RECORD_ONE, parameters, write_notebook
 from hypothesis import given
 from hypothesis import strategies as st
 
+from explore import host
 from explore.batch import runner
 from explore.batch.cluster import connection, dispatch, file_references, inputs
 from explore.batch.cluster.address import checked
@@ -143,6 +144,21 @@ def test_losing_the_one_worker_with_the_packages_is_no_skip(tmp_path, monkeypatc
     assert [(each.status, "is left" in each.failure.message) for each in reports] == [
         ("error", True)
     ]
+
+
+def test_a_mock_workers_device_that_cannot_be_used_is_not_offered(monkeypatch):
+    declared = {"cuda": ("GPU", 1), "tpu": ("tpu", 1)}
+    present = {"a": connection.Worker("a", "a", 1, 0, declared)}
+    monkeypatch.setattr(connection, "connect", lambda access: mock.Mock())
+    monkeypatch.setattr(connection, "workers", lambda client: dict(present))
+    monkeypatch.setattr(connection, "ask", lambda _, place, function, given: function(given))
+    monkeypatch.setattr(host, "devices", lambda: {"cuda": "H100", "tpu": "v4", "cpu": "any"})
+    monkeypatch.setattr(
+        host, "obstacle", lambda kind, library="torch": "No libtpu." if kind == "tpu" else None
+    )
+    notes = []
+    assert dispatch.Cluster(None, None, notes.append).devices == ["cuda", "cpu"]
+    assert notes == ["The tpu device of worker a is not used. No libtpu."]
 
 
 def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_path):

@@ -18,7 +18,7 @@ from typing import Any
 from explore import host
 from explore.batch.cluster import connection, inputs
 from explore.batch.cluster.connection import Access, Worker
-from explore.batch.cluster.worker import Parcel, stop, work
+from explore.batch.cluster.worker import Parcel, idle_devices, stop, work
 from explore.batch.local import NEVER_STARTED
 from explore.batch.plan import Entry
 from explore.batch.runner import Job
@@ -47,7 +47,8 @@ class Cluster(contextlib.ExitStack):
         self._client = connection.connect(access)
         self.callback(self._client.close, timeout=connection.CONNECT_SECONDS)
         self._jobs, self._say = jobs, say
-        self._workers = connection.workers(self._client)
+        self._idle: dict[str, dict[str, str]] = {}  # by worker: devices that it cannot use, and why
+        self._list_workers()
         self._surveys: dict[str, set[str] | str] = {}
         self._needs: dict[str, list[str]] = {}
         self._stopped_at: float | None = None
@@ -90,8 +91,24 @@ class Cluster(contextlib.ExitStack):
                     report(replace(ended, host=ended.host | {"lost": task.lost}))
             time.sleep(_POLL_SECONDS * bool(tasks))
 
+    def _list_workers(self) -> None:
+        """List them anew, each without the devices that it declares but cannot use."""
+        self._workers: dict[str, Worker] = {}
+        for place, worker in connection.workers(self._client).items():
+            if place not in self._idle:
+                self._idle[place] = {}
+                if declared := sorted(worker.resources.keys() - {"cpu"}):
+                    with contextlib.suppress(Exception):  # its survey reports that it is broken
+                        self._idle[place] = connection.ask(
+                            self._client, place, idle_devices, declared
+                        )
+                for kind, why in self._idle[place].items():
+                    self._say(f"The {kind} device of worker {worker.name} is not used. {why}")
+            usable = {k: v for k, v in worker.resources.items() if k not in self._idle[place]}
+            self._workers[place] = replace(worker, resources=usable)
+
     def _look(self) -> None:
-        self._workers = connection.workers(self._client)
+        self._list_workers()
         new = [place for place in self._workers if place not in self._surveys]
         with ThreadPoolExecutor(32) as pool:
             answers = pool.map(lambda p: connection.survey(self._client, p, self._required), new)

@@ -43,6 +43,16 @@ def introduce(required: Sequence[str]) -> tuple[str | None, list[str]]:
     return ours.version if ours else None, list(filter(packages.find, required))
 
 
+def idle_devices(declared: Sequence[str]) -> dict[str, str]:
+    """Those of its `declared` devices that are present but that no library can use, with why."""
+    return {
+        kind: host.obstacle(kind) or ""
+        for kind in declared
+        if kind in host.devices()
+        and not any(kind in host.usable_devices(each) for each in ("torch", "cupy", "jax"))
+    }
+
+
 def stop(key: str) -> None:
     _stopped.add(key)  # it may not have begun yet
     if machine := _running.get(key):
