@@ -16,6 +16,7 @@ def parse(declaration, text):
     return values.parse(declared_parameters(declaration)["x"], text)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("declaration", "text", "expected"),
     [
@@ -26,6 +27,10 @@ def parse(declaration, text):
         ("x: int = 1", " 010 ", 10),
         ("x: int = 1", "1_024", 1024),
         ("x: int = 1", "1e3", 1000),
+        ("x = 1", "0.5", 0.5),
+        ("x = 1", "1e3", 1000),
+        ("x = [1, 2]", "1, 0.5", [1, 0.5]),
+        ("x = ((1, 2),)", "[[0.5, 3]]", ((0.5, 3),)),
         ("x = 2**-10", "1", 1.0),
         ("x: float = 1", "1e-5", 1e-5),
         ("x = 0.5", "2", 2.0),
@@ -80,6 +85,7 @@ def test_values_as_people_type_them(declaration, text, expected):
         ("x: int = 1", "1,024"),
         ("x: int = 1", ""),
         ("x = 2**10", "many"),
+        ("x = 1", "true"),
         ("x: float = 1", "0,5"),
         ("x: bool = True", "maybe"),
         ("x: PositiveInt = 1", "0"),

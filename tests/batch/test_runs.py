@@ -122,6 +122,10 @@ def test_a_users_own_notebook(tmp_path):
         kernelspec={"name": "conda-env-theirs", "display_name": "Theirs", "language": "python"},
     )
     (notebook.parent / "helper.py").touch()
+    kept = {"jupyter": {"source_hidden": True}, "slideshow": {"slide_type": "skip"}}
+    document = json.loads(notebook.read_text())
+    document["cells"][1]["metadata"] = kept | {"collapsed": "an invalid value"}
+    notebook.write_text(json.dumps(document))
     before = notebook.read_bytes()
     long_temporary = tmp_path / ("t" * 120)
     long_temporary.mkdir()
@@ -135,6 +139,9 @@ def test_a_users_own_notebook(tmp_path):
     from_torch = torch.rand((), generator=torch.Generator().manual_seed(5)).item()
     assert draws == [random.Random(5).random(), np.random.RandomState(5).rand(), from_torch]
     assert notebook.read_bytes() == before
+    executed = nbformat.read(newest_run(tmp_path) / "étude_1.ipynb", 4)
+    nbformat.validate(executed)
+    assert {key: executed.cells[2].metadata[key] for key in kept} == kept
     entry = stored(tmp_path)["étude_1"]
     assert entry["parameters"] == {"fast": False, "sizes": [4, 8], "shape": [3, 4], "seed": 5}
     assert (entry["seed"], entry["device"]) == (5, "cpu")

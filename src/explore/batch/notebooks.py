@@ -1,6 +1,7 @@
 """Finding a notebook, shipped or the user's own, and reading what it declares."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import mimetypes
@@ -193,6 +194,13 @@ def _rebuild(cell: nbformat.NotebookNode) -> nbformat.NotebookNode:
     }
     tags = list(dict.fromkeys(cell.metadata.get("tags") or []))
     new: nbformat.NotebookNode = builders[cell.cell_type](cell.source, metadata={"tags": tags})
+    for key in sorted(
+        cell.metadata.keys() - {"tags", "execution"}
+    ):  # that is the timing of an old run
+        # Kept one by one, since some editors write values that the schema forbids.
+        with contextlib.suppress(nbformat.ValidationError):
+            builders[cell.cell_type](metadata={key: cell.metadata[key]})
+            new.metadata[key] = cell.metadata[key]
     if cell.cell_type == "markdown" and cell.get("attachments"):
         new.attachments = cell.attachments
     return new

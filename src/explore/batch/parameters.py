@@ -45,6 +45,7 @@ class Parameter:
     default_text: str
     help: str
     uses: frozenset[str]  # the names that its default is computed from
+    is_annotated: bool
 
 
 def declared_parameters(source: str) -> dict[str, Parameter]:
@@ -74,7 +75,9 @@ def declared_parameters(source: str) -> dict[str, Parameter]:
                     kind, kind_text = _checkable(_evaluate(annotation)), ast.unparse(annotation)
             default_text = ast.unparse(value) if value else "(none)"
             uses = frozenset(n.id for n in ast.walk(value or ast.Pass()) if isinstance(n, ast.Name))
-            found[name] = Parameter(name, kind, kind_text, default, default_text, note, uses)
+            found[name] = Parameter(
+                name, kind, kind_text, default, default_text, note, uses, annotation is not None
+            )
     return found
 
 
@@ -112,6 +115,13 @@ def _type_of(default: Any) -> Any:
         item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
         return type(default)[(item, ...) if isinstance(default, tuple) else item]  # type: ignore[index]
     return type(default) if isinstance(default, bool | int | float | str | dict) else Any
+
+
+def with_fractions(kind: Any) -> Any:
+    """A type that was inferred from a default, with a float allowed wherever it has an int."""
+    if parts := typing.get_args(kind):
+        return typing.get_origin(kind)[tuple(map(with_fractions, parts))]
+    return int | float if kind is int else kind
 
 
 def _type_of_arithmetic(node: ast.expr | None) -> Any:

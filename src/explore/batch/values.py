@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import math
 import warnings
@@ -12,7 +13,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from explore.batch.parameters import COMPUTED, Parameter
+from explore.batch.parameters import COMPUTED, Parameter, with_fractions
 from explore.errors import InputError
 
 MAX_CHARACTERS = 100_000
@@ -25,9 +26,13 @@ def parse(parameter: Parameter, text: str, folder: Path = Path()) -> Any:
         raise InputError(f"{parameter.name} is over {MAX_CHARACTERS:,} characters. Pass a file.")
     if parameter.kind is str:
         return text
-    adapter = pydantic.TypeAdapter(parameter.kind)
+    kinds = [parameter.kind]
+    if not parameter.is_annotated:  # whoever writes `lr = 1` has not ruled out 0.5
+        kinds.append(with_fractions(parameter.kind))
     complaints = []
-    for candidate, strict in _readings(text):
+    for adapter, (candidate, strict) in itertools.product(
+        map(pydantic.TypeAdapter, kinds), _readings(text)
+    ):
         try:
             if strict:  # through JSON, where a list may fill a tuple but true is never 1
                 adapter.validate_json(json.dumps(candidate, default=_set_as_list), strict=True)
