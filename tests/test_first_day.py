@@ -75,7 +75,12 @@ def test_a_new_notebook_runs_with_no_edit_and_can_be_linked_to(tmp_path, browser
     write_notebook(
         tmp_path / "notebooks/a.ipynb", markdown("[on](my%20tiles.ipynb) [off](b.ipynb)")
     )
-    assert explore(tmp_path, *shlex.split(command), "notebooks/a").returncode == 0
+    template = (tmp_path / "notebooks/my tiles.ipynb").read_text()
+    (tmp_path / "broken.ipynb").write_text(template.replace("return (x * x).sum(-1)", "1 / 0"))
+    assert explore(tmp_path, *shlex.split(command), "notebooks/a", "broken").returncode == 0
+    broken = stored(tmp_path)["broken"]
+    assert broken["headlines"] == ["The kernel is right in 0 of 9 cases."]
+    assert {result["verdict"] for result in broken["results"]} == {"error"}
     results = stored(tmp_path)["my_tiles"]["results"]
     assert {(result["check"], result["verdict"]) for result in results} == {
         ("my_tiles/values", "pass")
