@@ -3,6 +3,7 @@
 import importlib.metadata
 import shlex
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -97,7 +98,7 @@ def test_a_trial_of_another_release_is_compared_with_the_last_plain_run(index, t
         (["kit>7"], "newest release of kit for this Python is 1.6"),
         (["xla-gpo==1"], "Did you mean 'xla-gpu'"),
         (["needy==1"], "absent-part"),
-        (["needy==2", "kit==1.0"], r"needy 2 needs kit>=1.4, not kit==1.0"),
+        (["needy==2", "kit==1.0"], r"requested kit==1.0; needy 2 depends on kit>=1.4"),
     ],
 )
 def test_what_cannot_be_installed_says_why_and_leaves_nothing(index, typed, said):
@@ -122,6 +123,28 @@ def test_only_what_the_main_environment_lacks_is_installed(index):
         assert packages.in_folder(built.path[0]) == {"needy": "1", "kit": "1.1", "toolz": "99"}
         assert ask(built, "importlib.import_module('toolz').__version__") == "99"
     assert importlib.metadata.version("toolz") != "99"
+
+
+def test_an_older_dependency_is_taken_where_the_newest_would_conflict(index):
+    write_wheel(index, "first", "1", needs=["second", "third<2"])
+    write_wheel(index, "second", "2.0", needs=["third>=2"])
+    write_wheel(index, "second", "1.0", needs=["third"])
+    for version in ("1", "2"):
+        write_wheel(index, "third", version)
+    with build("first==1") as built:
+        assert packages.in_folder(built.path[0]) == {"first": "1", "second": "1.0", "third": "1"}
+
+
+def test_a_cached_environment_takes_in_what_the_main_one_has_lost(index, tmp_path, monkeypatch):
+    write_wheel(index, "needy", "1", needs=["kit"])
+    shutil.unpack_archive(write_wheel(tmp_path, "kit", "0.5"), tmp_path / "site", "zip")
+    sites = [*site.getsitepackages(), str(tmp_path / "site")]
+    monkeypatch.setattr(site, "getsitepackages", lambda: sites)
+    with build("needy==1") as built:
+        assert packages.in_folder(built.path[0]) == {"needy": "1"}
+    shutil.rmtree(tmp_path / "site")
+    with build("needy==1") as built:
+        assert packages.in_folder(built.path[0]) == {"needy": "1", "kit": "1.6"}
 
 
 def test_tvm_gets_the_ffi_that_it_was_built_against_unless_another_is_named(index):

@@ -1,12 +1,14 @@
 """An environment for a choice of toolchains: a uv venv whose `.pth` falls back on this one.
 
-Only what this environment lacks is installed, so the toolchain is all that differs. uv's resolver
-would not see through the `.pth`, and would bring a second NumPy and a second torch.
+Only what this environment lacks is installed, so the toolchain is all that differs. pip works out
+what that is, because it sees through the `.pth`. uv's resolver does not, and would bring a second
+NumPy and a second torch.
 """
 
 import contextlib
 import hashlib
 import importlib.metadata
+import json
 import os
 import platform
 import re
@@ -15,21 +17,21 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from explore import packages
-from explore.batch.toolchains import cache, dependencies, installers, spec
+from explore.batch.toolchains import cache, installers, spec
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.spec import TOOLCHAINS, Choice, Wish
 
-_MOST_ROUNDS = 30  # the depth of the dependencies that are new
+_RESOLVED_OVER = "main-environment.json"  # the packages under an environment when it was resolved
 
 
 @dataclass(frozen=True)
@@ -136,41 +138,91 @@ def _newest(wish: Wish) -> Version:
 
 
 def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environment:
-    """A cached one is checked too, since the environment under it may have changed."""
+    """A cached one is resolved again only if the main environment's packages have changed."""
     own = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
     built = Environment(folder / "bin" / "python", [own, *sys.path])
-
-    def install(requirements: Sequence[str]) -> None:
-        leads = [toolchain.lead for toolchain in TOOLCHAINS.values()]  # hours to compile
-        installers.install(built.python, requirements, cache.downloads(), leads)
-        importlib.metadata.MetadataPathFinder().invalidate_caches()
-
+    main_sites = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        main_sites = [site.getusersitepackages(), *main_sites]
     if not folder.exists():
         say(f"Building an environment for {recipe.label}")
-        installers.create(folder, cache.downloads())
-        # addsitedir follows their own .pth files, and so finds editable installs.
-        under = [
-            *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE),
-            *site.getsitepackages(),
-        ]
-        calls = "; ".join(f"site.addsitedir({place!a})" for place in under)
-        Path(own, "main-environment.pth").write_text(f"import site; {calls}\n")
-        # Otherwise a notebook's `!pip install` would change the main environment.
-        for name in ("pip", "pip3"):
-            (folder / "bin" / name).write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
-            (folder / "bin" / name).chmod(0o755)
-        if recipe.wheels:
-            install([f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
-    for _ in range(_MOST_ROUNDS):
-        if not (unmet := dependencies.unmet(recipe.wanted, built.path)):
-            present = packages.versions(built.path)
-            return replace(built, promised={name: present[name] for name in recipe.wanted})
-        install(unmet)
-    raise InstallError(f"Its dependencies disagree about {', '.join(unmet)}.")
+        _create(folder, own, main_sites)
+        _install(built, [f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
+    stamp, main_packages = folder / _RESOLVED_OVER, json.dumps(packages.versions(main_sites))
+    is_current = stamp.exists() and stamp.read_text() == main_packages
+    if _absent(recipe, built) or not is_current:
+        _complete(built, recipe)
+        stamp.write_text(main_packages)
+    present = packages.versions(built.path)
+    return replace(built, promised={name: present[name] for name in recipe.wanted})
+
+
+def _create(folder: Path, own: str, main_sites: Sequence[str]) -> None:
+    installers.create(folder, cache.downloads())
+    # addsitedir follows their own .pth files, and so finds editable installs.
+    calls = "; ".join(f"site.addsitedir({place!a})" for place in main_sites)
+    Path(own, "main-environment.pth").write_text(f"import site; {calls}\n")
+    # Otherwise a notebook's `!pip install` would change the main environment.
+    for name in ("pip", "pip3"):
+        (folder / "bin" / name).write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
+        (folder / "bin" / name).chmod(0o755)
+
+
+def _complete(built: Environment, recipe: _Recipe) -> None:
+    """Install the packages that were asked for, and then what pip finds that they need."""
+    # These first: to resolve them, pip might download each of these large wheels a second time.
+    _install(built, _absent(recipe, built))
+    requirements = list(map(str, recipe.wanted.values()))
+    for name in recipe.wanted:
+        if package := packages.find(name, built.path[:1]):
+            _require_this_python(package)
+            requirements += _built_against(package, unless=recipe.wanted)
+    asked_for = filter(None, (packages.find(name, built.path) for name in recipe.wanted))
+    if any(package.requires for package in asked_for):
+        _install(built, installers.resolve(built.python, built.path[0], requirements))
+
+
+def _install(built: Environment, requirements: Sequence[str]) -> None:
+    if requirements:
+        installers.install(built.python, requirements, cache.downloads())
+        importlib.metadata.MetadataPathFinder().invalidate_caches()
+
+
+def _absent(recipe: _Recipe, built: Environment) -> list[str]:
+    """What was asked for, and is not there at a version that fits."""
+    present = packages.versions(built.path)
+    return [
+        f"{name}{wanted.specifier}"
+        for name, wanted in recipe.wanted.items()
+        if name not in present or not wanted.specifier.contains(present[name], prereleases=True)
+    ]
+
+
+def _require_this_python(package: importlib.metadata.Distribution) -> None:
+    """uv asks this only of a wheel's tags and an index's listing, and not of its metadata."""
+    required = str(package.metadata.json.get("requires_python", ""))
+    with contextlib.suppress(InvalidSpecifier):
+        if not SpecifierSet(required).contains(platform.python_version(), prereleases=True):
+            raise InstallError(f"{package.name} {package.version} requires Python {required}.")
+
+
+def _built_against(package: importlib.metadata.Distribution, unless: Container[str]) -> list[str]:
+    """Pins at their lower bounds, for the dependencies whose later releases break `package`."""
+    led = (each for each in TOOLCHAINS.values() if each.lead == packages.key(package.name))
+    tied = {name for toolchain in led for name in toolchain.built_against if name not in unless}
+    return [
+        f"{need.name}=={bound.version}"
+        for need in map(Requirement, package.requires or [])
+        if packages.key(need.name) in tied and (not need.marker or need.marker.evaluate())
+        for bound in need.specifier
+        if bound.operator == ">="
+    ]
 
 
 def _explained(choice: Choice, complaint: str) -> str:
-    said = f"Cannot install {spec.label(choice)}."
-    if re.search(r"requires Python|Python version|Python (ABI|implementation) tag", complaint):
-        said += f" It needs another Python than this environment's {platform.python_version()}."
-    return f"{said} {complaint}{''.join(map(spec.misspelling, choice))}"
+    message = f"Cannot install {spec.label(choice)}."
+    if re.search(
+        r"requires (a different )?Python|Python version|Python (ABI|implementation) tag", complaint
+    ):
+        message += f" It needs another Python than this environment's {platform.python_version()}."
+    return f"{message} {complaint}{''.join(map(spec.misspelling, choice))}"

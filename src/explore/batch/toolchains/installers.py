@@ -1,20 +1,25 @@
-"""The calls to uv, which installs, and to pip, which lists releases and makes wheels.
+"""The calls to uv, which installs, and to pip, which resolves, lists releases and makes wheels.
 
 Each is told of the other's index settings, so a mirror that is set up for one serves both.
-Reads the output of `pip index versions` and `pip config list`, as seen in pip 23 to 26.
+Reads the output of `pip index versions` and `pip config list`, as seen in pip 23 to 26, and pip's
+installation report, version 1.
 """
 
 import ast
+import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
-from explore.batch.toolchains.spec import without_passwords
+from explore import secrets
+from explore.batch.toolchains.spec import TOOLCHAINS, without_passwords
 from explore.errors import InputError, how_it_ended
 
 # pip's option, and uv's variables for it. uv splits the last one at commas, and pip at spaces.
@@ -24,6 +29,8 @@ _INDEX_SETTINGS = {
     "find-links": ("UV_FIND_LINKS",),
 }
 _LONGEST_COMPLAINT = 900
+# A toolchain would take hours to compile.
+_ONLY_WHEELS = [f"--only-binary={toolchain.lead}" for toolchain in TOOLCHAINS.values()]
 
 
 class InstallError(InputError):
@@ -32,7 +39,8 @@ class InstallError(InputError):
 
 def releases(package: str, *, any_python: bool = False, pre: bool = False) -> list[Version]:
     """Oldest first, without the yanked ones."""
-    flags = ["--ignore-requires-python"] * any_python + ["--pre"] * pre
+    switches = {"--ignore-requires-python": any_python, "--pre": pre}
+    flags = [flag for flag, is_on in switches.items() if is_on]
     try:
         listing = _pip("index", "versions", *flags, package)
     except InstallError as error:
@@ -51,10 +59,36 @@ def create(environment: Path, downloads: Path) -> None:
     _uv(downloads, {}, "venv", "--no-project", "--python", sys.executable, str(environment))
 
 
-def install(
-    python: Path, requirements: Sequence[str], downloads: Path, only_wheels: Sequence[str] = ()
-) -> None:
-    """Just these, and nothing that they depend on."""
+def resolve(python: Path, own_packages: str, requirements: Sequence[str]) -> list[str]:
+    """The exact releases that pip would add to the environment of `python` to satisfy these."""
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [own_packages, os.environ.get("PYTHONPATH")])),
+        "PIP_CONSTRAINT": os.devnull,  # a vendor's container pins the very releases to be replaced
+        "PIP_UPGRADE": "0",
+        "PIP_USER": "0",
+    }
+    with tempfile.TemporaryDirectory(prefix="explore-") as scratch:
+        report = Path(scratch, "report.json")
+        flags = ["--dry-run", "--report", str(report), *_ONLY_WHEELS]
+        _pip("install", *flags, "--", *requirements, python=python, settings=variables)
+        return list(map(_pinned, json.loads(report.read_bytes())["install"]))
+
+
+def _pinned(item: Mapping[str, Any]) -> str:
+    """The requirement for exactly this item of pip's installation report."""
+    name, origin = item["metadata"]["name"], item["download_info"]
+    if not item["is_direct"]:
+        return f"{name}=={item['metadata']['version']}"
+    url = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if subdirectory := origin.get("subdirectory"):
+        url += f"#subdirectory={subdirectory}"
+    return f"{name} @ {url}"
+
+
+def install(python: Path, requirements: Sequence[str], downloads: Path) -> None:
+    """Install just these, and nothing that they depend on."""
     ours = _pip_settings()
     variables = {}
     for option, names in _INDEX_SETTINGS.items():
@@ -63,9 +97,9 @@ def install(
             variables[names[-1]] = ("," if option == "find-links" else " ").join(places)
     if "UV_EXTRA_INDEX_URL" in variables:  # as pip does: the best release of all the indexes
         variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"
-    flags = ["--no-index"] * (ours.get("no-index", "").lower() in ("1", "true", "yes", "on"))
-    flags += [f"--only-binary={name}" for name in only_wheels]
-    arguments = ["pip", "install", "--no-deps", "--python", str(python), *flags]
+    arguments = ["pip", "install", "--no-deps", "--python", str(python), *_ONLY_WHEELS]
+    if ours.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        arguments.append("--no-index")
     _uv(downloads, {k: v for k, v in variables.items() if v}, *arguments, "--", *requirements)
 
 
@@ -75,7 +109,9 @@ def _pip_settings() -> dict[str, str]:
     return {option: ast.literal_eval(quoted) for _, option, quoted in lines}
 
 
-def _pip(*arguments: str) -> str:
+def _pip(
+    *arguments: str, python: Path | None = None, settings: Mapping[str, str] | None = None
+) -> str:
     variables = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PIP_QUIET": "0"}
     for option, names in _INDEX_SETTINGS.items():
         if given := next(filter(None, map(os.environ.get, names)), None):
@@ -85,7 +121,7 @@ def _pip(*arguments: str) -> str:
             variables[f"PIP_{option.upper().replace('-', '_')}"] = " ".join(urls)
     if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
         variables["PIP_NO_INDEX"] = "1"
-    return _call("pip", arguments, os.environ | variables)
+    return _call("pip", arguments, {**os.environ, **variables, **(settings or {})}, python)
 
 
 def _uv(downloads: Path, variables: dict[str, str], *arguments: str) -> None:
@@ -93,9 +129,11 @@ def _uv(downloads: Path, variables: dict[str, str], *arguments: str) -> None:
     _call("uv", ["--color=never", "--no-progress", *arguments], defaults | dict(os.environ))
 
 
-def _call(tool: str, arguments: Sequence[str], environment: dict[str, str]) -> str:
+def _call(
+    tool: str, arguments: Sequence[str], environment: dict[str, str], python: Path | None = None
+) -> str:
     done = subprocess.run(
-        [sys.executable, "-P", "-m", tool, *arguments],
+        [python or sys.executable, "-P", "-m", tool, *arguments],
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -103,8 +141,17 @@ def _call(tool: str, arguments: Sequence[str], environment: dict[str, str]) -> s
         errors="replace",
     )
     if done.returncode:
-        lines = done.stderr.splitlines()
-        said = " ".join(line for line in lines if not line.startswith(("Using ", "WARNING: ")))
-        said = " ".join(re.sub(r"[×│├╰─▶]|\b(ERROR|error): ", " ", without_passwords(said)).split())
-        raise InstallError(said[-_LONGEST_COMPLAINT:] or f"{tool} {how_it_ended(done.returncode)}.")
+        raise InstallError(_complaint(done) or f"{tool} {how_it_ended(done.returncode)}.")
     return done.stdout
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    """What pip or uv said of its failure, as one line."""
+    # pip explains a conflict on its standard output, and only announces it on the other.
+    if conflict := re.search(r"The conflict is caused by:\n((?: +.+\n)+)", done.stdout):
+        text = f"These conflict: {'; '.join(map(str.strip, conflict[1].splitlines()))}."
+    else:
+        lines = done.stderr.splitlines()
+        text = " ".join(line for line in lines if not line.startswith(("Using ", "WARNING: ")))
+    plain = re.sub(r"[×│├╰─▶]|\b(ERROR|error): ", " ", secrets.masked(without_passwords(text)))
+    return " ".join(plain.split())[-_LONGEST_COMPLAINT:]
