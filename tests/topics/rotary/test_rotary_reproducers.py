@@ -141,7 +141,10 @@ def test_the_other_checks_are_called_again(find, run):
 @pytest.mark.needs("triton")
 def test_a_finding_of_the_triton_kernel(monkeypatch, run):
     def crashing(label, work, **options):
-        return [replace(job.blank, verdict="crash", detail=job.blank.case["dtype"]) for job in work]
+        return [
+            replace(job.template, verdict="crash", detail=job.template.case["dtype"])
+            for job in work
+        ]
 
     monkeypatch.setattr(triton_check, "run_apart", crashing)
     text = scripts(rotary.check_triton())[1]

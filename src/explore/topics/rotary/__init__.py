@@ -2,8 +2,15 @@
 
 from explore.topics.rotary.benchmarks import run_benchmark
 from explore.topics.rotary.checks import check
-from explore.topics.rotary.diagnosis import diagnose
-from explore.topics.rotary.figures import show_causes, show_drift, show_pairs, show_speed
+from explore.topics.rotary.diagnosis.functions import diagnose
+from explore.topics.rotary.diagnosis.models import diagnose_model
+from explore.topics.rotary.figures import (
+    show_causes,
+    show_drift,
+    show_frequencies,
+    show_pairs,
+    show_speed,
+)
 from explore.topics.rotary.kernel.apply import apply_rotary
 from explore.topics.rotary.rope import cos_sin, rotate
 from explore.topics.rotary.triton_check import check_triton
@@ -16,10 +23,12 @@ __all__ = [
     "check_triton",
     "cos_sin",
     "diagnose",
+    "diagnose_model",
     "rotate",
     "run_benchmark",
     "show_causes",
     "show_drift",
+    "show_frequencies",
     "show_pairs",
     "show_speed",
     "time_workload",

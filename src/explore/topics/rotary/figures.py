@@ -1,17 +1,20 @@
 """The topic's figures, and its diagnoses as a table."""
 
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from html import escape
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from explore.figures import SERIES, Picture, canvas
-from explore.results import Results
+from explore.results import Result, Results
 from explore.results.display import chip, worst_first
 from explore.results.tables import Cell, Table
+from explore.topics.rotary.diagnosis.frequencies import ARTIFACT
 from explore.topics.rotary.workloads import FLOOR
 
 _GREY = "#8b939c"
@@ -89,6 +92,33 @@ def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
         axes.grid(alpha=0.25)
         figure.legend(loc="outside upper center", ncols=3)
     return Picture(figure, f"Error against position. {'; '.join(said)}.")
+
+
+def show_frequencies(result: Result) -> Picture:
+    """The frequency that `diagnose` measured for each pair, beside the right one.
+
+    Args:
+        result: A Result of `diagnose` whose cause is "unknown", and whose detail names pairs.
+    """
+    if not isinstance(result, Result) or ARTIFACT not in result.artifacts:
+        raise ValueError(
+            "show_frequencies takes one Result of diagnose that holds measured frequencies. It "
+            "has them if no known fault fits, and each pair turns at a steady frequency."
+        )
+    table = np.loadtxt(io.StringIO(result.artifacts[ARTIFACT]), delimiter=",", skiprows=1, ndmin=2)
+    pair, right, measured, is_off = table.T
+    off = is_off.astype(bool)
+    with canvas(3.2) as figure:
+        absolute, relative = figure.subplots(1, 2)
+        ratio = measured / np.where(right, right, np.nan)
+        for axes, line, points in ((absolute, right, measured), (relative, pair * 0 + 1, ratio)):
+            axes.plot(pair, line, color=_GREY, label="right")
+            axes.plot(pair[~off], points[~off], ".", color=SERIES[0], label="within tolerance")
+            axes.plot(pair[off], points[off], "X", color=SERIES[1], label="off")
+        absolute.set(xlabel="pair", ylabel="frequency (radians a token)", yscale="log")
+        relative.set(xlabel="pair", ylabel="measured over right frequency")
+        absolute.legend()
+    return Picture(figure, f"The frequency of each pair. {off.sum()} of {len(off)} are off.")
 
 
 def show_causes(diagnoses: Mapping[str, Results]) -> Table:

@@ -1,7 +1,8 @@
-"""A finding as a script: with torch alone for `check`, and else as the same call again."""
+"""Findings as scripts. Those of `check` need only torch; the others repeat the call to `rotary`."""
 
 import faulthandler
 import importlib.util
+import json
 import math
 import os
 import re
@@ -17,7 +18,8 @@ import torch
 from torch import Tensor
 
 from explore.measure.reproducers.literals import arguments
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.modules import from_state
+from explore.measure.reproducers.scripts import attach, script
 from explore.measure.reproducers.sources import Source
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
@@ -83,6 +85,30 @@ def by_calling_again(
         return top.attach(result, lines)
 
     return Results(with_script(r) if r.verdict in FINDINGS else r for r in results)
+
+
+def of_model(
+    result: Result, config: Any, cast: torch.dtype | None, options: Mapping[str, Any]
+) -> Result:
+    """A finding of `diagnose_model` gets a script that builds the model without its weights."""
+    if result.verdict not in FINDINGS:
+        return result
+    source = Source()
+    library, torch_name = source.write(sys.modules["transformers"]), source.write(torch)
+    settings = json.loads(config.to_json_string())
+    settings.pop("_name_or_path", None)
+    call = f"{source.write(sys.modules[__package__])}.diagnose_model"
+    lines = [
+        f"config = {library}.AutoConfig.for_model(**{source.write(settings)})",
+        f'with {torch_name}.device("meta"):',
+        f"    model = {library}.AutoModel.from_config(config)",
+        *([f"model.to({source.write(cast)})"] if cast not in (None, torch.float32) else []),
+        "# If you patched the model or edited its buffers, do the same here.",
+        f"results = {call}(model, {arguments((), options, source.write)})",
+        "for result in results:",
+        f"    assert result.verdict != {result.verdict!r}, result.detail",
+    ]
+    return attach(result, lines, source)
 
 
 def of_check(
@@ -165,19 +191,9 @@ class _Top:
         return replace(result, artifacts=result.artifacts | {"reproducer": text})
 
     def _module(self, module: torch.nn.Module) -> str:
-        """From its state, since a module does not keep the arguments that it was made with."""
         self._modules += 1
-        name, bare = f"module_{self._modules}", vars(torch.nn.Module())
-        state = {key: value for key, value in vars(module).items() if key not in bare}
-        for members in (module._parameters, module._buffers, module._modules):
-            state |= members
-        self._lines += [
-            f"{name} = object.__new__({self.write(type(module))})",
-            f"{self.write(torch)}.nn.Module.__init__({name})",
-        ]
-        for key, value in (state | {"training": module.training}).items():
-            written = self._source.write(value) if isinstance(value, Path) else self.write(value)
-            self._lines.append(f"setattr({name}, {key!r}, {written})")
+        name = f"module_{self._modules}"
+        self._lines += from_state(module, name, self._source.write)
         return name
 
     def _file(self, path: Path) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from explore.topics.rotary.configs import choose_layer_type, layer_settings, read_scaling
 from explore.topics.rotary.kernel.apply import eager, rotated, run_fused
 from explore.topics.rotary.kernel.operands import (
     DTYPES,
@@ -16,7 +17,6 @@ from explore.topics.rotary.kernel.operands import (
     require_tensor,
     working_dtype,
 )
-from explore.topics.rotary.scaling import read_scaling
 
 
 def cos_sin(
@@ -26,26 +26,40 @@ def cos_sin(
     base: float | None = None,
     scaling: Any = None,
     dtype: torch.dtype = torch.float32,
+    layer_type: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Two tables `[*positions.shape, rotary_dim / 2]`, on the device of `positions`.
+    """The tables of cos and sin, each `[*positions.shape, rotary_dim / 2]`.
 
-    `rotary_dim` is the whole rotated width. `scaling` is a Hugging Face config, or its
-    `rope_scaling` or `rope_parameters`. `base` defaults to its `rope_theta`, or else to 10000.
-    Angles are computed in fp64, so up to position 2^24 the only error is the rounding to fp32.
+    Angles are computed in fp64, so up to position 2^24 the only error is the rounding to `dtype`.
+
+    Args:
+        positions: A tensor or a sequence of numbers. The tables are put on its device. Under
+            M-RoPE, `[3, ..., seq]` holds time, height and width, and the tables lack that axis.
+        rotary_dim: The whole rotated width, which is twice the number of pairs.
+        base: The default is the config's `rope_theta`, or else 10000.
+        scaling: A Hugging Face config, or its `rope_scaling` or `rope_parameters`.
+        dtype: The dtype of the tables.
+        layer_type: Such as "sliding_attention", if the config has a RoPE for each kind of layer.
     """
     require_even("rotary_dim", rotary_dim)
     if dtype not in DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}.")
-    rule = read_scaling(scaling, base)
+    settings = layer_settings(scaling)[choose_layer_type(scaling, layer_type, base)]
+    rule = read_scaling(settings, base, strict=False)
+    if misfit := rule.misfit(rotary_dim):
+        raise ValueError(misfit)
     given = _as_tensor(positions)
     # Metal and TPUs have no fp64.
     exact = (given if given.is_cuda else given.cpu()).to(torch.float64)
     if given.is_floating_point() and not exact.isfinite().all():
         raise ValueError("positions holds a NaN or an infinity.")
-    length = float(exact.max()) + 1 if rule.rope_type == "dynamic" and exact.numel() else 0
+    length = float(exact.max()) + 1 if rule.depends_on_length and exact.numel() else 0
     frequencies = torch.from_numpy(rule.frequencies(rotary_dim, length)).to(exact.device)
-    angles = exact[..., None] * frequencies
-    cos, sin = ((rule.attention_factor * f(angles)).to(dtype) for f in (torch.cos, torch.sin))
+    if rule.mrope_section and exact.ndim > 1 and len(exact) == len(rule.mrope_section):
+        angles = exact[rule.axis_of_pairs().tolist()].movedim(0, -1) * frequencies
+    else:
+        angles = exact[..., None] * frequencies
+    cos, sin = ((rule.gain(length) * f(angles)).to(dtype) for f in (torch.cos, torch.sin))
     return cos.to(given.device), sin.to(given.device)
 
 
@@ -73,11 +87,14 @@ def _as_tensor(positions: Any) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-    """A rotated copy of `x`, `[..., seq, heads, head_dim]`. It is differentiable.
+    """A rotated copy of `x`. It is differentiable.
 
-    `cos` and `sin` are `[seq, pairs]` or `[..., seq, pairs]`, of any float dtype. The first
-    `2 * pairs` channels turn and the rest pass through. Channel i pairs with i + pairs, or with
-    `interleaved`, channel 2i with 2i + 1.
+    Args:
+        x: `[..., seq, heads, head_dim]`. The first `2 * pairs` channels turn, and the rest pass
+            through.
+        cos: `[seq, pairs]` or `[..., seq, pairs]`, of any float dtype.
+        sin: Of the same shape as `cos`.
+        interleaved: Pair channel 2i with 2i + 1. Otherwise channel i pairs with i + pairs.
     """
     _require_fit(x, cos, sin)
     cos, sin = (table.to(working_dtype(x.dtype)).unsqueeze(-2) for table in (cos, sin))

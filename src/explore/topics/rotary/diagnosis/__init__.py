@@ -1,0 +1,1 @@
+"""Checks of a whole RoPE, as a function or inside a model, that name the fault in it."""

@@ -1,0 +1,361 @@
+"""The faults that `diagnose` knows. Each turns the right RoPE into faulty ones to try.
+
+A fault is named only if it predicts every value of every wrong call, as closely as a right function
+must match the right RoPE. Where a fault has a parameter, that is first measured from the output.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from explore.topics.rotary.diagnosis.frequencies import (
+    describe,
+    measure_frequencies,
+    measure_gain,
+    measure_turns,
+)
+from explore.topics.rotary.diagnosis.reference import Observation, Rope
+from explore.topics.rotary.scaling import Floats
+from explore.words import dtype_name, listed, some
+
+Guesses = Iterator[tuple[Rope, str]]  # each with a sentence that says what it does
+_FURTHEST_OFFSET = 4096
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class Fault(NamedTuple):
+    cause: str
+    explanation: str
+    artifacts: dict[str, str] | None = None
+
+
+def _layout(rope: Rope, seen: Observation) -> Guesses:
+    pairings = ["channel i with i + rotary_dim/2 (half)", "neighbouring channels (interleaved)"]
+    for reads, writes in [(False, False), (True, True), (True, False), (False, True)]:
+        guess = replace(rope, reads_interleaved=reads, writes_interleaved=writes)
+        output = f"It writes its pairs {'as neighbours' if writes else 'in halves'}."
+        if reads != rope.reads_interleaved:
+            pairs = f"It pairs {pairings[reads]}, not {pairings[not reads]}."
+            yield guess, pairs if reads == writes else f"{pairs} {output}"
+        elif writes != rope.writes_interleaved:
+            yield guess, output
+
+
+def _sign(rope: Rope, seen: Observation) -> Guesses:
+    yield replace(rope, sign=-rope.sign), "It rotates the other way."
+
+
+def _off_by_one(rope: Rope, seen: Observation) -> Guesses:
+    for offset in (1, -1):
+        yield replace(rope, offset=offset), f"It uses each position {offset:+d}."
+
+
+def _offset(rope: Rope, seen: Observation) -> Guesses:
+    frequencies, (positions, turns) = rope.frequencies(seen), measure_turns(rope, seen)
+    left_over = turns[0].angle() - positions[0] * frequencies
+    offsets = torch.arange(-_FURTHEST_OFFSET, _FURTHEST_OFFSET + 1)
+    offset = int(offsets[(left_over - offsets[:, None] * frequencies).cos().sum(1).argmax()])
+    if abs(offset) > 1:
+        yield replace(rope, offset=offset), f"It uses each position {offset:+d}."
+
+
+def _ignored_positions(rope: Rope, seen: Observation) -> Guesses:
+    from_zero = replace(rope, misread=lambda p: torch.arange(p.shape[-1])[None, None])
+    yield from_zero, "It counts the tokens from 0."
+    yield (
+        replace(rope, misread=lambda p: p[..., :1] + torch.arange(p.shape[-1])),
+        "It counts the tokens from the first position. If it is meant to take only an offset, "
+        "pass offset=True.",
+    )
+
+
+def _shared_positions(rope: Rope, seen: Observation) -> Guesses:
+    if seen.probe.positions.shape[1] > 1:
+        choices: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+            "first": lambda p: p[:, :1],
+            "last": lambda p: p[:, -1:],
+            "longest": lambda p: p.amax(1, keepdim=True),
+        }
+        for which, misread in choices.items():
+            yield replace(rope, misread=misread), f"All sequences get the {which} one's positions."
+
+
+def _partial(rope: Rope, seen: Observation) -> Guesses:
+    head_dim, right = seen.x.shape[-1], rope.rotary_dim
+    changed = (seen.x != seen.y).flatten(0, -2).any(0).nonzero()
+    least = int(changed.max()) // 2 * 2 + 2 if len(changed) else head_dim + 2
+    if rope.scaling.rope_type == "proportional":  # the likely mistake is plain partial RoPE
+        rope = rope.rescaled(rope_type="linear")
+        yield rope, "It also turns the pairs that proportional RoPE holds still."
+    # The slowest pairs may turn by less than a rounding, so a wider rotation can look the same.
+    for width in range(least, min(head_dim, 2 * least) + 1, 2):
+        for spread in dict.fromkeys([width, right, head_dim]):
+            if spread < width or width == spread == right:
+                continue
+            if rope.scaling.misfit(width) or rope.scaling.misfit(spread):
+                continue
+            sentences = []
+            if width != right:
+                sentences.append(f"It rotates {width} channels, not {right}.")
+            if spread != width:
+                sentences.append(f"Its frequencies are those of a width of {spread}.")
+            yield replace(rope, rotary_dim=width, spread_over=spread), " ".join(sentences)
+
+
+def _no_scaling(rope: Rope, seen: Observation) -> Guesses:
+    if (kind := rope.scaling.rope_type) not in ("default", "proportional", "axial"):
+        sentence = f"It uses the plain frequencies, without {kind} scaling."
+        plain = rope.rescaled(rope_type="default")
+        yield plain.rescaled(attention_factor=1.0, short_mscale=0, long_mscale=0), sentence
+        yield plain, sentence
+
+
+def _attention_factor(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.rope_type in ("yarn", "longrope"):
+        right = rope.scaling.gain(rope.length(seen))
+        for gain in _roundings(measure_gain(rope, seen)):
+            guess = rope.rescaled(attention_factor=gain, short_mscale=0, long_mscale=0)
+            yield guess, f"It multiplies cos and sin by {gain:.8g}, not by {right:.8g}."
+
+
+def _yarn_ramp(truncates: bool) -> Callable[[Rope, Observation], Guesses]:
+    def guesses(rope: Rope, seen: Observation) -> Guesses:
+        if rope.scaling.rope_type == "yarn" and rope.scaling.truncate != truncates:
+            yield (
+                rope.rescaled(truncate=truncates),
+                f"It {'rounds' if truncates else 'does not round'} the ends of YaRN's ramp to "
+                f"whole pairs, although truncate is {not truncates}.",
+            )
+
+    return guesses
+
+
+def _ramp(rope: Rope, seen: Observation) -> Iterator[tuple[Floats, Floats]]:
+    """If the rule divides frequencies by its factor: the plain ones, and each's share divided."""
+    if rope.scaling.rope_type in ("linear", "yarn", "llama3") and rope.scaling.factor != 1:
+        plain = rope.scaling.plain_frequencies(rope.rotary_dim)
+        yield plain, (1 - rope.frequencies(seen).numpy() / plain) / (1 - 1 / rope.scaling.factor)
+
+
+def _factor_in_power(rope: Rope, seen: Observation) -> Guesses:
+    for plain, share in _ramp(rope, seen):
+        slowed = plain / rope.scaling.factor ** (np.arange(len(plain)) / len(plain))
+        yield (
+            replace(rope, own_frequencies=plain * (1 - share) + slowed * share),
+            "It multiplies the base by the factor, where it should divide the frequencies by it.",
+        )
+
+
+def _reversed_ramp(rope: Rope, seen: Observation) -> Guesses:
+    for plain, share in _ramp(rope, seen):
+        if rope.scaling.rope_type != "linear":
+            frequencies = plain * share + plain / rope.scaling.factor * (1 - share)
+            yield replace(rope, own_frequencies=frequencies), "It slows the fast pairs instead."
+
+
+def _original_length(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.rope_type in ("yarn", "llama3"):
+        right = rope.scaling.threshold
+        for length in [rope.scaling.max_position_embeddings, *(2**n for n in range(9, 19))]:
+            if length not in (0, right):
+                guess = rope.rescaled(original_max_position_embeddings=length)
+                yield guess, f"It takes the original length to be {length:,.0f}, not {right:,}."
+
+
+def _stale_base(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.rope_type == "dynamic":
+        sentence = "It keeps the base of the longest sequence so far."
+        yield replace(rope, assumed_length=lambda call: call.longest), sentence
+
+
+def _lengths(rope: Rope) -> Iterator[tuple[Callable[[Observation], float], str]]:
+    """What may be mistaken for the length of the sequence."""
+    yield lambda call: call.probe.positions.shape[-1], "the number of tokens in the call"
+    yield lambda call: call.probe.length - 1, "the largest position, without adding one"
+    yield lambda call: call.probe.length + 1, "a length that is one too great"
+
+
+def _dynamic_length(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.rope_type == "dynamic":
+        full = rope.scaling.factor * rope.scaling.max_position_embeddings
+        for length, source in [*_lengths(rope), (lambda _: full, f"a fixed length of {full:,.0f}")]:
+            yield replace(rope, assumed_length=length), f"It computes its base from {source}."
+
+
+def _longrope_factors(rope: Rope, seen: Observation) -> Guesses:
+    if (scaling := rope.scaling).rope_type == "longrope":
+        short, long, threshold = scaling.short_factor, scaling.long_factor, scaling.threshold
+        yield (
+            rope.rescaled(short_factor=long),
+            f"It uses the long factors even for a length of {threshold:,} or less.",
+        )
+        yield (
+            rope.rescaled(long_factor=short),
+            f"It uses the short factors even for a length above {threshold:,}.",
+        )
+        swapped = rope.rescaled(short_factor=long, long_factor=short)
+        yield swapped, "It has the short and the long factors swapped."
+        yield (
+            replace(rope, assumed_length=lambda call: call.longest),
+            "It keeps the long factors once it has seen a long sequence.",
+        )
+        for length, source in _lengths(rope):
+            yield replace(rope, assumed_length=length), f"It chooses its factors by {source}."
+
+
+def _mrope_arrangement(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.mrope_section:
+        ways, right = ["in blocks", "interleaved"], rope.scaling.mrope_interleaved
+        sentence = f"Its M-RoPE sections are {ways[not right]}, not {ways[right]}."
+        yield rope.rescaled(mrope_interleaved=not right), sentence
+
+
+def _mrope_sections(rope: Rope, seen: Observation) -> Guesses:
+    count = len(seen.probe.positions)
+    if count == 1 or any(guess.explains(seen) for guess, _ in _mrope_arrangement(rope, seen)):
+        return
+    misfits = []
+    for axis in range(count):
+        error = replace(rope, own_axes=(axis,)).predict(seen).values - seen.y
+        misfits.append(torch.stack(rope.halves_out(error)).flatten(0, -2).square().sum(0))
+    axes = torch.stack(misfits).argmin(0)
+    used, right = ("".join(map(str, a.tolist())) for a in (axes, rope.scaling.axis_of_pairs()))
+    yield (
+        replace(rope, own_axes=tuple(axes.tolist())),
+        f"Its sections have {axes.bincount(minlength=count).tolist()} pairs. Pair by pair, it "
+        f"turns by the axes {used}, not {right}.",
+    )
+
+
+def _fitted(key: str, rope: Rope, seen: Observation) -> list[float]:
+    """Values of a scaling's `key`, from 1.0001 to 10^12, that give the measured frequencies."""
+    measured, noise = (tensor.numpy() for tensor in measure_frequencies(rope, seen))
+    if not np.isfinite(measured).all():
+        return []
+    width, length = rope.spread_over or rope.rotary_dim, rope.length(seen)
+
+    def misfit(log_value: float) -> float:
+        scaling = rope.rescaled(**{key: math.exp(log_value)}).scaling
+        error = scaling.frequencies(width, length)[: len(measured)] - measured
+        return float(np.abs(error / noise).sum())
+
+    best, reach = 14.0, 14.0
+    while reach > 1e-8:
+        best = min(np.linspace(best - reach, best + reach, 21).clip(1e-4), key=misfit)
+        reach /= 5
+    return _roundings(math.exp(best))
+
+
+def _base(rope: Rope, seen: Observation) -> Guesses:
+    for base in _fitted("rope_theta", rope, seen):
+        if base > 1:
+            sentence = f"Its base is {base:,.10g}, not {rope.scaling.rope_theta:,.10g}."
+            yield rope.rescaled(rope_theta=base), sentence
+
+
+def _factor(rope: Rope, seen: Observation) -> Guesses:
+    if rope.scaling.rope_type not in ("default", "longrope", "axial"):
+        gains = [rope.scaling.attention_factor]
+        for factor in _fitted("factor", rope, seen):
+            own_gain = [1 + 0.1 * math.log(factor)] if rope.scaling.rope_type == "yarn" else []
+            sentence = f"Its scaling factor is {factor:.8g}, not {rope.scaling.factor:.8g}."
+            for gain in gains + own_gain:
+                yield rope.rescaled(factor=factor, attention_factor=gain), sentence
+
+
+def _precision(*required: str) -> Callable[[Rope, Observation], Guesses]:
+    """Faults whose first narrow stage is one of `required`, with any of the later ones."""
+    stages = ("positions", "angles", "exponents", "frequencies", "tables")
+
+    def guesses(rope: Rope, seen: Observation) -> Guesses:
+        for count, narrow in itertools.product(range(1, len(stages) + 1), _NARROW):
+            for narrowed in itertools.combinations(stages, count):
+                if narrowed[0] in required:
+                    sentence = f"It holds its {listed(narrowed)} in {dtype_name(narrow)}."
+                    yield replace(rope, narrow=narrow, narrowed=narrowed), sentence
+
+    return guesses
+
+
+# Where two explain the same output, the earlier is the likelier: NTK scaling left out is also a
+# smaller base, and so are frequencies computed for another width.
+_COMBINABLE = {  # these have no parameter to measure, so each may come with one later fault
+    "wrong layout": _layout,
+    "flipped sign": _sign,
+    "position off by one": _off_by_one,
+    "wrong LongRoPE factors": _longrope_factors,
+    "missing scaling": _no_scaling,
+    "rounded YaRN ramp": _yarn_ramp(truncates=True),
+    "unrounded YaRN ramp": _yarn_ramp(truncates=False),
+}
+SUSPECTS = _COMBINABLE | {
+    "stale dynamic base": _stale_base,
+    "wrong dynamic length": _dynamic_length,
+    "factor inside the power": _factor_in_power,
+    "reversed ramp": _reversed_ramp,
+    "wrong original length": _original_length,
+    "wrong M-RoPE arrangement": _mrope_arrangement,
+    "wrong M-RoPE sections": _mrope_sections,
+    "wrong partial dimension": _partial,
+    "wrong attention factor": _attention_factor,
+    "positions shared by the batch": _shared_positions,
+    "positions ignored": _ignored_positions,
+    "position offset": _offset,
+    "wrong base": _base,
+    "wrong scaling factor": _factor,
+    "low-precision tables": _precision("tables"),
+    "low-precision positions": _precision("positions", "angles"),
+    "low-precision frequencies": _precision("exponents", "frequencies"),
+}
+
+
+def name_the_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
+    """The fault that explains `calls`, of which at least one is wrong."""
+    wrong = [call for call in calls if not right.explains(call)]
+    correct = [call for call in calls if all(call is not other for other in wrong)]
+    witness = max(wrong, key=lambda call: call.probe.length)  # the best one to measure from
+    smallest_first = sorted(wrong, key=lambda call: call.x.numel())
+
+    def fitting(
+        rope: Rope, causes: Sequence[str], others: Sequence[Observation]
+    ) -> Iterator[Fault]:
+        for cause in causes:
+            for guess, sentence in SUSPECTS[cause](rope, witness):
+                if all(map(guess.explains, [*smallest_first, *others])):
+                    yield Fault(cause, sentence)
+                    break
+
+    causes = list(SUSPECTS)
+    if faults := list(fitting(right, causes, correct)):
+        also = "".join(f" Or, to the same effect: {other.explanation}" for other in faults[1:])
+        return Fault(faults[0].cause, faults[0].explanation + also)
+    for index, first in enumerate(_COMBINABLE):
+        for rope, sentence in SUSPECTS[first](right, witness):
+            for second in fitting(rope, causes[index + 1 :], correct):
+                return Fault(f"{first} and {second.cause}", f"{sentence} {second.explanation}")
+
+    scope = ""
+    if correct:  # the fault may lie on a path that only some calls take, such as decoding
+        scope = f" It is wrong only with {some((call.probe.name for call in wrong), 3)}."
+        for fault in fitting(right, causes, []):
+            return Fault(fault.cause, fault.explanation + scope)
+    if all(torch.equal(call.x, call.y) for call in calls):
+        return Fault("unknown", "It returns its input unchanged.")
+    description, artifacts = describe(right, witness)
+    description = f"{description}{scope}".strip()
+    if any(early.probe.positions is late.probe.positions for early in correct for late in wrong):
+        sentence = "It gets wrong the positions that it got right before."
+        return Fault("depends on earlier calls", f"{sentence} {description}", artifacts)
+    return Fault("unknown", f"No known fault predicts its output. {description}", artifacts)
+
+
+def _roundings(value: float) -> list[float]:
+    """Roundest first, since people type round numbers."""
+    if not 0 < value < math.inf:
+        return []
+    return list(dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 10)))

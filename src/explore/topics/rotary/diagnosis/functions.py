@@ -1,0 +1,276 @@
+"""`diagnose`: a whole RoPE function against fp64, with the likely cause of any difference."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from explore import validate
+from explore.errors import InputError, one_of
+from explore.measure.sweeps import function_name, sweep
+from explore.results import Result, Results
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import read_device, read_dtypes, require_callable
+from explore.topics.rotary.configs import choose_layer_type, layer_settings, read_scaling
+from explore.topics.rotary.diagnosis.calls import Caller, CallFailedError, NoGradientError
+from explore.topics.rotary.diagnosis.faults import Fault, name_the_fault
+from explore.topics.rotary.diagnosis.gradients import name_the_gradient_fault
+from explore.topics.rotary.diagnosis.probes import make_probes
+from explore.topics.rotary.diagnosis.reference import Observation, Rope
+from explore.topics.rotary.kernel_faults import judged
+from explore.topics.rotary.rope import require_even
+from explore.topics.rotary.scaling import Scaling
+from explore.topics.rotary.user_calls import excuse_the_interpreter
+from explore.words import listed
+
+USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CONTEXT = 8192  # long enough for fp16, whose integers are exact up to 2048, to show
+_SHORTEST_CONTEXT, _LONGEST_CONTEXT = 8, 1 << 24
+_WIDEST_HEAD = 4096
+
+
+def diagnose(
+    fn: Callable[..., Any],
+    head_dim: int = 64,
+    *,
+    rotary_dim: int | None = None,
+    base: float | None = None,
+    interleaved: bool | None = None,
+    scaling: Any = None,
+    layer_type: str | None = None,
+    context: int | None = None,
+    backward: bool | None = None,
+    batched: bool = False,
+    offset: bool | None = None,
+    name: str | None = None,
+    device: str = "auto",
+    dtypes: Any = USUAL_DTYPES,
+    seed: int = 0,
+) -> Results:
+    """Check `fn(x, positions)` against the RoPE that the other arguments describe.
+
+    There is one Result for each dtype. If it is `wrong`, its `cause` names the fault, or is
+    "unknown". If it is `pass`, its detail says what was covered.
+
+    Args:
+        fn: Takes the tensors `x`, `[batch, seq, heads, head_dim]`, and `positions`, `[seq]` in
+            int64. It returns the rotated `x` as a tensor or as an array of NumPy or JAX, and may
+            work in place. Under M-RoPE, `positions` has a first axis for time, height and width.
+        head_dim: The size of the last axis of `x`. It is never read from the config.
+        rotary_dim: How many channels turn. The default is the config's, or else all of them.
+        base: The default is the config's `rope_theta`, or else 10000.
+        interleaved: Whether neighbouring channels make a pair. The default is the config's
+            `rope_interleave`, or else False.
+        scaling: A Hugging Face config, or its `rope_scaling` or `rope_parameters`.
+        layer_type: Such as "sliding_attention", if the config has a RoPE for each kind of layer.
+        context: Positions stay below this. The default is the config's length, or else 8192.
+        backward: None checks the gradient if there is one, True requires one, and False skips it.
+        batched: Give `positions` as `[batch, seq]`, with other positions for each sequence.
+        offset: Give the position of the first token in place of `positions`: an int, or `[batch]`
+            if `batched`. The default is True if "offset" is in the name of fn's second parameter.
+        name: The check is called `rotary/<name>`. The default is the function's name.
+        device: Where `x` is: "auto", "cuda", "mps" or "cpu".
+        dtypes: The dtype of `x`, or several.
+        seed: For the data and the positions.
+    """
+    require_callable(fn, 2, "fn must be a function (x, positions) that returns the rotated x")
+    head_dim = validate.whole_number("head_dim", head_dim, 2, _WIDEST_HEAD)
+    one_of("backward", backward, (None, True, False))
+    layers, chosen = layer_settings(scaling), choose_layer_type(scaling, layer_type, base)
+    rule = read_scaling(layers[chosen], base, strict=True)
+    right = expected_rope(rule, head_dim, rotary_dim, interleaved)
+    offset = _names_an_offset(fn) if offset is None else bool(offset)
+    if offset and rule.mrope_section:
+        raise InputError("An offset cannot give M-RoPE's positions. Leave mrope_section out.")
+    device, seed = read_device(device), validate.seed(seed)
+    context = read_context(context) or usual_context(rule)
+    check = f"rotary/{name or function_name(fn)}"
+    template = Result(check, {}, f"torch:{device}", "none", "skipped")
+    caller = Caller(fn, template, head_dim, device, bool(batched), offset, len(rule.mrope_section))
+    other_layers = {}
+    for other in layers.keys() - {chosen}:
+        with contextlib.suppress(ValueError):  # it only helps to explain a difference
+            other_rule = read_scaling(layers[other], None, strict=True)
+            other_layers[str(other)] = expected_rope(other_rule, head_dim, rotary_dim, interleaved)
+    assumed = chosen if other_layers and layer_type is None and base is None else None
+    examination = Examination(caller, right, context, backward, seed, other_layers, assumed)
+    cases = [{"dtype": dtype} for dtype in read_dtypes(dtypes)]
+    results = sweep(examination.run, cases, check=check, backend=template.backend)
+
+    options = {
+        "rotary_dim": right.rotary_dim,
+        "base": rule.rope_theta,
+        "interleaved": right.reads_interleaved,
+        "scaling": (layers if other_layers else layers[chosen]) or None,
+        "layer_type": chosen if other_layers else None,
+        "context": context,
+        "backward": backward,
+        "batched": caller.batched,
+        "offset": offset,
+        "device": device,
+        "seed": seed,
+    }
+    given = {key: value for key, value in options.items() if value is not None}
+    return reproducers.by_calling_again(results, "diagnose", [fn, head_dim], given, one_dtype=True)
+
+
+def expected_rope(
+    rule: Scaling, head_dim: int, rotary_dim: int | None = None, interleaved: bool | None = None
+) -> Rope:
+    """What a function should compute. Where an argument is None, the config decides."""
+    width = rule.rotated_width(head_dim) if rotary_dim is None else rotary_dim
+    require_even("rotary_dim", width)
+    width = validate.whole_number("rotary_dim", width, 2, head_dim)
+    if misfit := rule.misfit(width):
+        raise InputError(misfit)
+    neighbours = rule.rope_interleave if interleaved is None else bool(interleaved)
+    return Rope(width, rule, neighbours, neighbours)
+
+
+def read_context(context: int | None) -> int | None:
+    if context is None:
+        return None
+    return validate.whole_number("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
+
+
+def usual_context(rule: Scaling) -> int:
+    usual = int(rule.max_position_embeddings) or _CONTEXT
+    if rule.depends_on_length:  # such a rule changes nothing until a sequence passes its threshold
+        usual = max(usual, 2 * rule.threshold)
+    return min(max(usual, _SHORTEST_CONTEXT), _LONGEST_CONTEXT)
+
+
+def _names_an_offset(fn: Callable[..., Any]) -> bool:
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+    except ValueError:  # a compiled extension need not have a signature
+        return False
+    return any("offset" in name for name in list(signature.parameters)[1:2])
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One function, the RoPE that it should compute, and how far to probe it."""
+
+    caller: Caller
+    right: Rope
+    context: int
+    backward: bool | None
+    seed: int
+    other_layers: dict[str, Rope] = field(default_factory=dict)  # of the same config
+    assumed_layer: str | None = None  # the layer type of `right`, if the user named none
+
+    def run(self, dtype: torch.dtype) -> Result:
+        try:
+            return self._examine(dtype)
+        except CallFailedError as failure:
+            return failure.result
+
+    def _examine(self, dtype: torch.dtype) -> Result:
+        caller, random = self.caller, torch.Generator().manual_seed(self.seed)
+        probes = make_probes(
+            self.right.scaling, self.context, caller.batched, caller.takes_offset, random
+        )
+        made = [caller.forward(probe, dtype, random) for probe in probes]
+        calls, outcomes = [call for call, _ in made], [outcome for _, outcome in made]
+        right, ran = self._in_its_output_layout(calls[0]), outcomes[-1]
+        ran = replace(ran, verdict="pass", cause=None)
+        result = _judge(ran, right, calls, "y")
+        if result.verdict == "wrong":
+            return self._explain(result, right, calls)
+        if hazards := [outcome for outcome in outcomes if outcome.verdict == "hazard"]:
+            return replace(hazards[0], metrics=result.metrics)
+
+        total = sum(call.y.numel() for call in calls)
+        covered = f"all {total:,} values are within tolerance of fp64, {self._coverage(right)}"
+        if self.backward is False:
+            return replace(result, detail=f"{covered} The backward pass was not checked.")
+        try:
+            finding = self._train(ran, right, calls, random)
+        except NoGradientError as why:
+            if self.backward:
+                detail = f"Its values are right, but there is no backward pass: {why}."
+                return replace(ran, verdict="wrong", cause="missing gradient", detail=detail)
+            return replace(result, detail=f"{covered} The backward pass was not checked: {why}.")
+        return finding or replace(result, detail=f"{covered} The backward pass is right too.")
+
+    def _in_its_output_layout(self, seen: Observation) -> Rope:
+        """Writing neighbours out as halves reorders q and k alike, so it changes no score."""
+        reordered = replace(self.right, writes_interleaved=False)
+        # Whatever its angle, a pair keeps its length, which shows where it was written.
+        before, after = (p.abs() for p in (reordered.pairs_in(seen), reordered.pairs_out(seen)))
+        keeps_lengths = (after / after.norm() - before / before.norm()).norm() < 0.02
+        return reordered if keeps_lengths and self.right.rotary_dim > 2 else self.right
+
+    def _explain(self, result: Result, right: Rope, calls: Sequence[Observation]) -> Result:
+        for layer_type, rope in self.other_layers.items():
+            if all(map(rope.explains, calls)):
+                sentence = f"It computes the RoPE of the config's {layer_type} layers."
+                if self.assumed_layer:
+                    advice = "Pass layer_type to say which layers it is meant for."
+                    return replace(result, verdict="measured", detail=f"{sentence} {advice}")
+                return _named(result, Fault("wrong layer type", sentence))
+        named = _named(result, name_the_fault(right, calls))
+        return excuse_the_interpreter(named, calls[0].dtype) if named.cause == "unknown" else named
+
+    def _train(
+        self,
+        ran: Result,
+        right: Rope,
+        calls: Sequence[Observation],
+        random: torch.Generator,
+    ) -> Result | None:
+        """The finding, if the function is wrong for an x that requires a gradient."""
+        forward, backward = zip(*(self.caller.backward(c, random) for c in calls), strict=True)
+        same = all(torch.equal(new.y, old.y) for new, old in zip(forward, calls, strict=True))
+        if not same and (result := _judge(ran, right, forward, "y")).verdict == "wrong":
+            result = self._explain(result, right, forward)
+            return replace(result, detail=f"When x requires a gradient: {result.detail}")
+        if (result := _judge(ran, right.backward(), backward, "gradient")).verdict == "wrong":
+            result = _named(result, name_the_gradient_fault(right, backward))
+            if result.cause == "wrong gradient":
+                return excuse_the_interpreter(result, calls[0].dtype)
+            if self.backward is None and result.cause in (
+                "gradient not rotated",
+                "partial gradient",
+            ):
+                advice = "If it is only for inference, pass backward=False."
+                return replace(result, detail=f"{result.detail}. {advice}")
+            return result
+        return None
+
+    def _coverage(self, right: Rope) -> str:
+        last, rule = self.context - 2, right.scaling
+        kinds = ["short", "long"]
+        if self.caller.batched:
+            kinds.append("batched")
+        if rule.mrope_section:
+            kinds.append("image")
+        sentences = [f"up to position {last:,}, in {listed(kinds)} calls."]
+        if rule.depends_on_length and last < rule.threshold:
+            sentences.append(f"No call was longer than {rule.threshold:,}, where the rule changes.")
+        if right.reads_interleaved != right.writes_interleaved:
+            sentences.append("It reads neighbours and writes halves, so q and k must both use it.")
+        if self.assumed_layer:
+            sentences.append(f"That is the RoPE of the {self.assumed_layer} layers only.")
+        return " ".join(sentences)
+
+
+def _judge(ran: Result, right: Rope, calls: Sequence[Observation], name: str) -> Result:
+    """The Result of the first wrong call, or else a pass with the worst figures of all."""
+    results = []
+    for call in calls:
+        result = judged(ran, call.y, right.predict(call), name)
+        if result.verdict == "wrong":
+            return replace(result, detail=f"With {call.probe.name}: {result.detail}")
+        results.append(result)
+    worst = {key: max((r.metrics[key] for r in results), key=float) for key in results[0].metrics}
+    return replace(results[0], metrics=worst)
+
+
+def _named(result: Result, fault: Fault) -> Result:
+    detail = f"{fault.explanation} {result.detail}"
+    return replace(result, cause=fault.cause, detail=detail, artifacts=fault.artifacts or {})

@@ -1,0 +1,239 @@
+"""`diagnose_model`: each kind of rotary layer in a transformers model, against its own config."""
+
+import copy
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from explore import packages, validate
+from explore.errors import InputError, one_line
+from explore.measure.sweeps import sweep
+from explore.results import Result, Results
+from explore.topics.rotary import reproducers
+from explore.topics.rotary.arguments import read_device, read_dtypes
+from explore.topics.rotary.configs import read_scaling
+from explore.topics.rotary.diagnosis.calls import Caller, CallFailedError
+from explore.topics.rotary.diagnosis.faults import name_the_fault
+from explore.topics.rotary.diagnosis.functions import (
+    USUAL_DTYPES,
+    Examination,
+    expected_rope,
+    read_context,
+    usual_context,
+)
+from explore.topics.rotary.diagnosis.layers import (
+    HEADS_FIRST,
+    PACKED,
+    TOKENS_FIRST,
+    Layer,
+    find_layers,
+)
+from explore.topics.rotary.diagnosis.probes import Probe
+from explore.topics.rotary.diagnosis.reference import Observation, Rope
+
+CHECK = "rotary/model"
+# Whether a layout reads neighbours, and whether it writes them.
+_LAYOUTS = {
+    "halves": (False, False),
+    "neighbours": (True, True),
+    "neighbours written as halves": (True, False),
+}
+# A config rarely says how channels pair up. These architectures are held to the layout that their
+# checkpoints were trained in. For any other, the layout is the one that it is seen to have.
+_TRAINED_IN = {
+    "halves": "falcon gemma gemma2 gemma3_text gemma4_text gpt_neox gpt_oss granite llama mistral "
+    "mixtral modernbert olmo2 olmo3 phi phi3 phimoe qwen2 qwen2_vl_text qwen3 qwen3_moe "
+    "qwen3_vl_text smollm3 stablelm starcoder2",
+    "neighbours": "codegen cohere deepseek_v2 glm4 gptj llama4_text",
+}
+
+
+class UnsupportedError(Exception):
+    """The layer cannot be called, or its config cannot be read. The message says why."""
+
+
+def diagnose_model(
+    model: Any,
+    *,
+    context: int | None = None,
+    name: str | None = None,
+    device: str = "auto",
+    dtypes: Any = USUAL_DTYPES,
+    seed: int = 0,
+) -> Results:
+    """Check each kind of rotary layer in a transformers model against the model's config.
+
+    No weights are loaded, and the model is left as it is. There is one Result for each kind of
+    layer and each dtype, with the causes of `diagnose`. A layer that cannot be called is
+    `unsupported`.
+
+    Args:
+        model: A model, which is checked as it is now, after any cast or patch. Or a config, the
+            dict of a `config.json`, a name on the hub, a folder, or a `model_type` such as "llama".
+        context: Positions stay below this. The default is the config's length.
+        name: What the case key `model` holds. The default is the name given, or the `model_type`.
+        device: Where copies of the layers run: "auto", "cuda", "mps" or "cpu".
+        dtypes: The dtype of the queries and keys, or several.
+        seed: For the data and the positions.
+    """
+    device, seed, dtypes = read_device(device), validate.seed(seed), read_dtypes(dtypes)
+    context = read_context(context)
+    config = _read_config(model)
+    name = name or (model if isinstance(model, str) else config.model_type)
+    template = Result(CHECK, {"model": name}, f"torch:{device}", "none", "unsupported")
+    try:
+        layers = find_layers(model if isinstance(model, nn.Module) else _without_weights(config))
+    except Exception as error:
+        return Results([replace(template, detail=f"It could not be built: {one_line(error)}")])
+    if not layers:
+        detail = "No rotary embedding module was found in it. If it has RoPE, use rotary.diagnose."
+        return Results([replace(template, detail=detail)])
+    by_name = {_label(layer, layers): layer for layer in layers}
+
+    def run(model: str, layer: str, dtype: torch.dtype) -> Result:
+        try:
+            result = _examine(by_name[layer], template, context, device, dtype, seed)
+        except UnsupportedError as why:
+            return replace(template, detail=str(why))
+        cast = next((buffer.dtype for buffer in by_name[layer].embedding.buffers()), None)
+        options = {"context": context, "device": device, "dtypes": dtype, "seed": seed}
+        return reproducers.of_model(result, config, cast, options)
+
+    cases = [{"model": name, "layer": key, "dtype": dtype} for key in by_name for dtype in dtypes]
+    return sweep(run, cases, check=CHECK, backend=template.backend)
+
+
+def _read_config(model: Any) -> Any:
+    if absent := packages.missing(["transformers"], "models"):
+        raise InputError(absent)
+    import transformers
+
+    config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
+    if isinstance(config, transformers.PretrainedConfig):
+        return config
+    if not isinstance(model, str | os.PathLike | Mapping):
+        raise TypeError(
+            f"model must be a transformers model, config or name, not {type(model).__name__}. "
+            "For a function of your own, use rotary.diagnose."
+        )
+    try:
+        if isinstance(model, Mapping):
+            return transformers.AutoConfig.for_model(**copy.deepcopy(dict(model)))
+        if model in transformers.CONFIG_MAPPING and not Path(model).exists():
+            return transformers.AutoConfig.for_model(model)
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # the hub's client raises its HTTP library's own errors
+        source = "this dict" if isinstance(model, Mapping) else repr(str(model))
+        raise InputError(
+            f"No config could be read from {source} ({one_line(error)}). Give a model_type, a "
+            "folder, or a name on the hub. If the model has code of its own, load it and pass it."
+        ) from None
+
+
+def _without_weights(config: Any) -> nn.Module:
+    import transformers
+
+    with torch.device("meta"):
+        model: nn.Module = transformers.AutoModel.from_config(
+            copy.deepcopy(config), trust_remote_code=False, dtype=torch.float32
+        )
+    return model
+
+
+def _label(layer: Layer, layers: list[Layer]) -> str:
+    has_others = any(o.path == layer.path and o.applier is not layer.applier for o in layers)
+    parts = [layer.path, layer.layer_type, layer.applier_name if has_others else None]
+    return " ".join(filter(None, parts))
+
+
+@torch.inference_mode(False)
+def _examine(
+    layer: Layer, template: Result, context: int | None, device: str, dtype: torch.dtype, seed: int
+) -> Result:
+    if layer.applier is None:
+        raise UnsupportedError("No function that applies its tables was found.")
+    try:
+        head_dim, settings = layer.head_dim(), layer.settings()
+        stated = expected_rope(read_scaling(settings, None, strict=True), head_dim)
+        as_built, as_it_is = layer.as_built().to(device), layer.as_it_is().to(device)
+    except Exception as error:
+        raise UnsupportedError(
+            f"It could not be set up from its config: {one_line(error)}"
+        ) from None
+    sections = len(stated.scaling.mrope_section)
+
+    def caller(embedding: nn.Module, axes: str, width: int) -> Caller:
+        fn = layer.function(embedding, axes, width)
+        return Caller(fn, template, head_dim, device, True, False, sections)
+
+    # Sizes that all differ, so that a call with its axes in the wrong order raises.
+    random = torch.Generator().manual_seed(seed)
+    context = context or usual_context(stated.scaling)
+    longest = min(context, stated.scaling.threshold or 200, 200)
+    positions = torch.randint(longest, (sections or 1, 2, 7), generator=random)
+    trial, failures = Probe("a short sequence", positions, 2, 3), []
+    orders = [PACKED] if stated.scaling.rope_type == "axial" else [HEADS_FIRST, TOKENS_FIRST]
+    for axes, width in itertools.product(orders, dict.fromkeys([head_dim, stated.rotary_dim])):
+        try:
+            seen, _ = caller(as_built, axes, width).forward(trial, torch.float32, random)
+            break
+        except CallFailedError as failure:
+            failures.append(failure.result.detail)
+    else:
+        raise UnsupportedError(f"{layer.applier_name} could not be called. {failures[0]}")
+
+    right, convention = _convention(layer, stated, seen)
+    result = Examination(caller(as_it_is, axes, width), right, context, None, seed).run(dtype)
+    if result.verdict == "error":
+        raise UnsupportedError(f"It could not be called in every way. {result.detail}")
+    parts = f"{type(layer.embedding).__name__} with {layer.applier_name}"
+    detail = f"{result.detail.removesuffix('.')}. This is {parts}, for {convention}."
+    return replace(result, detail=detail)
+
+
+def _convention(layer: Layer, stated: Rope, seen: Observation) -> tuple[Rope, str]:
+    """The RoPE to hold the layer to, with what its config leaves open taken from `seen`."""
+    candidates = list(_conventions(layer, stated))
+    for rope, words in candidates:
+        if rope.explains(seen):
+            return rope, words
+    if _known_layout(layer):
+        return candidates[0]
+    fault = name_the_fault(stated, [seen])
+    raise UnsupportedError(
+        "Even as it is built, and on a short sequence, it is no RoPE that its config describes. "
+        f"That may be its design. {fault.explanation}"
+    )
+
+
+def _known_layout(layer: Layer) -> str | None:
+    if layer.config.model_type == "deepseek_v3":
+        return "neighbours written as halves" if layer.config.rope_interleave else "halves"
+    kind = layer.config.model_type
+    return next((layout for layout, kinds in _TRAINED_IN.items() if kind in kinds.split()), None)
+
+
+def _conventions(layer: Layer, stated: Rope) -> Iterator[tuple[Rope, str]]:
+    rule, trained_in = stated.scaling, _known_layout(layer)
+    layouts = [trained_in] if trained_in else list(_LAYOUTS)
+    arrangements = [rule.mrope_interleaved]
+    if rule.mrope_section and "mrope_interleaved" not in layer.settings():
+        arrangements = [False, True]
+    signs = [1] if trained_in else [1, -1]
+    for layout, sign, interleaved in itertools.product(layouts, signs, arrangements):
+        reads, writes = _LAYOUTS[layout]
+        rope = replace(stated, reads_interleaved=reads, writes_interleaved=writes, sign=sign)
+        words = f"{rule.rope_type} RoPE in pairs of {layout}"
+        if sign < 0:
+            words += ", turning the other way"
+        if not trained_in:
+            words += " (the layout is observed, not verified)"
+        if len(arrangements) > 1:
+            words += f", with sections observed to be {'interleaved' if interleaved else 'blocks'}"
+        yield rope.rescaled(mrope_interleaved=interleaved), words

@@ -1,0 +1,142 @@
+"""LongRoPE, M-RoPE, proportional RoPE and layer types in `cos_sin`, against transformers."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from explore.topics import rotary
+
+GEMMA3 = {
+    "head_dim": 16,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+few = settings(max_examples=15)
+needs_transformers = pytest.mark.needs("transformers")
+
+
+def assert_same_tables(theirs, positions, width, **options):
+    ours = rotary.cos_sin(positions, width, **options)
+    halves = tuple(table[..., : width // 2] for table in theirs)
+    torch.testing.assert_close(ours, halves, rtol=0, atol=1e-4)
+
+
+@needs_transformers
+@few
+@given(st.integers(2, 48), st.integers(8, 100), st.sampled_from([-2, -1, 0, 50]), st.data())
+def test_longrope(pairs, original, past, data):
+    from transformers.models.phi3 import Phi3Config, modeling_phi3
+
+    factors = st.lists(st.floats(1, 60), min_size=pairs, max_size=pairs)
+    scaling = st.fixed_dictionaries(
+        {"type": st.sampled_from(["longrope", "su"]), "short_factor": factors},
+        optional={"factor": st.floats(1, 9), "attention_factor": st.floats(0.5, 2)},
+    )
+    saved = {
+        "hidden_size": 2 * pairs * 32,
+        "max_position_embeddings": 3200,
+        "original_max_position_embeddings": original,
+        "rope_scaling": data.draw(scaling) | {"long_factor": data.draw(factors)},
+    }
+    positions = torch.tensor([[1, 5, original + past]])
+    same = copy.deepcopy(saved)
+    same["rope_scaling"]["type"] = "longrope"
+    theirs = modeling_phi3.Phi3RotaryEmbedding(Phi3Config(**same))(torch.ones(1), positions)
+    assert_same_tables(theirs, positions, 2 * pairs, scaling=saved)
+
+
+@needs_transformers
+@few
+@given(st.lists(st.integers(1, 20), min_size=3, max_size=3), st.booleans())
+def test_mrope(sections, interleaved):
+    from transformers import Qwen2VLTextConfig, Qwen3VLTextConfig
+    from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLRotaryEmbedding
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
+
+    scaling = {"mrope_section": sections, "mrope_interleaved": interleaved, "rope_theta": 50.0}
+    kind = Qwen3VLTextConfig if interleaved else Qwen2VLTextConfig
+    config = kind(head_dim=2 * sum(sections), rope_parameters=dict(scaling))
+    embedding = (Qwen3VLTextRotaryEmbedding if interleaved else Qwen2VLRotaryEmbedding)(config)
+    positions = torch.randint(99, (3, 2, 5), generator=torch.Generator().manual_seed(0))
+    theirs = embedding(torch.ones(1), positions)
+    for form in (scaling, config):
+        assert_same_tables(theirs, positions, config.head_dim, scaling=form)
+    text = embedding(torch.ones(1), positions[:1].expand(3, -1, -1))
+    assert_same_tables(text, positions[0], config.head_dim, scaling=scaling)
+
+
+@needs_transformers
+@few
+@given(st.integers(2, 64), st.floats(0.1, 1), st.floats(1, 8))
+def test_proportional(pairs, share, factor):
+    from transformers.models.llama import LlamaConfig, modeling_llama
+
+    scaling = {"rope_type": "proportional", "partial_rotary_factor": share, "factor": factor}
+    config = LlamaConfig(head_dim=2 * pairs, rope_parameters=dict(scaling))
+    positions = torch.tensor([[1, 99]])
+    theirs = modeling_llama.LlamaRotaryEmbedding(config)(torch.ones(1), positions)
+    assert_same_tables(theirs, positions, 2 * pairs, scaling=scaling)
+
+
+@needs_transformers
+@pytest.mark.parametrize("layer_type", ["full_attention", "sliding_attention"])
+def test_each_layer_type_in_the_flat_and_the_nested_form(layer_type):
+    from transformers import Gemma3TextConfig, ModernBertConfig
+    from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
+    from transformers.models.modernbert.modeling_modernbert import ModernBertRotaryEmbedding
+
+    bert = {"hidden_size": 192, "global_rope_theta": 9e4, "local_rope_theta": 700.0}
+    bert["rope_scaling"] = GEMMA3["rope_scaling"]
+    positions = torch.tensor([[1, 99]])
+    for saved, kind, embedding in [
+        (GEMMA3, Gemma3TextConfig, Gemma3RotaryEmbedding),
+        (bert, ModernBertConfig, ModernBertRotaryEmbedding),
+    ]:
+        config = kind(**copy.deepcopy(saved))
+        theirs = embedding(config)(torch.ones(1), positions, layer_type)
+        for form in (saved, config):
+            assert_same_tables(theirs, positions, 16, scaling=form, layer_type=layer_type)
+
+
+@pytest.mark.quick
+def test_a_function_is_held_to_its_layer_type():
+    def sliding(x, positions):
+        return rotary.rotate(x, *rotary.cos_sin(positions, 16))
+
+    def told(**options):
+        options |= {"scaling": GEMMA3, "dtypes": "float32", "context": 64}
+        (result,) = rotary.diagnose(sliding, 16, **options)
+        return result.cause or result.verdict
+
+    assert told(layer_type="sliding_attention") == told(base=1e4) == "pass"
+    assert told(layer_type="full_attention") == "wrong layer type"
+    assert told() == "measured"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scaling": YARN | {"attn_factor": 0.9}}, "'attn_factor' changes the rotation"),
+        ({"scaling": {"model_type": "chatglm", "rope_ratio": 50}}, "'rope_ratio' changes"),
+        ({"scaling": {"mrope_section": [1, 1, 1]}}, "covers 3 pairs, but a rotated width of 8"),
+        ({"scaling": {"mrope_section": "2,1,1"}}, "must be a list of numbers"),
+        ({"scaling": {"type": "mrope"}}, "needs 'mrope_section'"),
+        ({"scaling": GEMMA3, "layer_type": "sliding"}, "Known: full_attention, sliding_attention"),
+        ({"layer_type": "sliding_attention"}, "Unknown layer_type"),
+    ],
+)
+def test_what_would_change_the_result_is_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rotary.cos_sin([1], 8, **options)
+    with pytest.raises((TypeError, ValueError), match=message):
+        rotary.diagnose(lambda x, positions: x, 8, **options)
+
+
+def test_diagnose_gives_no_verdict_past_a_key_that_it_does_not_know():
+    with pytest.raises(ValueError, match=r"'trunkate' is not known.*Did you mean 'truncate'"):
+        rotary.diagnose(lambda x, positions: x, scaling=YARN | {"trunkate": False})
