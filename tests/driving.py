@@ -1,14 +1,20 @@
 """Driving the product as its user does: notebooks on disk, the command, and a browser."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import nbformat
 import psutil
 
+from explore.measure.isolation import run_isolated
+
 COMMAND = [sys.executable, "-m", "explore"]
+PYTHONPATH = os.environ.get("PYTHONPATH")
 RECORD_ONE = (
     "import explore\n"
     "explore.record(explore.Result('demo/first', {'n': 1}, 'python', 'cpu', 'pass'), "
@@ -32,8 +38,36 @@ def write_notebook(path, *cells, **metadata):
 
 
 def explore(folder, *arguments, **options):
+    """The command. It gets a new Python if it has `options` for `subprocess.run`, or a new path."""
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
+    if options or os.environ.get("PYTHONPATH") != PYTHONPATH:
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
+    return warm_python(folder, "import explore.__main__", *arguments)
+
+
+def warm_python(folder, source, *arguments):
+    """Like `python -c`, in a fork of a process that has imported what a run needs.
+
+    Those imports take longer than the whole run of a small notebook.
+    """
+
+    def main():
+        os.chdir(folder)
+        sys.argv = ["-c", *map(str, arguments)]
+        for descriptor, path in enumerate(streams, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+        try:
+            exec(source, {"__name__": "__main__"})
+        except SystemExit as leaving:
+            return leaving.code or 0
+        return 0
+
+    with tempfile.TemporaryDirectory(prefix="tests-") as scratch:
+        streams = [Path(scratch, "stdout"), Path(scratch, "stderr")]
+        preload = ["explore.cli", "explore.batch.local", "explore.report.site"]
+        ((_, reply, status),) = run_isolated([main], preload=preload)
+        status = {"returned": status, "error": 1}.get(reply.ending, reply.detail)
+        return subprocess.CompletedProcess(arguments, status, *map(Path.read_text, streams))
 
 
 def newest_run(folder):

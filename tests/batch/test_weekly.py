@@ -8,7 +8,16 @@ import subprocess
 import sys
 
 import pytest
-from driving import COMMAND, RECORD_ONE, explore, newest_run, parameters, stored, write_notebook
+from driving import (
+    COMMAND,
+    RECORD_ONE,
+    explore,
+    newest_run,
+    parameters,
+    stored,
+    warm_python,
+    write_notebook,
+)
 
 from explore.batch import store
 
@@ -114,8 +123,7 @@ def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
     kept = []
     for stage in itertools.count():
         out = shutil.copytree(tmp_path / "before", tmp_path / f"stage {stage}")
-        command = [sys.executable, "-c", FAULTY, fault, str(stage), "run", "n", "--out", out]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        done = warm_python(tmp_path, FAULTY, fault, stage, "run", "n", "--out", out)
         assert "Traceback" not in done.stderr
         assert {path: (out / path).read_bytes() for path in earlier} == earlier
         assert (out / "index.html").read_text().rstrip().endswith("</html>")
