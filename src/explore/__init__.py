@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from explore.host import pick_device
     from explore.measure import compare, grid, race, sweep
-    from explore.report.history import history
+    from explore.report.frames import history
     from explore.results import Metric, Result, Results, record
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 _HOMES = {
     "host": ("pick_device",),
     "measure": ("compare", "grid", "race", "sweep"),
-    "report.history": ("history",),
+    "report.frames": ("history",),
     "results": ("Metric", "Result", "Results", "record"),
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from explore.batch.papermill_flags import RunCommand, refuse_output_notebook, refuse_parameters_file
 from explore.errors import InputError
 from explore.words import plural
 
@@ -21,7 +22,8 @@ _out = click.option(
 _since = click.option(
     "--since",
     metavar="7d|RUN",
-    help="Compare with the newest run at least this old, or with this run.",
+    help="Compare with the newest run at least this old, or with this run.  "
+    "[default: the plan's previous period]",
 )
 
 
@@ -67,7 +69,7 @@ def main() -> None:
     """
 
 
-@main.command()
+@main.command(cls=RunCommand)
 @click.argument("notebooks", nargs=-1, metavar="[NOTEBOOK]...")
 @_settings
 @click.option(
@@ -142,6 +144,10 @@ def run(
 
     if scheduler is None and any(access.values()):
         raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
+    if plan_file:
+        refuse_parameters_file(plan_file)
+    else:
+        refuse_output_notebook(notebooks)
     baseline = baselines.parse_since(since, out)
     with contextlib.ExitStack() as stack:
         cluster = None
@@ -164,12 +170,22 @@ def run(
 
         venue = cluster or stack.enter_context(ThisMachine(jobs, console.say, bool(toolchains)))
         last_seconds = history.read_history(out).last_seconds()
-        ended = run_plan(plan, out, venue, last_seconds, console.announce, added)
+
+        def show_as_running() -> None:
+            with contextlib.suppress(OSError):  # a full disk may have room again by the end
+                site.write_front(out)
+
+        ended = run_plan(
+            plan, out, venue, last_seconds, console.announce, added, plan_file, show_as_running
+        )
     summary, page = site.publish(ended, out, baseline)
-    click.echo(f"{console.verdict(summary)}\nReport: {page}")
-    # A gate that was given its baseline must not pass because nothing could be compared with it.
-    regressed = summary.regressed or bool(since and summary.uncompared)
-    gates = {"regression": regressed, "attention": summary.concerns, None: False}
+    click.echo(f"{console.verdict(summary)}\nFront page: {out / 'index.html'}\nReport: {page}")
+    # A gate that had a baseline must not pass because nothing could be compared with it.
+    gates = {
+        "regression": summary.regressed or summary.uncompared,
+        "attention": summary.concerns or summary.uncompared,
+        None: False,
+    }
     sys.exit(1 if gates[fail_on] or not all(each.ok for each in ended.notebooks) else 0)
 
 
@@ -286,7 +302,7 @@ def export(reference: str | None, kind: str, out: Path) -> None:
     for execution in stored.notebooks:
         if execution.status != "finished":
             click.echo(f"Note: {execution.name} did not finish ({execution.status}).", err=True)
-    text = to_csv(stored) if kind == "csv" else to_json(stored)
+    text = to_csv(stored.notebooks) if kind == "csv" else to_json(stored)
     click.echo(text.encode(errors="backslashreplace"), nl=False)
 
 

@@ -77,7 +77,8 @@ def test_a_plan_sets_versions_side_by_side(index, tmp_path, browser):
     page, _ = open_page(browser, tmp_path / "reports/index.html", 375)
     assert not overflows(page)
     page.locator(".versions").first.get_by_text("wrong").click()
-    assert page.url.endswith("n-kit_latest.html#explore-cell-0")
+    assert "n-kit_latest.html#case-" in page.url
+    assert "op=sum" in page.inner_text(".live .case[open]")
 
 
 def test_a_trial_of_another_release_is_compared_with_the_last_plain_run(index, tmp_path):

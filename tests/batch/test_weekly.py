@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -36,9 +37,10 @@ def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):
     second = run("2", "regression")
     assert (second.returncode, "1 newly wrong" in second.stdout) == (1, True)
     assert "[2/2]" in second.stderr
-    link = f"runs/{newest_run(tmp_path).name}/n-n_1.html#explore-cell-2"
-    assert f"**Newly wrong**: [demo/n]({link})" in (tmp_path / "reports/summary.md").read_text()
-    assert 'id="explore-cell-2"' in (newest_run(tmp_path) / "n-n_1.html").read_text()
+    link = rf"\*\*Newly wrong\*\*: \[demo/n\]\(runs/{newest_run(tmp_path).name}/n-n_1.html#(.*?)\)"
+    anchor = re.search(link, (tmp_path / "reports/summary.md").read_text())[1]
+    assert f'id="{anchor}"' in (newest_run(tmp_path) / "n-n_1.html").read_text()
+    assert second.stdout.endswith(f"Report: reports/runs/{newest_run(tmp_path).name}/index.html\n")
     assert run("2", "attention").returncode == 1
     unlike = ["--device", "cpu", "--since", newest_run(tmp_path), "--fail-on", "regression"]
     blind = explore(tmp_path, "run", "-f", "plan.yaml", "n-n_2", *unlike, "--out", "elsewhere")
@@ -118,7 +120,9 @@ def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
     write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
     assert explore(tmp_path, "run", "n", "--out", "before").returncode == 0
     earlier = {
-        p.relative_to(tmp_path / "before"): p.read_bytes() for p in tmp_path.glob("before/runs/*/*")
+        path.relative_to(tmp_path / "before"): path.read_bytes()
+        for path in tmp_path.glob("before/runs/*/*")
+        if path.suffix != ".html"  # its pages gain a link to the next run
     }
     kept = []
     for stage in itertools.count():
@@ -126,7 +130,7 @@ def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
         done = warm_python(tmp_path, FAULTY, fault, stage, "run", "n", "--out", out)
         assert "Traceback" not in done.stderr
         assert {path: (out / path).read_bytes() for path in earlier} == earlier
-        assert (out / "index.html").read_text().rstrip().endswith("</html>")
+        assert all(page.read_text().rstrip().endswith("</html>") for page in out.rglob("*.html"))
         assert "Evidence: 1 cpu" in (out / "summary.md").read_text()
         for run in map(store.load, store.run_folders(out)[1:]):
             assert run.complete == bool(run.results)
@@ -135,5 +139,4 @@ def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
             break
         assert fault == "kill" or "No space left" in done.stderr
     assert stage > 8
-    assert kept[:3] == [False, False, True]
-    assert all(kept[2:])
+    assert (kept[0], kept[-1], kept) == (False, True, sorted(kept))

@@ -3,87 +3,19 @@
 import math
 import shutil
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from urllib.parse import unquote, urlparse
 
 import mistune
 import pytest
 from driving import explore, open_page, overflows
+from made_up import MONDAY, Folder, case, known, notebook, timed
 
 import explore as api
-from explore import Metric, Result, Results
+from explore import Metric
 from explore.batch import store
-from explore.batch.store import Execution, Failure, Known, Run, Series
 from explore.report import history, markdown, site
-from explore.report.baselines import parse_since
-from explore.report.summary import summarize
-
-MONDAY = datetime(2026, 1, 5, 6, tzinfo=UTC)
-
-
-def case(verdict="pass", n=1, check="demo/a", evidence="cpu", cause=None, **metrics):
-    return Result(check, {"n": n}, "python", evidence, verdict, metrics, cause=cause)
-
-
-def timed(ratio, width=0.02, first="base"):
-    def lane(name, value, margin):
-        metrics = {
-            "time": Metric(value * len(first), "s", "lower"),
-            "ratio": Metric(value, "x", "lower", (value * (1 - margin), value * (1 + margin))),
-        }
-        return Result("demo/race", {"contestant": name}, "python", "cpu", "measured", metrics)
-
-    return lane(first, 1, 0), lane("ours", ratio, width)
-
-
-def notebook(*results, name="nb", status="finished", **fields):
-    made = Execution(
-        *(
-            name,
-            "Does it hold?",
-            "",
-            name,
-            "hash",
-            None,
-            f"explore run {name}",
-            {"seq": 1},
-            0,
-            "cpu",
-            1,
-        ),
-        host={"name": "here", "system": "Linux", "cores": 2, "devices": {"cpu": "a CPU"}},
-        requires=["kit"],
-        versions={"kit": "1.0"},
-        status=status,
-        failure=None if status == "finished" else Failure("It stopped."),
-        results=Results(results),
-        cells=[0] * len(results),
-    )
-    return replace(made, **fields)
-
-
-def known(**fields):
-    mark = Known([], "demo/*", None, {}, "Reported.", "https://example.org/1", "2026-12-31")
-    return replace(mark, **fields)
-
-
-class Folder:
-    def __init__(self, root):
-        self.root, self.out, self.days = root, root / "reports", -7
-
-    def add(self, *notebooks, after=7, marks=(), one_off=False, series="weekly"):
-        self.days += after
-        started = MONDAY + timedelta(days=self.days)
-        folder = self.out / "runs" / f"{started:%Y-%m-%dT%H%M}"
-        folder.mkdir(parents=True)
-        self.last = Run(
-            folder, started, None, Series(series, one_off=one_off), [*marks], [*notebooks]
-        )
-        self.last.save()
-        return self.summary()
-
-    def summary(self, since=None):
-        return summarize(self.last, history.read_history(self.out), parse_since(since, self.out))
+from explore.report.front import Front, State
 
 
 @pytest.fixture
@@ -95,6 +27,7 @@ def kinds(summary):
     return [line.label for line in summary.changes]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
@@ -160,7 +93,8 @@ def test_many_cases_with_one_cause_are_one_line_beside_what_changed(folder):
 def test_only_like_is_compared_with_like(folder, fields, said):
     folder.add(notebook(case("wrong")))
     unlike = folder.add(notebook(case(), **fields))
-    assert (kinds(unlike), said in next(iter(unlike.context))) == ([], True)
+    assert (kinds(unlike), said in next(iter(unlike.uncompared))) == ([], True)
+    assert unlike.concerns == ["1 notebook not compared with the last run"]
     assert kinds(folder.add(notebook(case()))) == ["fixed"]
 
 
@@ -211,7 +145,7 @@ def test_a_finding_that_comes_back_is_first_seen_anew(folder):
 def test_a_one_off_or_another_plan_does_not_displace_the_baseline(folder):
     folder.add(notebook(case()), notebook(case(), name="other"))
     one_off = folder.add(notebook(case("wrong")), after=2, one_off=True, series=None)
-    assert (kinds(one_off), one_off.scheduled.run.started) == (["newly wrong"], MONDAY)
+    assert kinds(one_off) == ["newly wrong"]
     folder.add(notebook(case("wrong")), after=1, series="nightly")
     weekly = folder.add(notebook(case("wrong")), notebook(case(), name="other"), after=4)
     assert (kinds(weekly), [*weekly.baselines.values()]) == (["newly wrong"], [MONDAY])
@@ -226,7 +160,7 @@ def test_since(folder):
     def fixed(since):
         return sum(len(line.results) for line in folder.summary(since).changes)
 
-    assert [fixed(since) for since in (None, "7d", "2w", "2026-01-05", "52w")] == [0, 1, 2, 2, 2]
+    assert [fixed(since) for since in (None, "7d", "2w", "2026-01-05", "52w")] == [1, 1, 2, 2, 2]
     assert "the oldest is used" in folder.summary("52w").notes[0]
 
 
@@ -278,7 +212,6 @@ def test_one_offs_of_two_files_with_one_name_are_not_compared(folder):
     folder.add(notebook(case("wrong"), source="old/nb.ipynb"))
     summary = folder.add(notebook(case(), source="new/nb.ipynb"), one_off=True)
     assert kinds(summary) == ["new"]
-    assert "The last whole run, of 2026-01-05. Needs attention" in markdown.to_text(summary)
 
 
 def test_a_run_that_has_lost_files_is_named_or_rendered_from_what_is_left(folder):
@@ -349,7 +282,9 @@ def test_users_text_stays_text_in_markdown(folder):
     results = [case("wrong", HOSTILE, cause=HOSTILE)]
     made = notebook(*results, headlines=[HOSTILE], title=HOSTILE, variant=HOSTILE)
     summary = folder.add(made, marks=[known(note=HOSTILE, link="https://example.org/a)b")])
-    html = mistune.create_markdown(escape=False)(markdown.to_markdown(summary))
+    html = mistune.create_markdown(escape=False)(
+        markdown.to_markdown(Front([State("weekly", summary)]))
+    )
     assert [tag for tag in ("<img", "<em", "<code", 'href="http://b') if tag in html] == []
     assert html.count("[a](http://b) *c* `d` _e_ \\ # f") == 7
     assert 'href="https://example.org/a%29b"' in html

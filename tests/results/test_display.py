@@ -1,8 +1,11 @@
 """Results as a browser draws them: with their style sheet, and after a sanitizer."""
 
+import csv
+import io
 import math
 import re
 from dataclasses import replace
+from html import unescape
 
 import pytest
 from hypothesis import given
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 
 from explore import Result, Results, grid
 from explore.report.sanitize import clean
+from explore.results.listings import listing
 from explore.results.result import VERDICTS
 
 
@@ -18,6 +22,11 @@ def swept(is_wrong, **axes):
         Result("demo/a", case, "python", "cpu", "wrong" if is_wrong(**case) else "pass")
         for case in grid(**axes)
     )
+
+
+def listed(root):
+    headings = root.locator(".live .case > summary").all_inner_texts()
+    return [heading.partition(" on python")[0] for heading in headings]
 
 
 @pytest.fixture
@@ -36,24 +45,80 @@ def test_hundreds_of_cases_fit_a_screen_and_can_be_filtered(page):
     marked = first.locator(".heat tbody tr").nth(3).locator("td").nth(2)
     assert marked.locator("[title^=wrong]").count() == first.locator("[title^=wrong]").count() == 8
 
-    first.get_by_label("k", exact=True).select_option("5 (60)")
-    first.get_by_label("m", exact=True).select_option("3 (48)")
-    rows = [" ".join(text.split()) for text in first.locator("tr.case:visible").all_inner_texts()]
-    assert rows[0] == "wrong demo/a m=3, n=2, k=5"
-    assert rows[1:] == [f"pass demo/a m=3, n={n}, k=5" for n in (0, 1, 3, 4, 5)]
-    bright = "all => all.filter(square => getComputedStyle(square).opacity == 1).length"
-    assert [shown.locator(".heat .case").evaluate_all(bright) for shown in (first, second)] == [
-        6,
-        480,
+    first.get_by_text("Filter and sort").click()
+    first.get_by_label("k", exact=True).select_option("5")
+    first.get_by_label("m", exact=True).select_option("3")
+    assert listed(first) == [
+        "wrong demo/a m=3, n=2, k=5",
+        *(f"pass demo/a m=3, n={n}, k=5" for n in (0, 1, 3, 4, 5)),
     ]
+    assert second.get_by_role("status").inner_text() == "480 of 480 cases"
+    second.locator("[title*='m=9, n=5, k=7']").click()
+    assert "m=9, n=5, k=7" in second.locator(".live .case[open]").inner_text()
+
+
+@pytest.mark.needs("chromium")
+def test_100_000_cases_can_be_searched_sorted_and_saved(page):
+    results = Results(
+        Result(
+            "demo/a", case, "python", "cpu", "pass", {"error": (case["m"] * 7 + case["n"]) % 4999}
+        )
+        for case in grid(m=range(250), n=range(200), op=["sum", "=Max"])
+    )
+    page.set_content(results._repr_html_())
+    for query, expected in {
+        "(49, 7) max": ["m=49, n=7, op==Max"],
+        "n=7 m = 249 sum": ["m=249, n=7, op=sum"],
+        "error>1941 sum": ["m=249, n=199, op=sum"],
+        "(7, 249)": [],
+    }.items():
+        page.get_by_label("Search the cases").fill(query)
+        assert listed(page) == [f"pass demo/a {case}" for case in expected]
+    page.get_by_label("Search the cases").fill("max m=100")
+    page.get_by_text("Filter and sort").click()
+    page.get_by_label("Sort by").select_option("error")
+    page.get_by_label("Direction").select_option("descending")
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="CSV").click()
+    rows = list(csv.DictReader(io.StringIO(saved.value.path().read_text())))
+    assert [float(row["error"]) for row in rows] == list(range(899, 699, -1))
+    assert {row["op"] for row in rows} == {"'=Max"}
+
+
+@pytest.mark.needs("chromium")
+def test_a_long_reproducer_downloads_whole(page):
+    script = "\n\nx = '</pre> /a & é'\r\n" + "y = 1  # and so on\n" * 3000 + "\tend"
+    one = Result("demo/a", {}, "python", "cpu", "wrong", artifacts={"reproducer": script})
+    page.set_content(one._repr_html_())
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Download").click()
+    assert saved.value.path().read_bytes() == script.encode()
+
+
+@pytest.mark.quick
+@given(st.text(st.sampled_from("ab <>&/'\"#\\\n\r\t*é")), st.sampled_from(["source", "reproducer"]))
+def test_a_listing_holds_exactly_its_text(text, name):
+    assert unescape(re.sub("<[^<>]*>", "", listing(name, text, {1}))) == text
+
+
+@pytest.mark.quick
+def test_an_interrupted_check_says_how_many_ran():
+    results = Results(
+        Result("a", {"n": n}, "", "cpu", "pass")
+        if n < 162
+        else Result("a", {"n": n}, "", "none", "skipped", detail="interrupted before this case")
+        for n in range(216)
+    )
+    assert all("Interrupted: 162 of 216 ran" in s for s in (repr(results), results._repr_html_()))
+    assert " ran." not in repr(results[:162])
 
 
 @pytest.mark.needs("chromium")
 def test_a_sanitizer_leaves_every_result_and_no_dead_menu(page):
     page.set_content(clean(swept(lambda n: n == 77, n=range(150))._repr_html_()))
-    assert page.locator(".heat .case:visible").count() == 150
-    assert page.locator("tr.case:visible").count() == 1
-    assert "any" not in page.inner_text("body")
+    assert page.locator(".heat .square:visible").count() == 150
+    assert page.locator(".case:visible").count() == 1
+    assert "Search" not in page.inner_text("body")
 
 
 @pytest.mark.needs("chromium")
@@ -64,7 +129,9 @@ def test_one_result_shows_its_evidence(page):
     )
     page.set_content(one._repr_html_())
     text = page.inner_text("body")
-    assert all(said in text for said in ("hazard", "n=1", "simulated", "tvm", "lanes 2", "< <b>"))
+    assert all(said in text for said in ("hazard", "n=1", "simulated", "tvm", "lanes 2"))
+    page.get_by_text("reproducer", exact=False).first.click(position={"x": 5, "y": 5})
+    assert "< <b>" in page.inner_text("body")
     assert "line" not in text
 
 
@@ -79,7 +146,7 @@ def test_measured_cases_are_shaded_by_their_figure():
 
 def test_a_flood_of_cases_is_counted_not_drawn():
     html = swept(lambda m, n: m == 1, m=range(4), n=range(2500))._repr_html_()
-    assert len(html) < 400_000
+    assert html.count("<details") < 500
     table = html.partition('class="matrix heat"')[2]
     assert (table.count(">2,500 wrong<"), table.count(">2,500 pass<")) == (1, 3)
 
@@ -114,5 +181,5 @@ anything = st.builds(
 @given(st.lists(anything, min_size=1, max_size=4) | st.lists(anything, min_size=13, max_size=30))
 def test_any_results_are_each_listed_once_as_text(results):
     html = Results(results)._repr_html_()
-    assert html.count('<tr class="case') == len(results)
+    assert html.count('<details class="case') == len(results)
     assert html.count("<i>") == html.count("</i>")

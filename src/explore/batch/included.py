@@ -23,6 +23,7 @@ class _Host(pydantic.BaseModel):
     system: str = "unknown"
     cores: int = 0
     devices: dict[str, str] = {}
+    idle: dict[str, str] = {}
 
 
 class _Origin(pydantic.BaseModel):

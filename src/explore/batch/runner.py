@@ -1,6 +1,7 @@
 """Running a plan somewhere, longest notebook first, with the run stored after every one."""
 
 import contextlib
+import itertools
 import math
 import signal
 import threading
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Protocol
 
 from explore import host, packages
-from explore.batch import store
+from explore.batch import store, widgets
 from explore.batch.plan import Entry, Plan
 from explore.batch.store import Execution, Run
 from explore.batch.toolchains import spec
 
 Announce = Callable[[Run, Execution], None]
+# Writing run.json after every notebook would make a plan cost the square of its length.
+_WHOLE_SAVES = 8
 Job = tuple[Entry, Execution, Path]  # with where its executed notebook goes
 
 
@@ -38,11 +41,14 @@ def run_plan(
     last_seconds: Mapping[str, float],
     announce: Announce,
     included: Sequence[Execution] = (),
+    plan_file: Path | None = None,
+    on_start: Callable[[], None] = lambda: None,
 ) -> Run:
+    """Store a new run in `out` and execute it. `on_start` is called in between."""
     pending = venue.expect(plan.entries, list(map(blank, plan.entries)))
-    run = store.create(
-        out, host.git_commit(Path.cwd()), plan.series, plan.known, [*pending, *included]
-    )
+    commit = host.git_commit(Path.cwd())
+    run = store.create(out, commit, plan.series, plan.known, [*pending, *included], plan_file)
+    on_start()
     # One that has never run may be the longest.
     order = sorted(plan.entries, key=lambda entry: -last_seconds.get(entry.name, math.inf))
     fill(run, order, venue, announce)
@@ -53,13 +59,21 @@ def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -
     """Execute entries that `run` holds as pending."""
     places = {execution.name: index for index, execution in enumerate(run.notebooks)}
     lock = threading.Lock()
+    saves = itertools.count()
 
     def report(execution: Execution) -> None:
+        if execution.status == "finished":
+            with contextlib.suppress(OSError):
+                if caught := widgets.caught_error(run.notebook_path(execution)):
+                    execution = execution.ended("error", caught)
         with lock:
             run.notebooks[places[execution.name]] = execution
             if execution.status != "pending":
                 with contextlib.suppress(OSError):  # there may be room again by the end
-                    run.save()
+                    if next(saves) < _WHOLE_SAVES:
+                        run.save()
+                    else:
+                        run.save_one(execution)
             announce(run, execution)
 
     pending = [run.notebooks[places[entry.name]] for entry in entries]

@@ -1,5 +1,6 @@
 """Runs on disk: `runs/<id>/run.json`, beside the executed notebooks. See docs/format.md."""
 
+import contextlib
 import functools
 import json
 import secrets
@@ -18,6 +19,7 @@ from explore.results import Result, Results
 from explore.results.collection import NewerFormat, require_format
 
 FORMAT = 1
+_ENDED = "ended"  # the folder of notebooks that ended after run.json was last written
 Status = Literal["finished", "skipped", "error", "crash", "timeout", "interrupted", "pending"]
 
 
@@ -109,6 +111,10 @@ class Run:
     series: Series
     known: list[Known]
     notebooks: list[Execution]
+    project: str | None = None  # the folder in which the command ran
+    plan_file: str | None = None
+    # Runs that were already stored when this one began, though their ids claim a later time.
+    stamped_later: list[str] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -133,16 +139,27 @@ class Run:
             "complete": self.complete,
             "series": vars(self.series),
             "known": [vars(mark) for mark in self.known],
-            "notebooks": [
-                {
-                    **vars(execution),
-                    "failure": execution.failure and vars(execution.failure),
-                    "results": [result.to_dict() for result in execution.results],
-                }
-                for execution in self.notebooks
-            ],
+            "project": self.project,
+            "plan_file": self.plan_file,
+            "stamped_later": self.stamped_later,
+            "notebooks": list(map(_to_dict, self.notebooks)),
         }
         write_atomically(self.folder / "run.json", json.dumps(data, indent=1, allow_nan=False))
+        shutil.rmtree(self.folder / _ENDED, ignore_errors=True)
+
+    def save_one(self, execution: Execution) -> None:
+        """Store one notebook's outcome, at a cost that does not grow with the run."""
+        (self.folder / _ENDED).mkdir(exist_ok=True)
+        text = json.dumps(_to_dict(execution), allow_nan=False)
+        write_atomically(self.folder / _ENDED / f"{execution.name}.json", text)
+
+
+def _to_dict(execution: Execution) -> dict[str, Any]:
+    return {
+        **vars(execution),
+        "failure": execution.failure and vars(execution.failure),
+        "results": [result.to_dict() for result in execution.results],
+    }
 
 
 def create(
@@ -151,12 +168,23 @@ def create(
     series: Series,
     known: list[Known],
     notebooks: list[Execution],
+    plan_file: Path | None = None,
 ) -> Run:
     """Start a run. Ids sort by starting time, and two runs never share one."""
+    existing = [folder.name for folder in run_folders(out)]
     now = datetime.now(UTC)
-    stamp = f"{now:%Y-%m-%dT%H%M%S}.{now.microsecond // 1000:03}Z"
+    second = f"{now:%Y-%m-%dT%H%M%S}"
+    name = f"{second}.{now.microsecond // 1000:03}Z-{secrets.token_hex(2)}"
     run = Run(
-        out / "runs" / f"{stamp}-{secrets.token_hex(2)}", now, git_commit, series, known, notebooks
+        folder=out / "runs" / name,
+        started=now,
+        git_commit=git_commit,
+        series=series,
+        known=known,
+        notebooks=notebooks,
+        project=str(Path.cwd()),
+        plan_file=str(plan_file.absolute()) if plan_file else None,
+        stamped_later=[other for other in existing if other[: len(second)] > second],
     )
     try:
         run.folder.mkdir(parents=True)
@@ -190,11 +218,24 @@ def find(out: Path, reference: str) -> Path:
     return matches[0]
 
 
+def stamp(folder: Path) -> list[int]:
+    """Numbers that change whenever what `load` would return does."""
+    if not (folder / "run.json").exists():
+        raise InputError(f"{folder} has lost its run.json.")
+    stored = (folder / "run.json").stat()
+    return [stored.st_size, stored.st_mtime_ns, len(list(folder.glob(f"{_ENDED}/*.json")))]
+
+
 def load(folder: Path) -> Run:
     path = folder / "run.json"
     try:
         data = json.loads(path.read_bytes())
         require_format(data["format"], FORMAT)
+        for entry in data["notebooks"]:
+            if entry.get("status") == "pending":
+                with contextlib.suppress(FileNotFoundError):
+                    ended = folder / _ENDED / f"{Path(entry['name']).name}.json"
+                    entry.update(json.loads(ended.read_bytes()))
         stored = [entry.pop("results") for entry in data["notebooks"]]
         run = _shape().validate_python({**data, "folder": folder})
         for index, rows in enumerate(stored):

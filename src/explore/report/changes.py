@@ -3,14 +3,15 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from explore.batch.store import Execution
-from explore.report.history import Trace, case_id, hardware_of, is_timed
+from explore.report.history import Trace, hardware_of, is_timed
 from explore.results import Metric, Result
-from explore.results.result import FINDINGS, UNTRIED, case_key, identity
+from explore.results.cases import case_id, case_key, identity
+from explore.results.verdicts import FINDINGS, UNTRIED
 
 # In the order that they are shown.
 Kind = Literal[
@@ -44,13 +45,24 @@ class Change:
     kind: Kind
     result: Result  # as it is now; for "missing", as it was
     how: str
+    metric: str = ""  # the one that changed, if it was not the verdict
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A metric of a case counts as worse if it moves the wrong way by the factor `effect`."""
+
+    metric: str
+    better: str
+    effect: float
+    kind: Kind
 
 
 def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) -> Iterator[Change]:
     """`earlier` are the like executions up to `old`, oldest first: they show how timings wander."""
     before = {identity(result): result for result in old.results}
     timed_alike = hardware_of(old) == hardware_of(new)
-    timed = [trace.ratios for trace in earlier if trace.hardware == hardware_of(new)]
+    timings = past_ratios(new, earlier)
     old_pace, new_pace = _pacesetters(old.results), _pacesetters(new.results)
     for result in new.results:
         was = before.pop(identity(result), None)
@@ -68,17 +80,19 @@ def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) ->
             yield from _worse_metrics(was, result)
             same_race = timed_alike and old_pace.get(_race(was)) == new_pace.get(_race(result))
             if same_race and is_timed(was) and is_timed(result):
-                key = case_id(result)
-                past = [
-                    ratios[key]
-                    for ratios in timed[-WANDER_RUNS:]
-                    if 0 < ratios.get(key, 0) < math.inf
-                ]
-                yield from _speed(was.metrics["ratio"], result, _least_effect(past))
+                effect = _least_effect(timings(case_id(result)))
+                yield from _speed(was.metrics["ratio"], result, effect)
     gone: Kind = "newly skipped" if new.status == "skipped" else "missing"
     for was in before.values():
         if was.verdict not in UNTRIED:
             yield Change(gone, was, f"was {was.verdict}")
+
+
+def past_ratios(new: Execution, earlier: Sequence[Trace]) -> Callable[[str], list[float]]:
+    """A function from a `case_id` to its timings in the recent runs on the same hardware."""
+    hardware = hardware_of(new)
+    timed = [trace.ratios for trace in earlier if trace.hardware == hardware][-WANDER_RUNS:]
+    return lambda key: [ratios[key] for ratios in timed if 0 < ratios.get(key, 0) < math.inf]
 
 
 def _kind_of_move(was: Result, now: Result, finished: bool) -> Kind | None:
@@ -99,26 +113,39 @@ def _kind_of_move(was: Result, now: Result, finished: bool) -> Kind | None:
 
 def _worse_metrics(was: Result, now: Result) -> Iterator[Change]:
     """The first metric that got worse, if any."""
-    effect = PASSING_METRIC_EFFECT if now.verdict == "pass" else METRIC_EFFECT
-    ulps = now.metrics.get("max_ulp")
-    only_rounding = now.verdict == "pass" and ulps is not None and ulps.value <= ROUNDING_ULPS
-    for name, metric in now.metrics.items():
-        is_error = bool(_ERROR_NAME.search(name))
-        better = metric.better or ("lower" if is_error else None)
-        old = was.metrics.get(name)
-        if old is None or better is None or old.unit != metric.unit:
-            continue
-        # A value that happens to lie near zero can be any number of ULPs off.
-        is_noise = (is_error and only_rounding) or (name == "max_ulp" and "rel_l2" in now.metrics)
-        if is_noise or _SPEED_UNIT.fullmatch(metric.unit):
-            continue
-        if _is_worse(old.value, metric.value, better, effect):
-            kind: Kind = "accuracy worse" if is_error else "metric worse"
-            yield Change(kind, now, f"{name} {old} → {metric}")
+    for rule in rules_for(now):
+        old, new = was.metrics.get(rule.metric), now.metrics[rule.metric]
+        if (
+            old
+            and old.unit == new.unit
+            and is_worse(old.value, new.value, rule.better, rule.effect)
+        ):
+            yield Change(rule.kind, now, f"{rule.metric} {old} → {new}", rule.metric)
             return
 
 
-def _is_worse(old: float, new: float, better: str, effect: float) -> bool:
+def rules_for(result: Result) -> Iterator[Rule]:
+    """A rule for each metric of `result` that is judged, apart from its speed."""
+    effect = PASSING_METRIC_EFFECT if result.verdict == "pass" else METRIC_EFFECT
+    ulps = result.metrics.get("max_ulp")
+    only_rounding = result.verdict == "pass" and ulps is not None and ulps.value <= ROUNDING_ULPS
+    for name, metric in result.metrics.items():
+        is_error = bool(_ERROR_NAME.search(name))
+        better = metric.better or ("lower" if is_error else None)
+        # A value that happens to lie near zero can be any number of ULPs off.
+        is_noise = name == "max_ulp" and "rel_l2" in result.metrics
+        if better and not (
+            is_noise or (is_error and only_rounding) or _SPEED_UNIT.fullmatch(metric.unit)
+        ):
+            yield Rule(name, better, effect, "accuracy worse" if is_error else "metric worse")
+
+
+def speed_rule(result: Result, past: Sequence[float]) -> list[Rule]:
+    """The rule for its speed, given its earlier ratios; or none, if it was not timed."""
+    return [Rule("ratio", "lower", _least_effect(past), "slower")] if is_timed(result) else []
+
+
+def is_worse(old: float, new: float, better: str, effect: float) -> bool:
     if math.isnan(old) or math.isnan(new):
         return not math.isnan(old)
     loss = new - old if better == "lower" else old - new
@@ -144,9 +171,9 @@ def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
     if _clearly_above(new, old, effect):
-        yield Change("slower", now, how)
+        yield Change("slower", now, how, "ratio")
     elif _clearly_above(old, new, effect):
-        yield Change("faster", now, how)
+        yield Change("faster", now, how, "ratio")
 
 
 def _clearly_above(upper: Metric, lower: Metric, effect: float) -> bool:

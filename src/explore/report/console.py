@@ -11,7 +11,7 @@ from explore.batch.toolchains.cache import Cached
 from explore.report.summary import Summary
 from explore.report.wording import aligned, day, printable
 from explore.results import display
-from explore.results.result import case_text
+from explore.results.cases import case_text
 from explore.words import listed, plural, some
 
 if TYPE_CHECKING:  # it brings papermill, which listing notebooks does not need
@@ -50,9 +50,11 @@ def _progress_line(execution: Execution) -> str:
 
 
 def verdict(summary: Summary) -> str:
-    if not summary.uncompared:
-        return summary.verdict
-    return f"{summary.verdict}\nNot compared, as parameters changed: {some(summary.uncompared, 5)}"
+    reasons = [
+        f"Not compared: {some(names, 5)}, because {why}"
+        for why, names in summary.uncompared.items()
+    ]
+    return "\n".join(map(printable, [summary.verdict, *reasons, *summary.idle]))
 
 
 def bisection(search: "Search") -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from explore.batch.store import Execution, Run
@@ -18,9 +19,10 @@ def to_json(run: Run) -> str:
     return json.dumps(rows, indent=1, allow_nan=False) + "\n"
 
 
-def to_csv(run: Run) -> str:
-    executions = [execution for execution in run.notebooks for _ in execution.results]
-    columns, rows = flatten(run.results, reserved=["notebook", "host", "versions"])
+def to_csv(notebooks: Sequence[Execution]) -> str:
+    executions = [execution for execution in notebooks for _ in execution.results]
+    results = [result for execution in notebooks for result in execution.results]
+    columns, rows = flatten(results, reserved=["notebook", "host", "versions"])
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_as_text, ["notebook", *columns, "host", "versions"]))

@@ -1,16 +1,19 @@
 """Open findings: since when, and whether the plan has marked them as known."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from typing import Literal
 
 from explore.batch.patterns import is_case, is_check
 from explore.batch.store import Execution, Known, Run
 from explore.report.baselines import Past
-from explore.report.history import case_id, mark_id
+from explore.report.history import Digest
+from explore.report.settings import is_same_path
 from explore.results import Result
-from explore.results.result import FINDINGS
+from explore.results.cases import case_id, fingerprint
+from explore.results.verdicts import FINDINGS
 
 Standing = Literal["open", "changed", "expired", "known"]
 
@@ -23,7 +26,11 @@ class Finding:
     mark: Known | None
 
 
-def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
+def open_findings(
+    run: Run, execution: Execution, past: Past, plans: Sequence[Digest] = ()
+) -> list[Finding]:
+    """The findings of `execution`. `plans` are runs whose known findings apply to it as well."""
+    known = [*run.known, *(mark for plan in plans for mark in _lent(plan, execution, past.now))]
     found = {case_id(result): result for result in execution.results if result.verdict in FINDINGS}
     since = dict.fromkeys(found, run.started)
     unbroken = set(found)
@@ -33,8 +40,9 @@ def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
         if trace.status == "finished":  # a run that did not try a case does not end its streak
             unbroken &= {*trace.findings, *trace.untried}
 
-    # A mark covers a finding that has stood unchanged for as long as the mark has.
-    traces = [(r.marks, r.notebooks[execution.name]) for r in past.having(execution)]
+    # A `known:` entry silences only the failures that have been present ever since it was added.
+    earlier_runs = past.having(execution) if found else []
+    traces = [(set(map(_mark_id, r.known)), r.notebooks[execution.name]) for r in earlier_runs]
 
     @functools.cache
     def since_marked(mark: str) -> list[tuple[dict[str, str], set[str]]]:
@@ -47,17 +55,31 @@ def open_findings(run: Run, execution: Execution, past: Past) -> list[Finding]:
     def standing(mark: Known, key: str) -> Standing:
         if date.fromisoformat(mark.expires) < run.started.date():
             return "expired"
-        runs = since_marked(mark_id(mark))
+        runs = since_marked(_mark_id(mark))
         stood = all(then.get(key) == found[key].verdict or key in untried for then, untried in runs)
         return "known" if stood else "changed"
 
     findings = []
     for key, result in found.items():
-        marks = [(standing(m, key), m) for m in run.known if fits(m, execution, result)]
+        marks = [(standing(m, key), m) for m in known if fits(m, execution, result)]
         unmarked: tuple[Standing, Known | None] = ("open", None)
         best = min(marks, key=lambda pair: pair[0] != "known") if marks else unmarked
         findings.append(Finding(result, since[key], *best))
     return findings
+
+
+def _lent(plan: Digest, execution: Execution, now: Digest) -> Iterator[Known]:
+    """The known findings that `plan` has for the same notebook file, under whichever name."""
+    source = now.notebooks[execution.name].source
+    entries = {name for name, trace in plan.notebooks.items() if is_same_path(trace.source, source)}
+    for mark in plan.known:
+        if entries and (not mark.entries or entries & set(mark.entries)):
+            yield replace(mark, entries=[])
+
+
+def _mark_id(mark: Known) -> str:
+    """Renewing a mark keeps its id; a new note says that someone has looked again."""
+    return fingerprint([mark.check, mark.cause, mark.case, mark.note])
 
 
 def concerns(mark: Known, execution: Execution) -> bool:

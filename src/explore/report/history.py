@@ -1,28 +1,29 @@
 """The stored runs of a folder, each as a small digest, so that years of them read quickly."""
 
 import contextlib
-import hashlib
+import functools
 import json
 import os
-import warnings
-from dataclasses import asdict, dataclass
-from datetime import datetime
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explore.batch import store
 from explore.batch.store import Execution, Known, Run
 from explore.errors import InputError
 from explore.files import write_atomically
+from explore.report.settings import Setting, setting_of, spellings
 from explore.results import Result
-from explore.results.collection import flatten
-from explore.results.result import FINDINGS, UNTRIED, Verdict, identity
+from explore.results.cases import case_id, fingerprint
+from explore.results.verdicts import FINDINGS, UNTRIED, Verdict
 
-if TYPE_CHECKING:
-    import pandas
-
-_CACHE_FILE = ".digest.json"
-_CACHE_VERSION = 2
+_DIGEST_FILE, _SAMPLES_FILE = ".digest.json", ".samples.json"
+_CACHE_VERSION = 3
+_CLOCK_SLACK = timedelta(hours=1)
+_MOST_SAMPLED_RUNS = 52
+_MOST_SAMPLES = 500_000  # cases times runs, for one notebook
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Trace:
     """What the summary needs of one past execution. Cases are keyed by `case_id`."""
 
     status: str
-    source: str
+    source: list[str]  # each spelling of the notebook's path
     toolchain: str
-    setting: str
+    setting: Setting
     hardware: str
     seconds: float
     counts: dict[Verdict, int]
@@ -43,23 +44,68 @@ class Trace:
 
 @dataclass(frozen=True)
 class Digest:
+    """What the summary needs of one past run."""
+
     folder: Path
     started: datetime
+    moment: datetime  # its place in the history: `started`, unless its clock was ahead
     series: str | None
     one_off: bool
     complete: bool
-    marks: list[str]
+    known: list[Known]
+    stamped_later: list[str]
     notebooks: dict[str, Trace]
 
     @property
     def id(self) -> str:
         return self.folder.name
 
+    @property
+    def plan(self) -> str | None:
+        """The name of its plan, or None for a one-off."""
+        return None if self.one_off else self.series
+
+    @property
+    def is_misdated(self) -> bool:
+        return self.started - self.moment > _CLOCK_SLACK
+
+    @property
+    def has_pages(self) -> bool:
+        return (self.folder / "index.html").exists()  # which is written last
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A run that is damaged, or of a newer format."""
+
+    id: str
+    why: str
+    last_known: Digest | None  # from its cache, if it could be read once
+
+    def may_follow(self, earlier: Digest | None, plan: str | None) -> bool:
+        """Whether it could be a run of `plan` that started after `earlier`."""
+        if self.last_known:
+            is_later = not earlier or self.last_known.started > earlier.moment
+            return is_later and self.last_known.plan == plan
+        return not earlier or earlier.is_misdated or self.id > earlier.id
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The figures of one past execution: for each `case_id`, its verdict and its metrics."""
+
+    versions: dict[str, str]
+    cases: dict[str, tuple[str, dict[str, float]]]
+
 
 @dataclass(frozen=True)
 class History:
     runs: list[Digest]  # oldest first
-    unreadable: list[str]  # a sentence for each run that was passed over
+    unreadable: list[Unreadable]
+    samples: Callable[[Path], dict[str, Samples]] = field(
+        default_factory=lambda: functools.lru_cache(_MOST_SAMPLED_RUNS + 1)(_samples),
+        compare=False,
+    )
 
     def last_seconds(self) -> dict[str, float]:
         traces = (pair for run in self.runs for pair in run.notebooks.items())
@@ -67,58 +113,61 @@ class History:
 
     def newest(self, out: Path) -> Digest:
         if not self.runs:
-            raise _no_runs(out, self.unreadable)
+            raise no_runs(out, [each.why for each in self.unreadable])
         return self.runs[-1]
 
+    def digest(self, run: Run) -> Digest:
+        """The digest of `run`, which may have been stored in another folder."""
+        return next((each for each in self.runs if each.id == run.id), None) or digest_of(run)
 
-def _no_runs(out: Path, reasons: list[str]) -> InputError:
+
+def no_runs(out: Path, reasons: list[str]) -> InputError:
     why = " ".join(reasons) or "Make one with: explore run"
     return InputError(f"There are no runs in {out} to read. {why}")
 
 
 def load_run(out: Path, reference: str | None, stored: History | None = None) -> Run:
-    """The run that is named, or else the newest readable one."""
+    """The run that is named, or else the newest. An older one never stands in for the newest."""
     if reference:
         return store.load(store.find(out, reference))
-    return store.load((stored or read_history(out)).newest(out).folder)
+    history = stored or read_history(out)
+    newest = history.newest(out)
+    for lost in history.unreadable:
+        if lost.may_follow(newest, lost.last_known.plan if lost.last_known else None):
+            raise InputError(
+                f"The newest run cannot be read: {lost.why} To use the one before it, name that "
+                f"run: {newest.id}"
+            )
+    return store.load(newest.folder)
 
 
 def read_history(out: Path) -> History:
     runs, unreadable = [], []
     for folder in store.run_folders(out):
         try:
-            runs.append(_cached_digest(folder))
+            runs.append(_digest(folder))
         except (InputError, OSError) as error:
-            unreadable.append(str(error).replace(f"{out}{os.sep}", "", 1))
-    return History(sorted(runs, key=lambda run: (run.started, run.id)), unreadable)
+            why = str(error).replace(f"{out}{os.sep}", "", 1)
+            unreadable.append(Unreadable(folder.name, why, _last_known(folder)))
+    return History(_in_order(runs), unreadable)
 
 
-def history(out: str | os.PathLike[str] = "reports") -> "pandas.DataFrame":
-    """Every result of every stored run: `run`, `started`, `notebook`, then as in `to_frame`."""
-    import pandas
-
-    labels = []
-    results: list[Result] = []
-    if not (folders := store.run_folders(Path(out))):
-        raise _no_runs(Path(out), [])
-    for folder in folders:
-        try:
-            run = store.load(folder)
-        except InputError as error:
-            warnings.warn(f"Passed over: {error}", stacklevel=2)
-            continue
-        for each in run.notebooks:
-            label = (run.id, run.started, run.series.one_off, each.name, each.status)
-            labels += [label] * len(each.results)
-            results += each.results
-    names = ["run", "started", "one_off", "notebook", "status"]
-    columns, rows = flatten(results, reserved=names)
-    frames = [pandas.DataFrame(labels, columns=names), pandas.DataFrame(rows, columns=columns)]
-    return pandas.concat(frames, axis="columns")
+def _in_order(runs: list[Digest]) -> list[Digest]:
+    """Oldest first. A run whose clock was ahead goes where it really took place."""
+    now, moments = datetime.now(UTC), {run.id: run.started for run in runs}
+    for run in runs:
+        if run.started > now + _CLOCK_SLACK:
+            written = datetime.fromtimestamp((run.folder / "run.json").stat().st_mtime, UTC)
+            moments[run.id] = min(moments[run.id], written, now)
+        for earlier in moments.keys() & run.stamped_later:
+            moments[earlier] = min(moments[earlier], run.started - timedelta(microseconds=1))
+    placed = (replace(run, moment=moments[run.id]) for run in runs)
+    return sorted(placed, key=lambda run: (run.moment, run.started, run.id))
 
 
-def case_id(result: Result) -> str:
-    return _fingerprint(identity(result))
+def sampled(runs: list[Digest], execution: Execution) -> list[Digest]:
+    """The newest of `runs`: as many as can be read case by case in a moment."""
+    return runs[-min(_MOST_SAMPLED_RUNS, 1 + _MOST_SAMPLES // max(1, len(execution.results))) :]
 
 
 def is_timed(result: Result) -> bool:
@@ -126,34 +175,40 @@ def is_timed(result: Result) -> bool:
     return ratio is not None and (ratio.unit, ratio.better) == ("x", "lower")
 
 
-def mark_id(mark: Known) -> str:
-    """Renewing a mark keeps its id; a new note says that someone has looked again."""
-    return _fingerprint([mark.check, mark.cause, mark.case, mark.note])
-
-
-def setting_of(execution: Execution) -> str:
-    """Equal for two executions of a notebook whose verdicts can be compared."""
-    return _fingerprint([execution.parameters, execution.device])
-
-
 def hardware_of(execution: Execution) -> str:
-    """Equal, beyond that, for two whose timings can be."""
-    return _fingerprint([execution.host.get("devices"), execution.threads])
+    """Equal for two executions whose timings can be compared."""
+    return fingerprint([execution.host.get("devices"), execution.threads])
 
 
 def digest_of(run: Run) -> Digest:
-    traces = {execution.name: _trace(execution) for execution in run.notebooks}
-    marks, series = list(map(mark_id, run.known)), run.series
-    return Digest(run.folder, run.started, series.name, series.one_off, run.complete, marks, traces)
+    return Digest(
+        folder=run.folder,
+        started=run.started,
+        moment=run.started,
+        series=run.series.name,
+        one_off=run.series.one_off,
+        complete=run.complete,
+        known=run.known,
+        stamped_later=run.stamped_later,
+        notebooks={execution.name: _trace(run, execution) for execution in run.notebooks},
+    )
 
 
-def _trace(execution: Execution) -> Trace:
+def samples_of(execution: Execution) -> Samples:
+    cases: dict[str, tuple[str, dict[str, float]]] = {
+        case_id(result): (result.verdict, {name: m.value for name, m in result.metrics.items()})
+        for result in execution.results
+    }
+    return Samples(execution.versions, cases)
+
+
+def _trace(run: Run, execution: Execution) -> Trace:
     results = execution.results
     return Trace(
         status=execution.status,
-        source=execution.source,
+        source=spellings(run, execution.source),
         toolchain=execution.toolchain,
-        setting=setting_of(execution),
+        setting=setting_of(run, execution),
         hardware=hardware_of(execution),
         seconds=execution.seconds,
         counts=results.counts(),
@@ -163,23 +218,53 @@ def _trace(execution: Execution) -> Trace:
     )
 
 
-def _cached_digest(folder: Path) -> Digest:
-    if not (folder / "run.json").exists():
-        raise InputError(f"{folder} has lost its run.json.")
-    source = (folder / "run.json").stat()
-    stamp = [_CACHE_VERSION, source.st_size, source.st_mtime_ns]
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        kept = json.loads((folder / _CACHE_FILE).read_bytes())
-        if kept.pop("stamp") == stamp:
-            kept["started"] = datetime.fromisoformat(kept["started"])
-            kept["notebooks"] = {name: Trace(**trace) for name, trace in kept["notebooks"].items()}
-            return Digest(folder, **kept)
-    digest = digest_of(store.load(folder))
-    fields = {name: value for name, value in asdict(digest).items() if name != "folder"}
+_BAD_CACHE = (OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def _cached(path: Path, make: Callable[[Run], Any], revive: Callable[[Any], Any]) -> Any:
+    """`revive` of the JSON that `make` gives for a run, which is kept until the run changes."""
+    stamp = [_CACHE_VERSION, *store.stamp(path.parent)]
+    with contextlib.suppress(*_BAD_CACHE):
+        kept = json.loads(path.read_bytes())
+        if kept["stamp"] == stamp:
+            return revive(kept["content"])
+    content = make(store.load(path.parent))
+    text = json.dumps({"stamp": stamp, "content": content}, default=str, separators=(",", ":"))
     with contextlib.suppress(OSError):  # a read-only folder is only slower
-        write_atomically(folder / _CACHE_FILE, json.dumps({**fields, "stamp": stamp}, default=str))
+        write_atomically(path, text)
+    return revive(json.loads(text)["content"])
+
+
+def _digest(folder: Path) -> Digest:
+    digest: Digest = _cached(
+        folder / _DIGEST_FILE,
+        lambda run: asdict(digest_of(run)) | {"folder": None},
+        functools.partial(_revive, folder),
+    )
     return digest
 
 
-def _fingerprint(value: Any) -> str:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+def _last_known(folder: Path) -> Digest | None:
+    with contextlib.suppress(*_BAD_CACHE):
+        return _revive(folder, json.loads((folder / _DIGEST_FILE).read_bytes())["content"])
+    return None
+
+
+def _revive(folder: Path, fields: dict[str, Any]) -> Digest:
+    started = datetime.fromisoformat(fields["started"])
+    traces = {
+        name: Trace(**trace | {"setting": Setting(**trace["setting"])})
+        for name, trace in fields["notebooks"].items()
+    }
+    known = [Known(**mark) for mark in fields["known"]]
+    times: dict[str, Any] = {"started": started, "moment": started}
+    return replace(Digest(**fields | times), folder=folder, known=known, notebooks=traces)
+
+
+def _samples(folder: Path) -> dict[str, Samples]:
+    samples: dict[str, Samples] = _cached(
+        folder / _SAMPLES_FILE,
+        lambda run: {each.name: vars(samples_of(each)) for each in run.notebooks},
+        lambda content: {name: Samples(**fields) for name, fields in content.items()},
+    )
+    return samples

@@ -5,8 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import quote
 
 from explore.report import versions
-from explore.report.summary import Card, Line, Summary
-from explore.report.wording import STANDING_WORDS, STATUS_WORDS, aligned, day, printable, when
+from explore.report.front import Front, State
+from explore.report.lines import Line
+from explore.report.summary import Card, Summary
+from explore.report.wording import (
+    STANDING_WORDS,
+    STATUS_WORDS,
+    aligned,
+    day,
+    printable,
+    relative_to,
+    when,
+)
 from explore.results import display
 from explore.words import plural, some
 
@@ -56,39 +66,61 @@ class _Markdown(_Plain):
         return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
-def to_markdown(summary: Summary, root: str = "") -> str:
+def to_markdown(front: Front, root: str = "") -> str:
     """`root` leads from the file to the reports folder, unless the plan gives its address."""
-    served = summary.run.series.url
-    return _render(summary, _Markdown(f"{served.rstrip('/')}/" if served else root))
+    summary = front.states[0].summary
+    served = summary and summary.run.series.url
+    return _render(front, _Markdown(f"{served.rstrip('/')}/" if served else root))
 
 
 def to_text(summary: Summary) -> str:
-    return _render(summary, _Plain())
+    return _render(Front([State(summary.now.plan, summary)]), _Plain())
 
 
-def _render(summary: Summary, style: _Plain) -> str:
-    return "\n\n".join(filter(None, _paragraphs(summary, style))) + "\n"
+def _render(front: Front, style: _Plain) -> str:
+    summary = front.states[0].summary
+    paragraphs = [*_opening(front, style), *(_details(summary, style) if summary else [])]
+    text = "\n\n".join(filter(None, paragraphs)) + "\n"
+    return relative_to(summary.run.project if summary else None, text)
 
 
-def _paragraphs(summary: Summary, style: _Plain) -> Iterator[str]:
-    run = summary.run
-    kind = "one-off run" if run.series.one_off else "report"
-    yield style.heading(1, f"explore {kind}, {when(run.started)}")
-    yield style.strong(summary.verdict)
-    if whole := summary.scheduled:
-        label = f"The last whole run, of {day(whole.run.started)}"
-        yield f"{style.link(label, f'runs/{quote(whole.run.id)}/index.html')}. {whole.verdict}"
+def _opening(front: Front, style: _Plain) -> Iterator[str]:
+    """A few lines to paste into chat. A relative link would be dead there, so they have none."""
+    lead, *others = front.states
+    summary = lead.summary
+    title = f"explore report ({lead.name})" if lead.name else "explore one-off run"
+    date = f", {when(summary.run.started)}" if summary else ""
+    yield style.heading(1, style.text(title + date))
+    yield style.strong(lead.verdict)
+    lines = [style.text(f"Plan {other.name}. {other.verdict}") for other in others]
+    if summary:
+        run = summary.run
+        known = (
+            f" {summary.known_cases:,} of them are known findings." if summary.known_cases else ""
+        )
+        counts = f"{plural(len(run.notebooks), 'notebook')}: {display.counts_text(run.results)}."
+        lines = [counts + known, *map(style.text, summary.idle), *lines]
+        if run.series.url:
+            lines.append(style.link("The whole report", f"runs/{quote(run.id)}/index.html"))
+    yield "\n".join(f"- {line}" for line in lines)
 
+
+def _details(summary: Summary, style: _Plain) -> Iterator[str]:
     dates = sorted(set(map(day, summary.baselines.values())), reverse=True)
     yield style.heading(2, f"Changes since {some(dates, 3)}" if dates else "Changes")
     quiet = (
         "No change in what was compared." if dates else "There is no earlier run to compare with."
     )
     yield _bullets(summary.changes, lambda line: _change(line, style)) or quiet
-    context = (
-        said + (f" ({some(names, 5)})" if names else "") for said, names in summary.context.items()
+    facts = {
+        **{f"Not compared, because {why}": names for why, names in summary.uncompared.items()},
+        **({"Recovered: it finishes again": [*summary.recovered]} if summary.recovered else {}),
+        **summary.context,
+    }
+    yield "\n".join(
+        f"- {style.text(fact + (f' ({some(names, 5)})' if names else ''))}"
+        for fact, names in facts.items()
     )
-    yield "\n".join(f"- {style.text(said)}" for said in context)
     for table in summary.tables:
         yield from _versions(table, style)
     for card in summary.cards:
@@ -120,11 +152,14 @@ def _card(card: Card, style: _Plain) -> Iterator[str]:
         why = execution.failure.message if execution.failure else ""
         yield f"{style.strong(STATUS_WORDS[execution.status] + '.')} {style.text(why)}".strip()
     if execution.headlines:
-        yield f"Answer: {style.text(execution.headlines[0])}"
+        label = "Answer" if execution.ok else "Partial answer, from before it stopped"
+        yield f"{label}: {style.text(execution.headlines[0])}"
     if execution.results:
         where = "; ".join(f"{n:,} {label}" for label, _, n in display.ran_where(execution.results))
         yield f"Cases: {display.counts_text(execution.results)}. Evidence: {where}."
-    yield _bullets(card.findings, lambda line: _finding(line, style))
+    yield _bullets(
+        [line for line in card.findings if not line.is_new], lambda line: _finding(line, style)
+    )
 
 
 def _bullets(lines: Sequence[Line], word: Callable[[Line], str]) -> str:

@@ -1,9 +1,13 @@
-"""A stored run as HTML: a page for each notebook, and the summary."""
+"""Stored runs as HTML: a page for each notebook, a run's summary, the front page and the list."""
 
+import base64
 import functools
-from collections import defaultdict
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
@@ -11,15 +15,24 @@ import nbformat
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 
+from explore.batch import widgets
 from explore.batch.notebooks import find_title
 from explore.batch.store import Execution, Run
-from explore.report import cells, prose, trends, versions, wording
-from explore.report.history import digest_of
-from explore.report.sanitize import clean
-from explore.report.summary import Summary, linker
-from explore.results import Result, display, verdicts
-from explore.results.result import case_text
+from explore.report import cells, trends, versions, wording
+from explore.report.front import Front, concerns_of
+from explore.report.history import Digest, History
+from explore.report.lines import link
+from explore.report.prose import Heading, Prose
+from explore.report.summary import Card, Summary
+from explore.results import display, verdicts, viewer
 from explore.words import plural, some
+
+_SCRIPT = viewer.SCRIPT + Path(__file__).with_name("templates").joinpath("page.js").read_text(
+    "utf-8"
+)
+# The only script that a page may run. Nothing from a notebook can have this hash.
+SCRIPT_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()}"
+_STEPS = re.compile(r"<!--steps-->.*?<!--/steps-->", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,65 +53,95 @@ class _Block:
         return self.source is not None and self.ran and not (self.unfolded or self.failed)
 
 
-def summary_page(summary: Summary, root: str) -> str:
+def front_page(front: Front) -> str:
+    return _summary_page(front, root="", steps="")
+
+
+def run_page(front: Front, steps: Markup) -> str:
+    return _summary_page(front, root="../../", steps=steps)
+
+
+def _summary_page(front: Front, root: str, steps: str) -> str:
     """`root` leads from the page to the reports folder."""
-    now, period = digest_of(summary.run), summary.due - summary.run.started
-    by_name = {execution.name: execution for execution in summary.run.notebooks}
-    return (
-        _environment()
-        .get_template("summary.html")
-        .render(
-            summary=summary,
-            root=root,
-            linker=functools.cache(lambda name: linker(summary.run, by_name[name])),
-            count=versions.count,
-            verdict_bars=lambda card: trends.verdict_bars(card, now, period),
-            speed_lines=lambda card: trends.speed_lines(card, now),
-        )
-    )
+    summary = front.states[0].summary
+    page = _render("summary.html", front=front, summary=summary, root=root, steps=steps)
+    for state in front.states:
+        page = wording.relative_to(state.summary.run.project if state.summary else None, page)
+    return page
 
 
-def notebook_page(run: Run, execution: Execution) -> str:
-    headings: list[prose.Heading] = []
-    path = run.notebook_path(execution)
+def runs_page(history: History) -> str:
+    return _render("runs.html", history=history, summary=None, root="", steps="")
+
+
+def steps(siblings: Sequence[Digest], place: int) -> Markup:
+    """Links to the runs before and after one of `siblings`. A later run rewrites just this part."""
+    previous = siblings[place - 1] if place else None
+    following = siblings[place + 1] if place + 1 < len(siblings) else None
+    links = _render("steps.html", previous=previous, following=following)
+    return Markup(f"<!--steps-->{links}<!--/steps-->")
+
+
+def with_steps(page: str, steps: Markup) -> str:
+    return _STEPS.sub(lambda _: str(steps), page, count=1)
+
+
+def notebook_page(
+    summary: Summary,
+    card: Card,
+    history: Mapping[str, Any],
+    steps: Markup,
+    pages: Mapping[str, str],
+) -> str:
+    """`history` is that of its cases, and `pages` is `pages_by_file` of its run."""
+    run, execution, prose = summary.run, card.execution, Prose(pages)
+    headings: list[Heading] = []
     try:
-        document = nbformat.v4.reads(path.read_text(encoding="utf-8"))
-        blocks = _blocks(document, execution, headings, _pages_by_file(run))
+        document = nbformat.v4.reads(run.notebook_path(execution).read_text(encoding="utf-8"))
+        blocks = _blocks(document, execution, prose, headings)
     except (OSError, ValueError, AttributeError, LookupError, TypeError):  # never run, or damaged
         blocks, headings = [], []
     top = min((heading.level for heading in headings), default=0)
-    return (
-        _environment()
-        .get_template("notebook.html")
-        .render(
-            run=run,
-            execution=execution,
-            executed=bool(blocks),
-            blocks=blocks,
-            by_topic={} if blocks else _by_topic(execution),
-            failed=next((block for block in blocks if block.failed), None),
-            contents=[heading for heading in headings if heading.level <= max(top, 2)],
-        )
+    page = _render(
+        "notebook.html",
+        summary=summary,
+        root="../../",
+        steps=steps,
+        card=card,
+        execution=execution,
+        blocks=blocks,
+        overview="" if blocks else Markup(display.overview(execution.results, linked=True)),
+        cases=Markup(viewer.case_list(display.worst_first(execution.results), history)),
+        failed=next((block for block in blocks if block.failed), None),
+        contents=[heading for heading in headings if heading.level <= max(top, 2)],
     )
+    return wording.relative_to(run.project, page)
+
+
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
 
 
 def _blocks(
-    document: nbformat.NotebookNode,
-    execution: Execution,
-    headings: list[prose.Heading],
-    pages: dict[str, str],
+    document: nbformat.NotebookNode, execution: Execution, prose: Prose, headings: list[Heading]
 ) -> list[_Block]:
+    """The cells. The headings of the Markdown cells are appended to `headings`."""
+    models = widgets.models(document)
     stopped_at = execution.failure.cell if execution.failure else None
     title_cell = find_title(document)[0]
     blocks, number = [], 0
     for index, cell in enumerate(document.cells):
         if cell.cell_type == "markdown":
             source = cell.source.lstrip().partition("\n")[2] if index == title_cell else cell.source
-            blocks.append(_Block([prose.render(source, headings, cell.get("attachments"), pages)]))
+            before_it = len(prose.headings)
+            blocks.append(_Block([prose.to_html(source, cell.get("attachments"))]))
+            headings += prose.headings[before_it:]
+        elif cell.cell_type == "raw" and cell.source.strip():
+            blocks.append(_Block([cells.raw_html(cell)]))
         elif cell.cell_type == "code" and cell.source.strip():
             number += 1
             block = _Block(
-                content=cells.outputs_html(cell.outputs),
+                content=cells.outputs_html(cell.outputs, prose, models),
                 source=cells.source_html(cell.source),
                 unfolded="show-code" in cell.metadata.get("tags", []),
                 index=index,
@@ -118,19 +161,12 @@ def _blocks(
     return blocks
 
 
-def _pages_by_file(run: Run) -> dict[str, str]:
+def pages_by_file(run: Run) -> dict[str, str]:
     """So that a link from one notebook to another, as JupyterLab follows it, works here too."""
     return {
         f"{Path(each.source).name.removesuffix('.ipynb')}.ipynb": f"{quote(each.name)}.html"
         for each in reversed(run.notebooks)
     }
-
-
-def _by_topic(execution: Execution) -> dict[str, list[Result]]:
-    topics = defaultdict(list)
-    for result in execution.results:
-        topics[result.check.partition("/")[0]].append(result)
-    return topics
 
 
 @functools.cache
@@ -147,13 +183,21 @@ def _environment() -> jinja2.Environment:
         chip=lambda verdict, title="": Markup(display.chip(verdict, title=title)),
         ran_where=display.ran_where,
         legend=verdicts,
-        results_table=lambda results: clean(display.html(results)),
-        case_text=case_text,
+        counts_text=display.counts_text,
+        coverage=display.coverage,
+        concerns_of=concerns_of,
+        link=link,
+        count=versions.count,
+        verdict_bars=trends.verdict_bars,
         plural=plural,
         some=some,
         status_words=wording.STATUS_WORDS,
         standing_words=wording.STANDING_WORDS,
-        syntax_colours=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
+        light_syntax=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
+        dark_syntax=Markup(HtmlFormatter(style="github-dark").get_style_defs(".highlight")),
+        viewer_style=Markup(viewer.STYLE),
+        script=Markup(_SCRIPT),
+        script_hash=SCRIPT_HASH,
     )
     environment.filters.update(day=wording.day, when=wording.when)
     return environment

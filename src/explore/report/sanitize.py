@@ -4,9 +4,10 @@ import base64
 import re
 from collections.abc import Mapping
 from urllib.parse import unquote
+from xml.etree import ElementTree
 
 import nh3
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 _MATH_TAGS = {
     *("math", "mrow", "mi", "mn", "mo", "ms", "mtext", "mspace", "mstyle", "mpadded", "mphantom"),
@@ -34,6 +35,12 @@ _STYLES = {
 _STYLE_BLOCK = re.compile(r"<style[^<>]*>([^<]*)</style>", re.IGNORECASE)
 _STYLER_SELECTORS = re.compile(r"#T_\w+(?:,\s*#T_\w+)*")
 _DECLARATION = re.compile(r"\s*([a-z-]+)\s*:\s*([#\w .%-]+|rgba?\([\d .,%]+\))\s*")
+_SVG_TAG = re.compile(r"<(?P<end>/)?svg\b[^<>]*>", re.IGNORECASE)
+_SVG_NAMESPACES = {
+    "xmlns": "http://www.w3.org/2000/svg",
+    "xmlns:xlink": "http://www.w3.org/1999/xlink",
+}
+_DRAWING_LEFT_OUT = "<small>[A drawing was left out, because it is not well-formed SVG.]</small>"
 
 Attachments = Mapping[str, Mapping[str, str]]
 
@@ -55,7 +62,7 @@ def clean(
         return value
 
     safe = nh3.clean(
-        html,
+        _drawings_as_images(html),
         tags=nh3.ALLOWED_TAGS | _MATH_TAGS | {"tfoot"},
         clean_content_tags={"script", "style", "title", "svg"},
         attributes=_ATTRIBUTES,
@@ -73,6 +80,33 @@ def data_url(kind: str, content: str) -> str:
     return f"data:{kind};base64,{''.join(content.split())}"
 
 
+def _drawings_as_images(html: str) -> str:
+    """Each inline SVG as an <img>, in which it can run no script and make no request."""
+    parts, depth, start = [], 0, 0
+    for tag in _SVG_TAG.finditer(html):
+        if not depth and not tag["end"]:
+            parts.append(html[start : tag.start()])
+            start = tag.start()
+        elif not depth:
+            continue
+        depth += -1 if tag["end"] else not tag[0].endswith("/>")
+        if not depth:
+            parts.append(_drawing(html[start : tag.end()]))
+            start = tag.end()
+    return "".join(parts) + (_DRAWING_LEFT_OUT if depth else "") + html[start:]
+
+
+def _drawing(svg: str) -> str:
+    for name, space in _SVG_NAMESPACES.items():
+        if f"{name}=" not in svg.partition(">")[0]:
+            svg = f'<svg {name}="{space}"{svg[len("<svg") :]}'
+    try:
+        title = ElementTree.fromstring(svg).findtext("{*}title")
+    except (ElementTree.ParseError, ValueError):
+        return _DRAWING_LEFT_OUT
+    return f'<img src="{data_url("image/svg+xml", svg)}" alt="{escape(title or "Drawing")}">'
+
+
 def _attached(source: str, attachments: Attachments) -> str | None:
     for kind, content in attachments.get(unquote(source).removeprefix("attachment:"), {}).items():
         if kind.startswith("image/"):
@@ -88,5 +122,7 @@ def _table_styles(html: str) -> str:
         found = filter(None, map(_DECLARATION.fullmatch, body.split(";")))
         kept = ";".join(f"{match[1]}:{match[2]}" for match in found if match[1] in _STYLES)
         if kept and _STYLER_SELECTORS.fullmatch(selectors):
+            # A cell's colours were chosen for a light page, whatever the reader's theme.
+            kept = f"color:#1b1f24;{kept}" if "background-color" in kept else kept
             rules.append(f"{selectors}{{{kept}}}")
     return f"<style>{''.join(rules)}</style>" if rules else ""

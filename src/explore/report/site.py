@@ -7,52 +7,75 @@ from pathlib import Path
 from explore.batch import store
 from explore.batch.store import Run
 from explore.files import write_atomically
-from explore.report import markdown, pages
+from explore.report import export, front, markdown, pages, trends
 from explore.report.baselines import Since
-from explore.report.history import History, read_history
+from explore.report.front import Front, State
+from explore.report.history import Digest, History, read_history
 from explore.report.summary import Summary, summarize
 
 
 def publish(run: Run, out: Path, since: Since = None) -> tuple[Summary, Path]:
-    """Write one run's pages. It takes the front page, unless a newer run has got there."""
+    """Write one run's pages and the front page. Returns its summary, and the page with that."""
     history = read_history(out)
     summary = _write_run(run, history, since)
-    _write_absent_pages(summary, out, history)
+    for baseline in history.runs:  # a run that was killed has no pages, and the summary links to it
+        if baseline.id in summary.baselines and not baseline.has_pages:
+            _write_run(store.load(baseline.folder), history, None)
+    write_front(out, summary)
+    return summary, run.folder / "index.html"
+
+
+def write_front(out: Path, fresh: Summary | None = None) -> None:
+    """Also called as a run starts, so that a run that is then killed leaves no all-clear on top."""
     with (out / ".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        newer = [other for other in read_history(out).runs if other.started > run.started]
-        is_newest = not any((other.folder / "index.html").exists() for other in newer)
-        if is_newest:
-            _write_summary(summary, out, "")
-    return summary, (out if is_newest else run.folder) / "index.html"
+        history = read_history(out)
+        state = front.front_of(history, fresh)
+        write_atomically(out / "index.html", pages.front_page(state))
+        write_atomically(out / "summary.md", markdown.to_markdown(state))
+        write_atomically(out / "runs.html", pages.runs_page(history))
 
 
 def render_all(out: Path, since: Since = None) -> tuple[int, Sequence[str]]:
     """Rebuild every page. Returns how many runs there were, and why any were passed over."""
     history = read_history(out)
     newest = history.newest(out)
-    for digest in history.runs[:-1]:
-        _write_run(store.load(digest.folder), history, None)
-    publish(store.load(newest.folder), out, since)
-    return len(history.runs), history.unreadable
+    for digest in history.runs:
+        asked = since if since and digest is newest else front.since_of(digest)
+        summary = _write_run(store.load(digest.folder), history, asked)
+    write_front(out, summary)
+    return len(history.runs), [lost.why for lost in history.unreadable]
 
 
 def _write_run(run: Run, history: History, since: Since) -> Summary:
-    for execution in run.notebooks:
-        write_atomically(run.folder / f"{execution.name}.html", pages.notebook_page(run, execution))
-    summary = summarize(run, history, since)
-    _write_summary(summary, run.folder, "../../")
+    summary, now = summarize(run, history, since), history.digest(run)
+    siblings = [r for r in history.runs if r.plan == now.plan and (r is now or r.has_pages)] or [
+        now
+    ]
+    place = next((index for index, each in enumerate(siblings) if each is now), 0)
+    steps = pages.steps(siblings, place)
+    links = pages.pages_by_file(run)
+    for card in summary.cards:
+        execution = card.execution
+        past = trends.case_history(card, now, history)
+        page = pages.notebook_page(summary, card, past, steps, links)
+        write_atomically(run.folder / f"{execution.name}.html", page)
+        if execution.results:
+            write_atomically(run.folder / f"{execution.name}.csv", export.to_csv([execution]))
+    front.remember(summary, since)
+    own = Front([State(now.plan, summary)])
+    write_atomically(run.folder / "summary.md", markdown.to_markdown(own, "../../"))
+    write_atomically(run.folder / "index.html", pages.run_page(own, steps))
+    for neighbour in (place - 1, place + 1):
+        if 0 <= neighbour < len(siblings):
+            _update_steps(siblings, neighbour)
     return summary
 
 
-def _write_absent_pages(summary: Summary, out: Path, history: History) -> None:
-    """A run that was killed has no pages, and the summary may link to it."""
-    for name in [*summary.baselines, *([summary.scheduled.run.id] if summary.scheduled else [])]:
-        folder = out / "runs" / name
-        if folder.is_dir() and not (folder / "index.html").exists():
-            _write_run(store.load(folder), history, None)
-
-
-def _write_summary(summary: Summary, folder: Path, root: str) -> None:
-    write_atomically(folder / "summary.md", markdown.to_markdown(summary, root))
-    write_atomically(folder / "index.html", pages.summary_page(summary, root))
+def _update_steps(siblings: Sequence[Digest], place: int) -> None:
+    """Bring the links to the previous and the next run up to date, in one run's pages."""
+    steps = pages.steps(siblings, place)
+    for path in siblings[place].folder.glob("*.html"):
+        page = path.read_text(encoding="utf-8", errors="replace")
+        if (updated := pages.with_steps(page, steps)) != page:
+            write_atomically(path, updated)

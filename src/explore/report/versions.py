@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from explore.batch.store import Execution, Run
 from explore.results import Result
-from explore.results.result import VERDICTS, Plain, Verdict, case_text, identity
+from explore.results.cases import Plain, case_text, identity
+from explore.results.verdicts import VERDICTS, Verdict
 
 
 @dataclass

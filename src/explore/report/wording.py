@@ -1,7 +1,8 @@
 """Tables, dates and statuses as the pages, the Markdown and the console all word them."""
 
+import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 STATUS_WORDS = {
@@ -18,6 +19,41 @@ STANDING_WORDS = {
     "expired": "Was known until",
     "known": "Known until",
 }
+
+
+def verdict_sentence(concerns: Sequence[str]) -> str:
+    return f"Needs attention: {'; '.join(concerns)}." if concerns else "Nothing needs attention."
+
+
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Each name whose value differs, as in "torch 2.8 → 2.9"."""
+    return [
+        f"{name} {old.get(name, 'absent')} → {new.get(name, 'absent')}"
+        for name in dict.fromkeys([*new, *old])
+        if repr(old.get(name, ...)) != repr(new.get(name, ...))
+    ]
+
+
+def version_changes(
+    old: Mapping[str, str], new: Mapping[str, str], required: Sequence[str]
+) -> list[str]:
+    """The packages whose version differs, with those that matter most first."""
+    first = {*required, "python", "torch"}
+    changed = differences(old, new) if old and new else []
+    return sorted(changed, key=lambda text: text.partition(" ")[0] not in first)
+
+
+def relative_to(project: str | None, text: str) -> str:
+    """`text` with each path inside the folder `project` written from that folder."""
+    if not project or project == "/":
+        return text
+    folder = "|".join(map(re.escape, {project, html.escape(project), html.escape(project, False)}))
+    return re.sub(rf"(?:{folder})/(?=[\w.])", _unless_inner, text)
+
+
+def _unless_inner(found: re.Match[str]) -> str:
+    """Nothing, unless the match is only the middle of a longer path or address."""
+    return found[0] if re.match(r"[\w./-]", found.string[found.start() - 1 : found.start()]) else ""
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

@@ -1,5 +1,7 @@
 """Many results at a glance: a matrix of named verdicts, or a heat map with a square for each."""
 
+from __future__ import annotations
+
 import bisect
 import contextlib
 import itertools
@@ -8,10 +10,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from html import escape
+from typing import TYPE_CHECKING
 
-from explore.results.filters import Field, Filters, fields
-from explore.results.result import FINDINGS, VERDICTS, Result, case_text, metrics_text
-from explore.results.verdicts import VERDICT_LOOKS, chip
+from explore.results.cases import case_id, case_text, metrics_text
+from explore.results.verdicts import FINDINGS, UNTRIED, VERDICT_LOOKS, VERDICTS, chip
+
+if TYPE_CHECKING:
+    from explore.results.result import Result
+
+Field = tuple[str, str]  # "label" or "case", and the name: a case value may be called "backend"
 
 _FEWEST_FOR_A_MATRIX = 6
 _MOST_COLUMNS = 14
@@ -32,8 +39,11 @@ _OF_SQUARES = 'style="text-align:left;font-size:6px;line-height:14px;padding:2px
 _RIGHT = 'style="text-align:right"'
 
 
-def matrix(results: Sequence[Result], filters: Filters) -> str:
-    """Across the last one or two case names, if they fit on a page. Otherwise empty."""
+def matrix(results: Sequence[Result], linked: bool) -> str:
+    """A table with the last one or two case names as its columns, or "" if that would not fit.
+
+    With `linked`, each verdict is a link to its case on the same page.
+    """
     if not (across := _matrix_columns(results)):
         return ""
     columns = list(dict.fromkeys(_values(result, across) for result in results))
@@ -45,23 +55,38 @@ def matrix(results: Sequence[Result], filters: Filters) -> str:
         rest = _rest(result, across)
         label = rest if one_check and rest else f"{result.check} {rest}".strip()
         word = "n/a" if result.verdict == "unsupported" else result.verdict  # keeps columns narrow
-        mark = chip(
-            result.verdict, word, f"{result.verdict}: {result.detail}", filters.classes(result)
-        )
-        rows[label][_values(result, across)].append(mark)
+        verdict = chip(result.verdict, word, f"{result.verdict}: {result.detail}")
+        rows[label][_values(result, across)].append(_opens(result, verdict, linked))
 
+    # A rule is drawn before the first column of each group.
+    firsts = {next(run) for _, run in itertools.groupby(columns, key=lambda column: column[0])}
+    ruled = {c: ' class="group"' if c in firsts and len(across) > 1 else "" for c in columns}
     head = ""
     for level, name in enumerate(across):
-        spans = itertools.groupby(column[: level + 1] for column in columns)
+        runs = [list(run) for _, run in itertools.groupby(columns, key=lambda c: c[: level + 1])]
         cells = "".join(
-            f'<th colspan="{len(list(run))}" {_CENTER}>{escape(key[-1])}</th>' for key, run in spans
+            f'<th colspan="{len(run)}"{ruled[run[0]]} style="text-align:center;flex:{len(run)}">'
+            f"{escape(run[0][level])}</th>"
+            for run in runs
         )
         head += f"<tr><th {_RIGHT}><i>{escape(name)}</i></th>{cells}</tr>"
     body = ""
     for label, row in rows.items():
-        cells = "".join(f"<td {_CENTER}>{' '.join(row[column])}</td>" for column in columns)
+        cells = "".join(f"<td{ruled[c]} {_CENTER}>{' '.join(row[c])}</td>" for c in columns)
         body += f"<tr><th {_LEFT}>{escape(label)}</th>{cells}</tr>"
     return f'<table class="matrix"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _opens(result: Result, mark: str, linked: bool) -> str:
+    """`mark`, made to open its case. JupyterLab would take a link for one to a heading."""
+    if linked:
+        return f'<a href="#case-{case_id(result)}" tabindex="-1">{mark}</a>'
+    return f'<span data-case="{case_id(result)}">{mark}</span>'
+
+
+def _fields(result: Result) -> dict[Field, str]:
+    cases = {("case", name): str(value) for name, value in result.case.items()}
+    return {_CHECK: result.check, _BACKEND: result.backend, **cases}
 
 
 def _matrix_columns(results: Sequence[Result]) -> list[str]:
@@ -86,11 +111,11 @@ def _rest(result: Result, across: Sequence[str]) -> str:
     return case_text({name: value for name, value in result.case.items() if name not in across})
 
 
-def heat_map(results: Sequence[Result], filters: Filters) -> str:
+def heat_map(results: Sequence[Result], linked: bool) -> str:
     """Rows and columns by the first fields that fit, and in each cell a square for each case."""
     if len(results) < _FEWEST_SQUARES:
         return ""
-    described = [fields(result) for result in results]
+    described = [_fields(result) for result in results]
     is_counted = len(results) > _MOST_SQUARES
     down, across, within = _axes(described)
     if is_counted and len({result.check for result in results}) > 1:
@@ -112,7 +137,7 @@ def heat_map(results: Sequence[Result], filters: Filters) -> str:
                 chip(v, f"{tally[v]:,}" + f" {v}" * (not across), v) for v in VERDICTS if tally[v]
             )
             return f"<td {_LEFT}>{' '.join(counted)}</td>"
-        squares = " ".join(_square(r, colour(r), filters) for r in members)
+        squares = " ".join(_opens(r, _square(r, colour(r)), linked) for r in members)
         return f"<td {_OF_SQUARES}>{squares}</td>"
 
     head = ""
@@ -125,6 +150,8 @@ def heat_map(results: Sequence[Result], filters: Filters) -> str:
     )
     by = f", by {', '.join(name for _, name in within)}" if 0 < len(within) <= 4 else ""
     key = f"One square a case{by}: point at it for more.{scale}"
+    if any(result.verdict in UNTRIED for result in results):
+        key += " A hollow one did not run."
     drawn = (
         f'<table class="matrix heat">{head}<tbody>{body}</tbody></table>'
         f"<p><small>{'Cases by verdict.' if is_counted else escape(key)}</small></p>"
@@ -190,10 +217,16 @@ def _colours(results: Sequence[Result]) -> tuple[Callable[[Result], str], str]:
     )
 
 
-def _square(result: Result, colour: str, filters: Filters) -> str:
-    said = result.detail or metrics_text(result)
-    hint = f"{result.verdict}: {result.check} ({case_text(result.case)})\n{said[:120]}"
+def _square(result: Result, colour: str) -> str:
+    outcome = result.detail or metrics_text(result)
+    hint = f"{result.verdict}: {result.check} ({case_text(result.case)})\n{outcome[:120]}"
+    if result.verdict in UNTRIED:
+        style = "border:1px dashed #8b949e;padding:5px"
+    elif result.verdict == "pass":
+        style = f"{colour};border:1px solid #6aa9d6;padding:5px"
+    else:
+        style = f"{colour};padding:6px"
     return (
-        f'<span class="{filters.classes(result)}" title="{escape(hint)}" '
-        f'style="{colour};display:inline-block;padding:6px;vertical-align:middle"></span>'
+        f'<span class="square" title="{escape(hint)}" '
+        f'style="{style};display:inline-block;vertical-align:middle"></span>'
     )

@@ -23,7 +23,7 @@ class NewerFormat(ValueError):
 
 
 class Results(Sequence[Result]):
-    """An immutable sequence of `Result`. Join two with `+`."""
+    """An immutable sequence made from `results`, any iterable of `Result`. Join two with `+`."""
 
     def __init__(self, results: Iterable[Result] = ()) -> None:
         self._results = tuple(results)
@@ -93,11 +93,12 @@ class Results(Sequence[Result]):
         return pandas.DataFrame(rows, columns=columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON that `Results.load` reads, in this release or any later one."""
+        """Write the file `path` as JSON, which `Results.load` reads in every later release."""
         write_atomically(Path(path), json.dumps(to_payload(self), indent=1, allow_nan=False))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the file `path`, which `Results.save` wrote."""
         raw = Path(path).read_bytes()
         try:
             return cls(from_payload(json.loads(raw)))
@@ -126,6 +127,27 @@ def flatten(
     results: Sequence[Result], reserved: Sequence[str] = ()
 ) -> tuple[list[str], list[dict[str, Any]]]:
     """Column names and rows. A name that is taken gets the prefix `case.` or `metric.`."""
+    figures = [figures_of(result) for result in results]
+    cases, metrics, columns = column_names(
+        (name for result in results for name in result.case),
+        (name for row in figures for name in row),
+        reserved,
+    )
+    rows = [
+        {
+            **labels_of(result),
+            **{cases[name]: value for name, value in result.case.items()},
+            **{metrics[name]: value for name, value in row.items()},
+        }
+        for result, row in zip(results, figures, strict=True)
+    ]
+    return columns, rows
+
+
+def column_names(
+    case_names: Iterable[str], metric_names: Iterable[str], reserved: Sequence[str]
+) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    """The column of each case value, the column of each metric, and all the columns in order."""
     taken = {*_LABELS, *reserved}
 
     def claim(names: Iterable[str], prefix: str) -> dict[str, str]:
@@ -138,18 +160,9 @@ def flatten(
             columns[name] = column
         return columns
 
-    figures = [_figures(result) for result in results]
-    cases = claim((name for result in results for name in result.case), "case.")
-    metrics = claim((name for row in figures for name in row), "metric.")
-    rows = [
-        {
-            **_labels(result),
-            **{cases[name]: value for name, value in result.case.items()},
-            **{metrics[name]: value for name, value in row.items()},
-        }
-        for result, row in zip(results, figures, strict=True)
-    ]
-    return ["check", *cases.values(), *_LABELS[1:4], *metrics.values(), *_LABELS[4:]], rows
+    cases, metrics = claim(case_names, "case."), claim(metric_names, "metric.")
+    order = ["check", *cases.values(), *_LABELS[1:4], *metrics.values(), *_LABELS[4:]]
+    return cases, metrics, order
 
 
 def _condition(name: str, wanted: Any, rows: Sequence[dict[str, Any]]) -> Callable[[Any], Any]:
@@ -169,11 +182,11 @@ def _condition(name: str, wanted: Any, rows: Sequence[dict[str, Any]]) -> Callab
     return lambda value: value in allowed or (has_nan and value != value)
 
 
-def _labels(result: Result) -> dict[str, Any]:
+def labels_of(result: Result) -> dict[str, Any]:
     return {name: getattr(result, name) for name in _LABELS}
 
 
-def _figures(result: Result) -> dict[str, float]:
+def figures_of(result: Result) -> dict[str, float]:
     figures = {}
     for name, metric in result.metrics.items():
         figures[name] = metric.value

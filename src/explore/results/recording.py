@@ -1,6 +1,8 @@
 """`record`: show results in a cell and embed them there for the batch runner."""
 
 import json
+import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -18,9 +20,17 @@ MIME_TYPE = "application/vnd.explore.results+json"
 def record(results: Result | Iterable[Result], *, headline: str | None = None) -> None:
     """Display `results` and make them part of the report.
 
-    `headline` is one plain sentence, computed from the results. A notebook's first headline is
-    the answer that its page shows under the title. Outside a notebook this prints.
+    `results` is one Result or several. `headline` is one plain sentence, computed from the results.
+    A notebook's first headline is the answer that its page shows under the title.
+
+    Outside a notebook this prints. In a worker process or an isolated case it raises, because
+    nothing that such a process displays reaches the notebook.
     """
+    if _in_worker_process():
+        raise RuntimeError(
+            "record was called in a worker process, from which results cannot reach the report. "
+            "Return them from the function, and call record in the notebook."
+        )
     if not isinstance(results, Result | Iterable) or isinstance(results, str | dict):
         raise TypeError(
             f"record takes Results, as sweep and race return them, not {type(results).__name__}"
@@ -68,6 +78,15 @@ def read_record(embedded: Any) -> tuple[Results, str | None]:
 def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _in_worker_process() -> bool:
+    if in_notebook():  # a fork of the kernel looks like the kernel, but has another process id
+        session = getattr(sys.modules["IPython"].get_ipython().kernel, "session", None)
+        return bool(session and session.pid != os.getpid())
+    is_isolated_case = any("explore.measure.fork_server import" in word for word in sys.orig_argv)
+    is_under_a_kernel = "JPY_PARENT_PID" in os.environ or "EXPLORE_SEED" in os.environ
+    return is_isolated_case or (is_under_a_kernel and multiprocessing.parent_process() is not None)
 
 
 def _encodable(text: str) -> str:

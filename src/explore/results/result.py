@@ -12,24 +12,30 @@ from typing import Any, Literal, Self, get_args
 
 from explore.errors import InputError, one_of
 from explore.files import write_atomically
+from explore.results import display
+from explore.results.cases import Plain as Plain
+from explore.results.cases import case_key as case_key
+from explore.results.cases import case_text as case_text
+from explore.results.cases import identity as identity
+from explore.results.verdicts import FINDINGS as FINDINGS
+from explore.results.verdicts import UNTRIED as UNTRIED
+from explore.results.verdicts import VERDICTS as VERDICTS
+from explore.results.verdicts import Evidence as Evidence
+from explore.results.verdicts import Verdict as Verdict
 from explore.words import dtype_name
 
-Plain = str | int | float | bool | None
-Evidence = Literal["accelerator", "cpu", "simulated", "compiled", "none"]
-# In the order that a reader should meet them: what needs attention comes first.
-Verdict = Literal[
-    "wrong", "hazard", "crash", "timeout", "error", "unsupported", "skipped", "measured", "pass"
-]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-FINDINGS: tuple[Verdict, ...] = ("wrong", "hazard", "crash", "timeout", "error")
-UNTRIED: tuple[Verdict, ...] = ("unsupported", "skipped")
 MAX_CASES = 100_000  # in one sweep or one record
 _VOCABULARIES = {"verdict": VERDICTS, "evidence": get_args(Evidence)}
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A figure with its unit, the direction that is better, and an interval if it has one."""
+    """A measured number.
+
+    `value` is the number, and `unit` its unit, such as "s" or "GB/s". `better` says whether "lower"
+    or "higher" is an improvement, so that the report can tell when it gets worse. `interval` is the
+    (low, high) range in which the true value probably lies.
+    """
 
     value: float
     unit: str = ""
@@ -75,7 +81,18 @@ class Metric:
 
 @dataclass(frozen=True)
 class Result:
-    """How one case of one check ended. A metric may be given as a bare number."""
+    """How one case of one check ended.
+
+    `check` is the lasting name of the question, such as "softmax/stable", and `case` holds the
+    values at which it was asked. `backend` names what ran it. Those three identify the case from
+    run to run. `evidence` says what did the work: "accelerator", "cpu", "simulated", "compiled" or
+    "none". `verdict` is "pass", "measured", "skipped", "unsupported", or a finding: "wrong",
+    "hazard", "crash", "timeout" or "error".
+
+    `metrics` maps names to Metrics or bare numbers. `detail` is a sentence on what happened, and
+    `cause` a few words by which the report groups findings. `artifacts` maps names to longer
+    texts. In the one called "source", the report marks each line that `detail` names as "line 12".
+    """
 
     check: str
     case: dict[str, Plain]
@@ -104,8 +121,6 @@ class Result:
         object.__setattr__(self, "artifacts", {str(k): v for k, v in self.artifacts.items()})
 
     def _repr_html_(self) -> str:
-        from explore.results import display
-
         return display.html_of_one(self)
 
     def save_reproducer(self, path: str | os.PathLike[str]) -> Path:
@@ -152,24 +167,6 @@ def plain_case(case: Mapping[str, Any]) -> dict[str, Plain]:
     if not isinstance(case, Mapping):
         raise TypeError(f"A case is a dict of names to values, not {type(case).__name__}")
     return {str(name): _plain(name, value) for name, value in case.items()}
-
-
-def case_key(case: Mapping[str, Plain]) -> str:
-    """Equal for equal cases, whatever the order of their names; True is not 1, and NaN is NaN."""
-    return json.dumps(case, sort_keys=True)
-
-
-def case_text(case: Mapping[str, Plain]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in case.items())
-
-
-def metrics_text(result: Result, between: str = ", ") -> str:
-    return between.join(f"{name} {metric}" for name, metric in result.metrics.items())
-
-
-def identity(result: Result) -> str:
-    """What makes two results of one notebook the same case, in one run or in two."""
-    return json.dumps([result.check, result.case, result.backend], sort_keys=True)
 
 
 def split_duplicates(results: Iterable[Result]) -> tuple[list[Result], str | None]:

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 from html import escape
+from typing import Literal, get_args
 
-from explore.results.result import Evidence, Verdict
-
+Evidence = Literal["accelerator", "cpu", "simulated", "compiled", "none"]
+# In the order that a reader should meet them: what needs attention comes first.
+Verdict = Literal[
+    "wrong", "hazard", "crash", "timeout", "error", "unsupported", "skipped", "measured", "pass"
+]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FINDINGS: tuple[Verdict, ...] = ("wrong", "hazard", "crash", "timeout", "error")
+UNTRIED: tuple[Verdict, ...] = ("unsupported", "skipped")
 _BLACK = "#1b1f24"
 
 
@@ -43,12 +50,12 @@ EVIDENCE_MEANINGS: dict[Evidence, str] = {
 }
 
 
-def chip(verdict: Verdict, label: str | None = None, title: str = "", classes: str = "") -> str:
+def chip(verdict: Verdict, label: str | None = None, title: str = "") -> str:
     """A verdict in its colour, as HTML."""
     look = VERDICT_LOOKS[verdict]
     style = (
         f"{look.style};color:{look.ink};padding:1px 7px;border-radius:4px;"
         "font-size:0.9em;font-weight:600;white-space:nowrap;display:inline-block"
     )
-    hint, named = escape(title or look.meaning), f' class="{classes}"' if classes else ""
-    return f'<span{named} style="{style}" title="{hint}">{escape(label or verdict)}</span>'
+    about = f'class="chip {verdict}" style="{style}" title="{escape(title or look.meaning)}"'
+    return f"<span {about}>{escape(label or verdict)}</span>"

@@ -1,0 +1,46 @@
+"""What an ipywidgets `Output` caught. A notebook keeps that in its metadata, not in the cell."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+VIEW = "application/vnd.jupyter.widget-view+json"
+_STATE = "application/vnd.jupyter.widget-state+json"
+
+
+def models(document: Any) -> dict[str, Any]:
+    """The state of each widget of an executed notebook, by its id."""
+    stored = document["metadata"].get("widgets", {}).get(_STATE, {}).get("state", {})
+    return {key: model.get("state", {}) for key, model in stored.items()}
+
+
+def outputs_of(key: str, states: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The outputs that this widget holds, and those of the widgets that it contains."""
+    state = states.get(key, {})
+    yield from state.get("outputs", [])
+    others = {other: each for other, each in states.items() if other != key}
+    for child in state.get("children", []):
+        yield from outputs_of(str(child).removeprefix("IPY_MODEL_"), others)
+
+
+def caught_error(path: Path) -> str | None:
+    """The first exception that a widget of the executed notebook at `path` kept from its cell."""
+    raw = path.read_bytes()
+    if _STATE.encode() not in raw:
+        return None
+    document = json.loads(raw)
+    states = models(document)
+    expected = [
+        caught
+        for cell in document["cells"]
+        if "raises-exception" in cell["metadata"].get("tags", [])
+        for output in cell.get("outputs", [])
+        if VIEW in output.get("data", {})
+        for caught in outputs_of(output["data"][VIEW]["model_id"], states)
+    ]
+    for output in (output for state in states.values() for output in state.get("outputs", [])):
+        if output.get("output_type") == "error" and output not in expected:
+            message = output["evalue"].strip().partition("\n")[0][:300]
+            return f"An Output widget caught an exception. {output['ename']}: {message}"
+    return None

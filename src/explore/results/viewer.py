@@ -1,0 +1,139 @@
+"""The list of cases, for a notebook and for a page.
+
+Plain HTML lists the first cases, and is what a reader without scripts sees and what is printed.
+Beside it goes every case as JSON, from which viewer.js draws a list that can be searched.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from explore.results.cases import case_id, case_text, metrics_text
+from explore.results.listings import lines_named, listing
+from explore.results.verdicts import EVIDENCE_MEANINGS, FINDINGS, VERDICTS, chip
+
+if TYPE_CHECKING:
+    from explore.results.result import Result
+
+SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+MOST_UNSEARCHED = 12  # a list this short needs no search
+_MOST_PLAIN = 200  # findings, and again other cases, in the plain HTML
+_MOST_UNFOLDED_LINES = 40
+_COLOUR_BUDGET = 1_000_000  # characters in one list; colouring more would take seconds
+
+
+def case_list(results: Sequence[Result], history: Mapping[str, Any] | None = None) -> str:
+    """Every one of `results`, which come worst first.
+
+    A report page gives the `history` of its cases, and there each case has an address.
+    """
+    evidence, budget = [], _COLOUR_BUDGET
+    for result in results:
+        budget -= sum(map(len, result.artifacts.values()))
+        evidence.append(evidence_html(result, coloured=budget > 0))
+
+    def plain(places: Sequence[int]) -> str:
+        shown = places[:_MOST_PLAIN]
+        rows = [case_html(results[i], evidence[i], addressed=history is not None) for i in shown]
+        for index in shown:
+            evidence[index] = ""  # the script copies it from the plain list
+        if rest := len(places) - len(shown):
+            rows.append(f"<p>{rest:,} more are listed where scripts run, and in the CSV.</p>")
+        return "".join(rows)
+
+    if history is None and len(results) <= MOST_UNSEARCHED:
+        return plain(range(len(results)))
+    findings = [i for i, result in enumerate(results) if result.verdict in FINDINGS]
+    others = [i for i, result in enumerate(results) if result.verdict not in FINDINGS]
+    folds = ""
+    if findings:
+        label = f"Findings, with their evidence ({len(findings):,})"
+        folds += f"<details open><summary>{label}</summary>{plain(findings)}</details>"
+    if others:
+        label = f"{'Other cases' if findings else 'Each case'} ({len(others):,})"
+        folds += f"<details><summary>{label}</summary>{plain(others)}</details>"
+    return (
+        f'<div class="case-list"><div class="plain">{folds}</div>'
+        f'<script type="application/json">{_data(results, evidence, history)}</script></div>'
+    )
+
+
+def case_html(result: Result, evidence: str, is_open: bool = False, addressed: bool = False) -> str:
+    """One case, which unfolds to its metrics and its `evidence`. viewer.js draws the same."""
+    facts = [
+        f"Cause: {result.cause}" if result.cause else "",
+        f"Evidence: {result.evidence}, {EVIDENCE_MEANINGS[result.evidence]} ({result.backend})",
+        metrics_text(result, " · ") if result.detail else "",  # else they are in the heading
+    ]
+    key = case_id(result)
+    attributes = f' id="case-{key}"' if addressed else ""
+    attributes += " open" if is_open else ""
+    kind = "case finding" if result.verdict in FINDINGS else "case"
+    return (
+        f'<details class="{kind}" data-key="{key}"{attributes}><summary>{heading(result)}</summary>'
+        + "".join(f'<div class="fact">{escape(fact)}</div>' for fact in facts if fact)
+        + f"{evidence}</details>"
+    )
+
+
+def heading(result: Result) -> str:
+    """The verdict, the case, and what happened."""
+    return (
+        f"{chip(result.verdict)} <b>{escape(result.check)}</b> {escape(case_text(result.case))} "
+        f"<small>on {escape(result.backend)}</small> "
+        f'<span class="outcome">{escape(result.detail or metrics_text(result, " · "))}</span>'
+    )
+
+
+def evidence_html(result: Result, coloured: bool = True) -> str:
+    """Each artifact, whole. The source with marked lines comes first, and then the reproducer."""
+    folds = []
+    for name in sorted(result.artifacts, key=lambda name: (name != "source", name != "reproducer")):
+        text = result.artifacts[name]
+        marked = lines_named(result.detail) if name == "source" else set()
+        is_open = marked or (name != "reproducer" and text.count("\n") < _MOST_UNFOLDED_LINES)
+        folds.append(
+            f'<details class="artifact"{" open" if is_open else ""}>'
+            f"<summary>{escape(name)}</summary>{listing(name, text, marked, coloured)}</details>"
+        )
+    return "".join(folds)
+
+
+def _data(
+    results: Sequence[Result], evidence: Sequence[str], history: Mapping[str, Any] | None
+) -> str:
+    """Each text is stored once, and a row holds its place in `texts`."""
+    places: dict[str, int] = {}
+
+    def refer(*texts: str) -> list[int]:
+        return [places.setdefault(text, len(places)) for text in texts]
+
+    rows = [
+        [
+            case_id(r),
+            refer(r.verdict, r.check, r.backend, r.evidence, r.cause or "", r.detail, artifacts),
+            [refer(name, str(value)) for name, value in r.case.items()],
+            [[*refer(name, str(m), m.unit), json_number(m.value)] for name, m in r.metrics.items()],
+        ]
+        for r, artifacts in zip(results, evidence, strict=True)
+    ]
+    data = {
+        "rows": rows,
+        "texts": list(places),
+        "chips": {verdict: chip(verdict) for verdict in VERDICTS},
+        "meanings": EVIDENCE_MEANINGS,
+        "history": history,
+    }
+    # With no "<" in it, no text can end the script element that holds it.
+    return json.dumps(data, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so those go as the text that JavaScript's Number() reads."""
+    return value if isinstance(value, int) or math.isfinite(value) else json.dumps(value)
