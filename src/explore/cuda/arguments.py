@@ -1,0 +1,287 @@
+"""A launch's arguments, as the bytes of its parameters and copies of the memory that they point at.
+
+Arrays that overlap share one allocation, so a kernel sees the same aliasing as on a GPU.
+"""
+
+import ctypes
+import numbers
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from explore.cuda.signatures import Parameter
+from explore.cuda.simulator import floats, ptx
+from explore.cuda.simulator.floats import Array
+from explore.errors import InputError
+from explore.words import dtype_name, plural
+
+MAX_BYTES = 1 << 30
+_ALIGNMENT = 16  # of every allocator, and of the widest access
+_NARROW = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or _is_tensor(value) or _is_cupy(value)
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_cupy(value: Any) -> bool:
+    return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
+
+
+def address_of(array: Any) -> int:
+    if _is_tensor(array):
+        return int(array.data_ptr())
+    return int(array.data.ptr if _is_cupy(array) else array.ctypes.data)
+
+
+def on_cpu(value: Any) -> Any:
+    if _is_tensor(value):
+        return value.detach().cpu()
+    return value.get() if _is_cupy(value) else value
+
+
+def _as_integers(tensor: Any) -> Any:
+    """NumPy lacks some of torch's dtypes, so a tensor travels as integers of the same size."""
+    return tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+
+
+class View:
+    """One array argument, and where its copy lies in an allocation."""
+
+    allocation: "Allocation"
+    offset: int  # of its first element
+
+    def __init__(self, name: str, array: Any) -> None:
+        self.name, self.array, self.shape = name, array, tuple(array.shape)
+        if _is_tensor(array):
+            if array.device.type not in ("cpu", "cuda") or array.element_size() > 8:
+                raise InputError(f"{name} is a {array.dtype} tensor on {array.device}: use NumPy.")
+            self.dtype = np.dtype(f"i{array.element_size()}")
+            self.strides = tuple(stride * self.dtype.itemsize for stride in array.stride())
+        elif array.dtype.hasobject or not array.dtype.isnative:
+            raise InputError(f"{name} has the dtype {array.dtype}, which a GPU cannot read.")
+        else:
+            self.dtype, self.strides = array.dtype, array.strides
+        self.address = address_of(array)
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        self.start = self.end = self.address
+        if 0 not in self.shape:
+            self.start += sum(step for step in reach if step < 0)
+            self.end += sum(step for step in reach if step > 0) + self.dtype.itemsize
+
+    def within(self, memory: Array) -> Array:
+        """Its elements, in bytes that are laid out as its allocation is."""
+        return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
+
+    def bytes_within(self, memory: Array) -> Array:
+        """The same, with a last axis for the bytes of each element."""
+        shape, strides = (*self.shape, self.dtype.itemsize), (*self.strides, 1)
+        return np.ndarray(shape, memory.dtype, memory, self.offset, strides)
+
+    def original(self) -> Array:
+        if _is_tensor(self.array):
+            return np.asarray(_as_integers(self.array).cpu().numpy())
+        return np.asarray(self.array.get() if _is_cupy(self.array) else self.array)
+
+    def result(self) -> Any:
+        """Its contents now, on the CPU, in its own dtype."""
+        contents = self.within(self.allocation.data).copy()
+        if _is_tensor(self.array):
+            return sys.modules["torch"].from_numpy(contents).view(self.array.dtype)
+        return contents
+
+    def changed(self) -> bool:
+        return self.within(self.allocation.data).tobytes() != self.original().tobytes()
+
+    def write_back(self) -> None:
+        contents = self.within(self.allocation.data).copy()
+        if _is_tensor(self.array):
+            _as_integers(self.array).copy_(sys.modules["torch"].from_numpy(contents))
+        elif _is_cupy(self.array):
+            self.array[...] = sys.modules["cupy"].asarray(contents)
+        elif not self.array.flags.writeable:
+            raise InputError(f"The kernel writes to {self.name}, which is read-only.")
+        else:
+            self.array[...] = contents
+
+    def index_at(self, offset: int) -> tuple[int, ...] | None:
+        """The element that holds this byte of the allocation, if one does."""
+        rest, index = offset - self.offset + self.address - self.start, [0] * len(self.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -abs(self.strides[axis])):
+            if self.shape[axis] > 1 and (stride := self.strides[axis]):
+                steps = min(max(rest // abs(stride), 0), self.shape[axis] - 1)
+                index[axis] = steps if stride > 0 else self.shape[axis] - 1 - steps
+                rest -= steps * abs(stride)
+        return tuple(index) if 0 <= rest < self.dtype.itemsize and self.end > self.start else None
+
+
+@dataclass(eq=False)
+class Allocation:
+    views: list[View]
+    data: Array = field(init=False)
+    valid: Array | None = field(init=False)  # which bytes belong to an array, unless all do
+
+    def fill(self) -> None:
+        start = self.views[0].start // _ALIGNMENT * _ALIGNMENT  # a view keeps its misalignment
+        size = max(view.end for view in self.views) - start
+        self.data, valid = np.zeros(size, np.uint8), np.zeros(size, bool)
+        for view in self.views:
+            view.allocation, view.offset = self, view.address - start
+            view.within(self.data)[...] = view.original()
+            view.bytes_within(valid)[...] = True
+        self.valid = None if valid.all() else valid
+
+    def element(self, offset: int, width: int) -> str:
+        """The element at a byte offset. A negative width asks for the words on a stray access."""
+        for view in self.views if width > 0 else ():
+            if (index := view.index_at(offset)) is not None:
+                return f"{view.name}{list(index)}" if index else view.name
+        view = min(self.views, key=lambda view: abs(offset - view.offset))
+        name = f"{view.name}[{(offset - view.offset) // view.dtype.itemsize}]"
+        if self.valid is not None and 0 <= offset < len(self.valid) and not self.valid[offset]:
+            return f"{name}, which lies outside the view that was passed"
+        return f"{name}, but its length is {int(np.prod(view.shape))}"
+
+
+Field = bytes | View  # a view stands for its address
+
+
+@dataclass
+class Arguments:
+    fields: list[list[Field]]  # of each parameter
+    allocations: list[Allocation]
+
+    @property
+    def views(self) -> list[View]:
+        return [field for fields in self.fields for field in fields if isinstance(field, View)]
+
+    def packed(self, addresses: dict[Allocation, int]) -> list[bytes]:
+        """Each parameter's bytes, once every allocation has an address."""
+
+        def pack(field: Field) -> bytes:
+            if isinstance(field, bytes):
+                return field
+            return (addresses[field.allocation] + field.offset).to_bytes(8, "little")
+
+        return [b"".join(map(pack, fields)) for fields in self.fields]
+
+
+def bind(
+    kernel: str,
+    parameters: Sequence[Parameter],
+    slots: Sequence[ptx.Register | ptx.Variable],
+    values: Sequence[Any],
+) -> Arguments:
+    """Check each value against its parameter, and copy the arrays."""
+    if len(values) != len(parameters):
+        names = ", ".join(f"{p.declared} {p.name}".strip() for p in parameters)
+        raise InputError(
+            f"{kernel}({names}) takes {plural(len(parameters), 'argument')}, not {len(values)}."
+        )
+    arguments = Arguments(
+        [_fields(*each) for each in zip(parameters, slots, values, strict=True)], []
+    )
+    end, last_device = 0, None
+    for view in sorted(arguments.views, key=lambda view: (_on_gpu(view), view.start)):
+        if view.start >= end or _on_gpu(view) != last_device or view.start == view.end:
+            arguments.allocations.append(Allocation([]))
+            end, last_device = 0, _on_gpu(view)
+        arguments.allocations[-1].views.append(view)
+        end = max(end, view.end)
+    spans = (max(v.end for v in each.views) - each.views[0].start for each in arguments.allocations)
+    if (total := sum(spans)) > MAX_BYTES:
+        raise InputError(f"The arrays span {total:,} bytes. The limit is {MAX_BYTES:,}.")
+    for allocation in arguments.allocations:
+        allocation.fill()
+    return arguments
+
+
+def _on_gpu(view: View) -> bool:
+    return _is_cupy(view.array) or bool(getattr(view.array, "is_cuda", False))
+
+
+def _fields(parameter: Parameter, slot: ptx.Register | ptx.Variable, value: Any) -> list[Field]:
+    kind = f"a {dtype_name(value.dtype)} array" if is_array(value) else repr(value)[:60]
+    wanted = parameter.declared or f".{slot.type}"
+    wrong = f"{parameter.name} is declared as {wanted}, but was given {kind}."
+    is_struct = isinstance(slot, ptx.Variable)
+    may_point = not is_struct and slot.size == 8 and slot.type != "f64" and not parameter.dtype
+    if is_array(value) or value is None:
+        if not (parameter.is_pointer or may_point):
+            raise InputError(wrong)
+        if value is None:
+            return [bytes(8)]
+        if not _holds(value, parameter.dtype):
+            raise InputError(f"{wrong} Convert it to {parameter.dtype}.")
+        return [View(parameter.name, value)]
+    if parameter.is_pointer:
+        raise InputError(f"{wrong} Pass an array, or None for a null pointer.")
+    if isinstance(value, numbers.Real | np.bool_) and (not is_struct or parameter.dtype in _NARROW):
+        try:
+            return [_number(parameter, slot, value)]
+        except (OverflowError, ValueError):
+            raise InputError(f"{wrong} That does not fit.") from None
+    if not isinstance(value, tuple | bytes | np.generic | ctypes.Structure):
+        raise InputError(f"{wrong} A struct is a tuple of its fields." if is_struct else wrong)
+    fields, _ = _struct(parameter.name, value)
+    if (size := _size(fields)) != slot.size:
+        raise InputError(
+            f"{wrong} That makes {size} bytes, and the kernel takes {slot.size}. "
+            "Give each field its type, as in np.int64(3)."
+        )
+    return fields
+
+
+def _holds(array: Any, wanted: str | None) -> bool:
+    """Integers may differ in sign, and may carry the bits of a type that NumPy lacks."""
+    given = dtype_name(array.dtype).removeprefix("u")
+    bits = {"bfloat16": "int16", "bool": "int8", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+    is_record = getattr(array.dtype, "names", None) or given.startswith("complex")
+    return wanted is None or given in (wanted, bits.get(wanted)) or bool(is_record)
+
+
+def _number(parameter: Parameter, slot: ptx.Register | ptx.Variable, value: Any) -> bytes:
+    if name := _NARROW.get(parameter.dtype or ""):
+        return floats.encode(name, floats.round_to(name, "rn", np.array([float(value)]))).tobytes()
+    is_untyped = (
+        slot.type[0] == "b" and not parameter.dtype and isinstance(value, float | np.floating)
+    )
+    if slot.type[0] == "f" or (parameter.dtype or "").startswith("float") or is_untyped:
+        return np.array(value, f"f{slot.size}").tobytes()
+    if int(value) != value:
+        raise ValueError(value)
+    is_signed = value < 0 or parameter.declared in ("short", "int", "long", "long long")
+    return int(value).to_bytes(slot.size, "little", signed=bool(is_signed))
+
+
+def _struct(name: str, value: Any) -> tuple[list[Field], int]:
+    """The fields with C's padding, and their alignment. Python's numbers take 32 bits."""
+    if is_array(value):
+        return [View(name, value)], 8
+    if value is None:
+        return [bytes(8)], 8
+    if isinstance(value, bytes | np.void | ctypes.Structure):
+        return [value.tobytes() if isinstance(value, np.void) else bytes(value)], 1
+    if isinstance(value, np.generic | int | float):
+        typed: Any = {bool: np.bool_, int: np.int32, float: np.float32}.get(type(value), np.asarray)
+        return [raw := typed(value).tobytes()], len(raw)
+    if not isinstance(value, tuple):
+        raise InputError(f"{name} must be a number, an array or a tuple, not {value!r}.")
+    fields: list[Field] = []
+    widest = 1
+    for label, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
+        inner, alignment = _struct(f"{name}.{label}", item)
+        fields += [bytes(-_size(fields) % alignment), *inner]
+        widest = max(widest, alignment)
+    return [*fields, bytes(-_size(fields) % widest)], widest
+
+
+def _size(fields: list[Field]) -> int:
+    return sum(len(field) if isinstance(field, bytes) else 8 for field in fields)

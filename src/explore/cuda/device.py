@@ -1,0 +1,44 @@
+"""Running a kernel's PTX on an NVIDIA GPU, through CuPy."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from explore import host
+from explore.cuda.arguments import Arguments
+from explore.cuda.compiler import Kernel
+from explore.cuda.simulator.hazards import Grid
+
+_STATIC_SHARED_LIMIT = 48 * 1024
+
+
+def chosen(device: str) -> bool:
+    """Whether to run on the GPU."""
+    return host.pick_device(device, among=("cuda", "cpu"), library="cupy") == "cuda"
+
+
+def run(kernel: Kernel, arguments: Arguments, grid: Grid, shared: int) -> str:
+    """Leave the results in the arguments' allocations, and return the name of the GPU."""
+    import cupy
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.ptx")).write_text(kernel.ptx)
+        function = cupy.RawModule(path=str(path)).get_function(kernel.entry)
+        if shared + function.shared_size_bytes > _STATIC_SHARED_LIMIT:
+            function.max_dynamic_shared_size_bytes = shared
+        copies = {each: cupy.asarray(each.data) for each in arguments.allocations}
+        packed = arguments.packed({each: copy.data.ptr for each, copy in copies.items()})
+        function(grid.blocks, grid.block, tuple(map(_by_value, packed)), shared_mem=shared)
+        cupy.cuda.runtime.deviceSynchronize()
+    for allocation, copy in copies.items():
+        allocation.data = copy.get()
+    return str(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
+
+
+def _by_value(raw: bytes) -> Any:
+    """CuPy passes a NumPy scalar, or an array of one record, as its bytes."""
+    if len(raw) in (1, 2, 4, 8):
+        return np.frombuffer(raw, f"u{len(raw)}")[0]
+    return np.frombuffer(raw, np.dtype([("bytes", "u1", (len(raw),))])).copy()

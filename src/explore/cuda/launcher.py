@@ -1,0 +1,192 @@
+"""`launch`: one run of a kernel, on the simulator or on a GPU."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from explore import validate
+from explore.cuda import arguments, triton_kernels
+from explore.cuda import device as gpu
+from explore.cuda.arguments import Allocation, Arguments
+from explore.cuda.compiler import Kernel
+from explore.cuda.findings import Hazard, Thread
+from explore.cuda.simulator import ptx, scheduler
+from explore.cuda.simulator.hazards import Grid
+from explore.cuda.simulator.memory import Buffer
+from explore.cuda.simulator.program import SHARED_SLOTS, address_of, slot_of
+from explore.cuda.simulator.wave import Launch
+from explore.errors import InputError
+from explore.results.result import Evidence
+
+MAX_STEPS = 300_000
+# The limits of an H100.
+_BLOCK_LIMITS, _GRID_LIMITS = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
+_BLOCK_THREADS, _SHARED_BYTES = 1024, 227 * 1024
+Extent = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One launch. A GPU does not look for hazards, so there `hazards` is always empty."""
+
+    hazards: tuple[Hazard, ...]
+    evidence: Evidence
+    ptx: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with all that it is launched with."""
+
+    kernel: Kernel
+    values: Sequence[Any]
+    grid: Grid
+    shared: int
+    note: str = ""  # what this launch leaves out
+
+    def bind(self) -> Arguments:
+        """Fresh copies of the arguments."""
+        kernel, slots = self.kernel, self.kernel.program.kernel.parameters
+        return arguments.bind(kernel.name, kernel.parameters, slots, self.values)
+
+
+def launch(
+    kernel: Any,
+    /,
+    *args: Any,
+    grid: Any,
+    block: Extent | None = None,
+    shared: int = 0,
+    device: str = "auto",
+    max_steps: int = MAX_STEPS,
+    **constants: Any,
+) -> Run:
+    """Run a kernel once. Arrays and tensors are written in place.
+
+    The simulator raises NotModelled for an instruction that it has no model of, and StepLimit for
+    a kernel that does not end. The arrays are then left as they were.
+
+    Args:
+        kernel: From `cuda.compile`, or a Triton function.
+        *args: NumPy arrays, torch tensors or CuPy arrays for pointers, or None for a null pointer.
+            A number takes its parameter's type. A struct is a tuple of its fields.
+        grid: Blocks, as a number or up to three. For Triton, also a function of the constants.
+        block: Threads in a block, likewise. A Triton function takes `num_warps` instead.
+        shared: Bytes of dynamic shared memory.
+        device: "cpu" simulates, "cuda" runs on the GPU, and "auto" does so if there is one.
+        max_steps: The instructions that the simulator issues for a block before it gives up.
+        **constants: A Triton function's keyword arguments and options.
+    """
+    on_gpu = gpu.chosen(device)
+    call = prepare(kernel, args, grid, block, shared, constants)
+    bound = call.bind()
+    hazards: tuple[Hazard, ...] = ()
+    if on_gpu:
+        gpu.run(call.kernel, bound, call.grid, call.shared)
+    else:
+        hazards = tuple(simulate(call, bound, max_steps)[0].log.hazards.values())
+    for view in [view for view in bound.views if view.changed()]:
+        view.write_back()
+    return Run(hazards, "accelerator" if on_gpu else "simulated", call.kernel.ptx)
+
+
+def prepare(
+    kernel: Any,
+    args: Sequence[Any],
+    grid: Any,
+    block: Extent | None,
+    shared: int,
+    constants: Mapping[str, Any],
+) -> Call:
+    note = ""
+    if triton_kernels.is_triton(kernel):
+        if block is not None or shared:
+            raise InputError("Triton chooses block and shared itself. Pass num_warps instead.")
+        built = triton_kernels.specialize(kernel, args, constants)
+        kernel, args, note = built.kernel, built.values, built.note
+        grid, block, shared = (
+            grid(built.named) if callable(grid) else grid,
+            built.threads,
+            built.shared,
+        )
+    elif not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"Expected a kernel from cuda.compile or a Triton function, not {type(kernel).__name__}"
+        )
+    elif constants:
+        raise InputError(
+            f"Unknown option {next(iter(constants))!r}. A compiled kernel takes its arguments by "
+            "position, and its macros from cuda.compile(defines=...)."
+        )
+    elif block is None:
+        raise InputError("Give the threads in a block, as in block=256.")
+    if kernel.missing_headers:
+        note = f"compiled without {', '.join(kernel.missing_headers)}, which could not be found"
+    extents = Grid(_extent("grid", grid, _GRID_LIMITS), _extent("block", block, _BLOCK_LIMITS))
+    call = Call(kernel, args, extents, validate.whole_number("shared", shared), note)
+    _require_launchable(call)
+    return call
+
+
+def _extent(name: str, given: Any, limits: Thread) -> Thread:
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not 1 <= len(sizes) <= 3:
+        raise InputError(f"{name} is a number, or a tuple of up to three, not {given!r}.")
+    x, y, z = (
+        validate.whole_number(f"{name}.{axis}", size, 1, limit)
+        for axis, size, limit in zip("xyz", [*sizes, 1, 1], limits, strict=False)
+    )
+    return x, y, z
+
+
+def _require_launchable(call: Call) -> None:
+    """Refuse what a GPU would refuse."""
+    program, name, threads = call.kernel.program, call.kernel.name, call.grid.block_size
+    directives = program.kernel.directives
+    if threads > (most := math.prod(directives.get("maxntid", (_BLOCK_THREADS,)))):
+        raise InputError(f"A block of {name} may have {most:,} threads, not {threads:,}.")
+    if (*(exact := directives.get("reqntid", call.grid.block)), 1, 1)[:3] != call.grid.block:
+        raise InputError(f"{name} needs a block of {exact}, not {call.grid.block}.")
+    static = sum(variable.size for variable in program.variables if variable.space == "shared")
+    if static + call.shared > _SHARED_BYTES:
+        raise InputError(
+            f"A block may have {_SHARED_BYTES:,} bytes of shared memory, "
+            f"not {static + call.shared:,}."
+        )
+
+
+def simulate(
+    call: Call, bound: Arguments, max_steps: int, **options: Any
+) -> tuple[Launch, dict[Allocation, Buffer]]:
+    """Leave the results in the allocations. `options` are more fields of the Launch."""
+    validate.whole_number("max_steps", max_steps, 1)
+    program, threads = call.kernel.program, call.grid.block_count * call.grid.block_size
+    if threads > scheduler.MAX_THREADS:
+        raise InputError(
+            f"The launch has {threads:,} threads, and the simulator takes at most "
+            f"{scheduler.MAX_THREADS:,}. Check a smaller problem."
+        )
+    first_free = max([SHARED_SLOTS, *map(slot_of, program.variables.values())]) + 1
+    slots = dict(zip(bound.allocations, itertools.count(first_free)))
+    buffers = {
+        each: Buffer("global", len(each.data), each.element, contents=each.data, valid=each.valid)
+        for each in slots
+    }
+    state = Launch(program, call.grid, call.shared, call.kernel.source, **options)
+    state.buffers = {slots[each]: buffer for each, buffer in buffers.items()}
+    packed = bound.packed({each: address_of(slot) for each, slot in slots.items()})
+    for parameter, raw in zip(program.kernel.parameters, packed, strict=True):
+        if isinstance(parameter, ptx.Register):
+            state.parameters[parameter] = np.frombuffer(raw, f"u{len(raw)}")
+        else:
+            contents = np.frombuffer(raw, np.uint8)
+            struct = scheduler.buffer_for(parameter, "param", len(raw), contents=contents)
+            state.buffers[slot_of(program.variables[parameter])] = struct
+    scheduler.run(state, max_steps)
+    for allocation, buffer in buffers.items():
+        allocation.data = buffer.data[: buffer.size]
+    return state, buffers

@@ -1,0 +1,89 @@
+"""The registers of every thread in a wave.
+
+Reads and writes concern the threads in `on`. A value has an entry for each of those, or a single
+entry that they all share. It is kept as it was written, and is spread over all the threads only
+when a different set of them needs it, so straight-line code never gathers or scatters.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from explore.cuda.simulator.floats import Array
+from explore.cuda.simulator.hazards import UNSET, Log
+from explore.cuda.simulator.ptx import Register
+
+Value = tuple[Array, Array | None]  # the numbers, and their origins if any is undefined
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Registers:
+    def __init__(
+        self, log: Log, first: int, count: int, preset: Callable[[Register], Array | None]
+    ) -> None:
+        self.log, self.first, self._preset = log, first, preset
+        self.everyone: Array = np.arange(count)
+        self.on = self.everyone
+        self._latest: dict[Register, tuple[Array, Array, Array | None]] = {}
+        self._spread: dict[Register, Value] = {}
+
+    def read(self, register: Register, dtype: np.dtype[Any]) -> Value:
+        latest = self._latest.get(register)
+        if latest is not None and latest[0] is self.on:
+            _, value, origin = latest
+        else:
+            value, origin = self._gather(register)
+        if value.dtype is dtype:
+            return value, origin
+        if value.itemsize != dtype.itemsize:
+            value = value.view(_UNSIGNED[value.itemsize]).astype(_UNSIGNED[dtype.itemsize])
+            if origin is not None:
+                origin = np.where(origin & (1 << dtype.itemsize) - 1, origin, 0)
+        return value.view(dtype), origin
+
+    def write(self, register: Register, value: Array, origin: Array | None = None) -> None:
+        if value.itemsize != register.size:  # signed integers are extended with their sign
+            signed = value.dtype.kind == "i"
+            value = value if signed else value.view(_UNSIGNED[value.itemsize])
+            value = value.astype(_UNSIGNED[register.size])
+        if self.on is not self.everyone:
+            latest = self._latest.get(register)
+            if latest is not None and latest[0] is not self.on:
+                self._scatter(register)
+        self._latest[register] = (self.on, value, origin)
+
+    def _gather(self, register: Register) -> Value:
+        on, latest = self.on, self._latest.get(register)
+        if latest is None and (preset := self._preset(register)) is not None:
+            latest = self._latest[register] = (self.everyone, preset, None)
+        if latest is not None and latest[0] is self.everyone:
+            _, values, origins = latest
+        else:
+            values, origins = self._scatter(register)
+        if len(values) > 1 or register in self._spread:
+            values = values[on] if len(values) > 1 else values.copy()
+        if origins is None or not (origins := origins[on]).any():
+            return values, None
+        if (unset := origins == UNSET).any():
+            never_set = self.log.undefined(on + self.first, "reads a variable that nothing has set")
+            origins = np.where(unset, never_set, origins)
+        return values, origins
+
+    def _scatter(self, register: Register) -> Value:
+        count, dtype = len(self.everyone), _UNSIGNED[register.size]
+        on, value, origin = self._latest.pop(register, (None, None, None))
+        if on is self.everyone:
+            self._spread[register] = np.empty(count, dtype), None
+        elif register not in self._spread:
+            self._spread[register] = np.zeros(count, dtype), np.full(count, UNSET)
+        values, origins = self._spread[register]
+        if value is not None:
+            index = slice(None) if on is self.everyone else on
+            values[index] = value.view(dtype)
+            if origins is None and origin is not None:
+                origins = np.zeros(count, np.int64)
+                self._spread[register] = values, origins
+            if origins is not None:
+                origins[index] = 0 if origin is None else origin
+        return values, origins

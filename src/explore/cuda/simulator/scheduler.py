@@ -1,0 +1,216 @@
+"""Runs a launch, a wave of blocks at a time.
+
+Threads that are at the same step run it together. When they part at a branch, those at the
+earliest step go first, so that they meet again. Threads that wait at a barrier or a warp operation
+are released once nothing else can run, and so are threads that spin on a flag.
+"""
+
+import re
+
+import numpy as np
+
+from explore.cuda.findings import NotModelled, StepLimit
+from explore.cuda.signatures import plain_name
+from explore.cuda.simulator import barriers, decoder, ptx, warps
+from explore.cuda.simulator.floats import Array
+from explore.cuda.simulator.hazards import UNSET, where
+from explore.cuda.simulator.memory import Buffer
+from explore.cuda.simulator.program import Program, Step, slot_of
+from explore.cuda.simulator.wave import STOP, Action, Launch, Operand, Wave, literal
+
+MAX_THREADS = 1 << 24
+_WAVE_THREADS = 1 << 15
+_WAVE_BYTES = 1 << 28  # of registers, and of shared and local memory
+
+
+@np.errstate(all="ignore")
+def run(launch: Launch, max_steps: int) -> None:
+    """Run every block. `max_steps` limits the instructions that one wave may issue."""
+    grid, program = launch.grid, launch.program
+    sizes = dict.fromkeys(("shared", "local"), 0)
+    for variable in program.variables:
+        if variable.space in ("global", "const"):
+            launch.buffers[slot_of(program.variables[variable])] = _static(program, variable)
+        elif _space_of(program, variable) in sizes:
+            sizes[_space_of(program, variable)] += variable.size
+    per_thread = 4 * min(len(program.steps), 4096) + 4 * sizes["local"]
+    per_block = grid.block_size * per_thread + 8 * (sizes["shared"] + launch.shared_bytes)
+    blocks = max(1, min(_WAVE_THREADS // grid.block_size, _WAVE_BYTES // per_block))
+    for start in range(0, grid.block_count, blocks):
+        count = min(blocks, grid.block_count - start)
+        wave = Wave(launch, start * grid.block_size, count * grid.block_size)
+        _allocate(wave, count)
+        try:
+            _run_wave(wave, max_steps)
+        except NotModelled as error:
+            step = launch.log.step
+            what = str(error) or f"the instruction {step.opcode}"
+            raise NotModelled(f"The simulator does not model {what}{_at(launch, step)}") from None
+    for buffer in launch.buffers.values():
+        _inspect(launch, buffer)
+
+
+def _at(launch: Launch, step: Step) -> str:
+    file, line, _ = step.place
+    text = "" if file else "".join(launch.source.split("\n")[line - 1 : line]).strip()
+    return f", on {where(step)}: {text[:100]}".removesuffix(": ")
+
+
+def _space_of(program: Program, variable: ptx.Variable) -> str:
+    """A struct that is passed to a device function lives in the thread's local memory."""
+    is_argument = variable.space == "param" and variable not in program.kernel.parameters
+    return "local" if is_argument else variable.space
+
+
+def buffer_for(variable: ptx.Variable, space: str, size: int, **options: object) -> Buffer:
+    name = "a local array" if space == "local" else plain_name(variable.name)
+
+    def element(offset: int, width: int) -> str:
+        """A negative width asks for the words on an access out of bounds."""
+        index, length = offset // abs(width), size // abs(width)
+        if space == "local":
+            where = f"byte {offset} of its local arrays"
+            return where if width > 0 else f"{where}, which have {size} bytes"
+        if width < 0:
+            return f"{name}[{index}], but its length is {length}"
+        return f"{name}[{index}]" if length > 1 else name
+
+    return Buffer(space, size, element, **options)  # type: ignore[arg-type]
+
+
+def _static(program: Program, variable: ptx.Variable) -> Buffer:
+    """A __device__ or __constant__ variable, with its initial value."""
+    addresses = {each.name: address for each, address in program.variables.items()}
+    texts = re.findall(r"[^\s{},]+", variable.initializer or "")
+    if variable.type in ("b8", "u8") and all(map(str.isdigit, texts)):
+        contents = np.array(texts, np.uint8)
+    else:
+        values = [np.zeros(0, np.uint8)]
+        for text in texts:
+            name, _, offset = re.sub(r"generic|[()]", "", text).partition("+")
+            if not name.lstrip("-")[0].isdigit():  # a function has no address that could be used
+                name = str(addresses[name] + int(offset or 0) if name in addresses else 0)
+            values.append(literal(name, variable.type).view(np.uint8))
+        contents = np.concatenate(values)
+    return buffer_for(variable, variable.space, variable.size, contents=contents)
+
+
+def _allocate(wave: Wave, blocks: int) -> None:
+    program = wave.launch.program
+    for variable, address in program.variables.items():
+        if (space := _space_of(program, variable)) in ("shared", "local"):
+            size = variable.size or wave.launch.shared_bytes
+            copies = blocks if space == "shared" else len(wave.everyone)
+            wave.buffers[slot_of(address)] = buffer_for(variable, space, size, copies=copies)
+
+
+def _run_wave(wave: Wave, max_steps: int) -> None:
+    program, ready, log = wave.launch.program, wave.ready, wave.log
+    steps, rank, issued = program.steps, program.rank, 0
+    spinning: list[tuple[int, Array]] = []
+    turns = dict(rank)  # also of steps in the middle of a block, at which threads are resumed
+    wave.resume(0, wave.everyone)
+    while ready or _wake(wave, spinning):
+        for index in ready.keys() - turns.keys():
+            turns[index] = rank[next(i for i in range(index, -1, -1) if i in rank)]
+        index = start = min(ready, key=lambda index: (turns[index], index))
+        groups = ready.pop(index)
+        on = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups), kind="stable")
+        wave.on = wave.everyone if len(on) == len(wave.everyone) else on
+        while True:
+            step = log.step = steps[index]
+            if step.run is None:
+                step.run = _prepare(program, step)
+            index += 1
+            if step.run(wave):
+                break
+            if index in rank or index in ready:
+                wave.resume(index, wave.on)
+                break
+        if wave.polled and step.targets:
+            for target in [t for t in program.successors(step.index) if t in ready]:
+                if rank[target] <= turns[start]:  # a loop that waits for another thread
+                    spinning += [(target, threads) for threads in ready.pop(target)]
+                    wave.polled = False
+        if (issued := issued + index - start) > max_steps:
+            waits = ", and seems to wait for a flag that no thread sets" if spinning else ""
+            raise StepLimit(
+                f"The kernel was still running after {max_steps:,} steps{waits}"
+                f"{_at(wave.launch, step)}"
+            )
+    wave.launch.count("thread_steps", issued * len(wave.everyone))
+
+
+def _wake(wave: Wave, spinning: list[tuple[int, Array]]) -> bool:
+    """Nothing can run: release what is due, or else report what never will be."""
+    released = warps.release(wave) | barriers.release(wave)
+    while spinning:
+        wave.resume(*spinning.pop())
+    return (
+        released
+        or bool(wave.ready)
+        or warps.release(wave, force=True)
+        or barriers.break_deadlock(wave)
+        or barriers.release(wave, force=True)
+    )
+
+
+def _prepare(program: Program, step: Step) -> Action:
+    action = _jump(program, step) if step.targets else decoder.decode(program, step)
+    if not step.guard:
+        return action
+    guard = Operand(program, step, step.guard.replace(" ", ""), "pred")
+
+    def guarded(wave: Wave) -> bool | None:
+        on, (holds, origin) = wave.on, guard.read(wave)
+        if wave.launch.flows is not None:
+            wave.flow([], [guard.register])
+        if origin is not None and (unknown := origin != 0).any():
+            wave.on = on[unknown]
+            decoder.skip_undecided(wave, step, origin[unknown])
+            if unknown.all():
+                return STOP
+            holds = np.broadcast_to(holds, len(on))[~unknown]
+            on = wave.on = on[~unknown]
+        wave.on = wave.part(holds)
+        if wave.on is on:
+            return action(wave)
+        if len(wave.on) and action(wave):
+            wave.last_branch[on] = step.index
+            wave.resume(step.index + 1, on[~holds])
+            return STOP
+        wave.on = on
+        return None
+
+    return guarded
+
+
+def _jump(program: Program, step: Step) -> Action:
+    def branch(wave: Wave) -> bool:
+        wave.resume(step.targets[0], wave.on)
+        return STOP
+
+    if step.opcode == "bra":
+        return branch
+    selector = Operand(program, step, ptx.split_operands(step.operands)[0], "u32")
+
+    def switch(wave: Wave) -> bool:
+        chosen, origin = selector.read(wave)
+        wave.log.require_defined(origin, "decides what the thread does")
+        wave.flow([], [selector.register])
+        for number, target in enumerate(step.targets):
+            wave.resume(target, wave.part(chosen.clip(max=len(step.targets) - 1) == number))
+        return STOP
+
+    return switch
+
+
+def _inspect(launch: Launch, buffer: Buffer) -> None:
+    """Report the undefined values that were left in global memory."""
+    if buffer.space != "global" or buffer.origins is None or not buffer.history:
+        return
+    cells = np.flatnonzero(buffer.origins > UNSET)
+    for cell in cells[np.unique(buffer.origins[cells] >> 32, return_index=True)[1]].tolist():
+        stored = launch.log.accesses[buffer.history.writes[cell] & 0xFFFFFFFF]
+        element = buffer.element(cell * buffer.cell, buffer.cell)
+        launch.log.blame(buffer.origins[cell], f"reaches {element}", stored)
