@@ -1,5 +1,6 @@
 """Real dumps of samples/loop.hlo from three releases, and small programs that tests share."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def copied(release, folder):
 def only(path):
     (assignment,) = coloring.load_dump(path).values()
     return assignment
+
+
+@functools.cache
+def compiled_program(name, *flags):
+    """One of `PROGRAMS`, with these flags on. Tests share the compile."""
+    return coloring.compile_hlo(coloring.PROGRAMS[name], flags=dict.fromkeys(flags, True))
 
 
 def module(*lines, header=""):

@@ -18,7 +18,7 @@ from coloring_samples import (
 
 from explore.errors import InputError
 from explore.topics import coloring
-from explore.topics.coloring.figures.palette import fill
+from explore.topics.coloring.spaces import fill
 
 pytestmark = NEEDS_COMPILER
 RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
@@ -167,7 +167,7 @@ def test_the_graph_paints_each_box_by_its_space():
     from matplotlib.colors import to_hex
 
     sample = only(SAMPLES / "0.12.1")
-    picture = coloring.show_graph(sample, most=100)
+    picture = coloring.show_graph(sample, most=100, fold=False)
     painted = [to_hex(box.get_facecolor()) for box in picture.figure.axes[0].patches if box.fill]
     spaces = [space for op in sample.instructions.values() for space in dict.fromkeys(op.spaces)]
     assert painted == [fill(space) for space in spaces] and fill(0) != fill(7)
@@ -205,6 +205,7 @@ def test_allocations_are_drawn_where_and_when_xla_put_them(tmp_path):
         coloring.show_allocations(only(tmp_path / "alone.txt"))
 
 
+@pytest.mark.quick
 def test_names_stay_text(tmp_path):
     name = r"<script>$\x$"
     text = text_file().read_text().replace("wrapped_sine", name)

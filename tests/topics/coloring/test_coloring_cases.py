@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from coloring_samples import NEEDS_COMPILER, NVSHMEM
+from coloring_samples import NEEDS_COMPILER, compiled_program
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,7 +40,7 @@ def test_the_original_cases_under_each_setting():
 @pytest.mark.parametrize("name", xla_tests.ORIGINALS[:2])
 def test_the_judge_catches_a_wrong_color(name):
     blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
-    colored, plain = (coloring.compile_hlo(coloring.PROGRAMS[name], flags=f) for f in (NVSHMEM, {}))
+    colored, plain = compiled_program(name, coloring.NVSHMEM), compiled_program(name)
     assert xla_tests.judge(blank, plain, name, True, False).verdict == "wrong"
     assert xla_tests.judge(blank, colored, name, False, False).verdict == "wrong"
     on_host = replace(colored, output_memory_kinds=("pinned_host",))

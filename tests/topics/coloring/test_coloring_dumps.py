@@ -21,6 +21,7 @@ from explore.topics.coloring.dump import loader, proto_format, text_format
 pytestmark = pytest.mark.needs("google.protobuf")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("release", RELEASES)
 def test_text_and_proto_give_the_same_allocations(release):
     text, proto = only(text_file(release)), only(proto_file(release))

@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from coloring_samples import NEEDS_COMPILER, NVSHMEM, SAMPLES, copied
+from coloring_samples import NEEDS_COMPILER, NVSHMEM, SAMPLES, compiled_program, copied
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -60,7 +60,7 @@ def test_a_refusal_and_a_hang():
 def test_a_wrong_color_and_a_surveyed_hazard(name):
     """The fault is planted: the module is compiled without the flag that it is judged by."""
     blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
-    plain = coloring.compile_hlo(coloring.PROGRAMS[name])
+    plain = compiled_program(name)
     with pytest.raises(AssertionError, match=r"memory spaces \{0\}"):
         run(xla_tests.judge(blank, plain, name, True, False))
     with pytest.raises(AssertionError, match="is in space 0"):

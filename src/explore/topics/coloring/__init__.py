@@ -5,14 +5,16 @@ from explore.topics.coloring.checks import audit, check
 from explore.topics.coloring.compiler.compilation import compile_hlo
 from explore.topics.coloring.compiler.from_jax import compile_jax
 from explore.topics.coloring.compiler.targets import TARGETS, Target
-from explore.topics.coloring.compiler.toolchain import NVSHMEM, USER_BUFFERS, XlaError
+from explore.topics.coloring.compiler.toolchain import XlaError
+from explore.topics.coloring.differences import diff
+from explore.topics.coloring.dump.flags import NVSHMEM, USER_BUFFERS
 from explore.topics.coloring.dump.loader import load_dump
 from explore.topics.coloring.figures.allocations import show_allocations
 from explore.topics.coloring.figures.graph import show_graph
+from explore.topics.coloring.figures.matrix import show_spaces
 from explore.topics.coloring.flag_survey import find_nvshmem_limit, survey
 from explore.topics.coloring.programs import PROGRAMS
 from explore.topics.coloring.reasons import explain
-from explore.topics.coloring.tables import show_spaces
 from explore.topics.coloring.xla_tests import compile_originals, execute_originals
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "compile_hlo",
     "compile_jax",
     "compile_originals",
+    "diff",
     "execute_originals",
     "explain",
     "find_nvshmem_limit",

@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from html import escape
 
 from explore.errors import InputError, nearest
+from explore.results.tables import Cell, Table
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, size_text, space_name, tinted
 from explore.words import plural, some
 
-COLLECTIVE_COLORS = (1, 7)  # 1 up to jaxlib 0.11, and 7 from 0.12
-SPACE_NAMES = {0: "default", 2: "temporary", 5: "pinned host"} | dict.fromkeys(
-    COLLECTIVE_COLORS, "collective"
-)
 CPU_DUMP = "xla:dump:CPU"  # the backend of a module that was not compiled for a GPU
 NEEDS_PROTO = "add --xla_dump_hlo_as_proto to XLA_FLAGS, and open the folder or its .hlo.pb"
 
@@ -27,6 +26,7 @@ class Value:
     size: int
     color: int
     lifetime: tuple[int, int] | None = field(default=None, compare=False)  # steps of the schedule
+    origin: str = field(default="", compare=False)  # the JAX op and its line
 
     @property
     def name(self) -> str:
@@ -80,9 +80,15 @@ class Instruction:
     operands: tuple[str, ...]
     values: tuple[Value, ...]  # the arrays of its result, whichever instruction defined them
     collective: str | None = None  # such as "all-reduce", on the instruction that starts it
-    demand: str | None = None  # what in it asks for collective memory, such as "NVSHMEM"
+    demand: str | None = None  # how it asks for collective memory, such as "user buffers"
     target: str = ""  # of a custom call
     origin: str = ""  # the JAX op and its line
+    requested: tuple[Value, ...] = ()  # the arrays that it asks to have in collective memory
+
+    @property
+    def kind(self) -> str:
+        """What it does: its collective, or else the kernel that it calls, or else its opcode."""
+        return self.collective or self.target or self.opcode
 
     @property
     def spaces(self) -> tuple[int, ...]:
@@ -108,14 +114,19 @@ class Copy:
     from_space: int
     to_space: int
     size: int
+    origin: str = ""  # the JAX op and the line of what is copied
+    value_ids: tuple[int, ...] = ()  # of the array that it writes, then of the one that it reads
 
 
 @dataclass(frozen=True)
 class Graph:
+    """What only a dumped proto holds: the instructions, and how they pass values on."""
+
     instructions: Mapping[str, Instruction]  # in the order of the schedule
     root: str
     copies: tuple[Copy, ...]
     buffers: Mapping[int, int]  # value id -> a key shared by the values that XLA says alias it
+    flags_are_known: bool = True  # if not, no op is known to ask for memory because of a flag
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,6 +148,11 @@ class Assignment:
         return sum(allocation.size for allocation in self.allocations if allocation.is_collective)
 
     @property
+    def peak_bytes(self) -> int:
+        """All the memory of one device. XLA holds every allocation for the whole of a run."""
+        return sum(each.size for each in self.allocations if not each.is_thread_local)
+
+    @property
     def instructions(self) -> Mapping[str, Instruction]:
         return self.require_graph().instructions
 
@@ -153,6 +169,7 @@ class Assignment:
         return {value.id: home for home in self.allocations for value in home.values}
 
     def allocation_of(self, value: Value) -> Allocation:
+        """The allocation that holds `value`."""
         return self._homes[value.id]
 
     def space(self, name: str) -> int | None:
@@ -163,6 +180,7 @@ class Assignment:
         return self.instructions[name].space
 
     def require_graph(self) -> Graph:
+        """The graph, or an error that says how to dump one."""
         if self.graph is None:
             raise InputError(
                 f"{self.name} was read from text, which has only the allocations. "
@@ -177,15 +195,30 @@ class Assignment:
         return written | {value.id: (value, "an operand") for value in read}
 
     def misplaced(self, op: Instruction) -> list[tuple[Value, str]]:
-        """Those of an NVSHMEM op's arrays that are outside collective memory, operands first."""
-        touched = self.touched_by(op).values() if op.uses_nvshmem else ()
-        outside = [pair for pair in touched if not self.allocation_of(pair[0]).is_collective]
-        return sorted(outside, key=lambda pair: pair[1])
+        """The arrays that `op` asked to have in collective memory and that are elsewhere.
+
+        Each comes with its role, "an operand" or "the result". Operands come first.
+        """
+        outside = [value for value in op.requested if not self.allocation_of(value).is_collective]
+        touched = self.touched_by(op) if outside else {}
+        return sorted((touched[value.id] for value in outside), key=lambda pair: pair[1])
 
     def _repr_html_(self) -> str:
-        from explore.topics.coloring.tables import allocations_html
-
-        return allocations_html(self)
+        """Collective allocations first. Thread-local ones only hold a reducer's scalars."""
+        shown = [each for each in self.allocations if not each.is_thread_local]
+        rows: list[list[str | Cell]] = [
+            [
+                tinted(f"{size_text(each.size)} in {space_name(each.color)}", each.color),
+                f"{each.role.capitalize()}: {some((value.name for value in each.values), 6)}",
+            ]
+            for each in sorted(shown, key=lambda each: (not each.is_collective, -each.size))
+        ]
+        lead = (
+            f"<p><b>{escape(self.name)}</b>: {plural(len(shown), 'allocation')} in memory, "
+            f"with {self.collective_bytes:,} collective bytes.</p>"
+        )
+        notes = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in self.warnings)
+        return lead + notes + Table(["Allocation", "Holds"], rows).html()
 
     def __repr__(self) -> str:
         collective = sum(allocation.is_collective for allocation in self.allocations)
@@ -195,20 +228,9 @@ class Assignment:
         )
 
 
-def require_one(assignment: object, taker: str) -> None:
-    """`load_dump` gives a dict even for one module, and that is what gets passed by mistake."""
+def require_one(assignment: object, function: str) -> None:
+    """Refuses anything else. The usual mistake is to pass the dict that `load_dump` returns."""
     if not isinstance(assignment, Assignment):
         names = some(map(repr, assignment), 3) if isinstance(assignment, Mapping) else ""
         hint = f" Pick a module by its name: {names}." if names else ""
-        raise TypeError(f"{taker} takes one Assignment, not {type(assignment).__name__}.{hint}")
-
-
-def size_text(size: float) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{float(f'{size / scale:.3g}'):g} {unit}"
-    return f"{size:.0f} B"
-
-
-def space_name(color: int) -> str:
-    return f"space {color}" + (f" ({SPACE_NAMES[color]})" if color in SPACE_NAMES else "")
+        raise TypeError(f"{function} takes one Assignment, not {type(assignment).__name__}.{hint}")

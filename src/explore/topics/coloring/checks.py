@@ -1,36 +1,49 @@
 """`audit` and `check`: the hazards in a buffer assignment, as Results."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from explore.results import Metric, Result, Results
-from explore.topics.coloring.assignment import CPU_DUMP, NEEDS_PROTO, Assignment, space_name
+from explore.topics.coloring.assignment import CPU_DUMP, NEEDS_PROTO, Assignment
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.targets import Target
 from explore.topics.coloring.compiler.toolchain import Flags, XlaError
-from explore.topics.coloring.reasons import describe, explain
+from explore.topics.coloring.reasons import describe, explain, named
 from explore.topics.coloring.reproducers import with_reproducer
-from explore.words import plural
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, space_name
+from explore.words import listed, plural
 
 CHECKS = ("coloring/operands", "coloring/parameters", "coloring/heap")
 _FINDINGS_KEPT = 1000
 _LONGEST_HLO_KEPT = 200_000
+_FLAGS_UNKNOWN = (
+    "The dump does not say which flags were on, so a request for user buffers or symmetric "
+    "buffers cannot be checked. Keep the module's .debug_options file beside its proto."
+)
 
 
 def audit(modules: Assignment | Mapping[str, Assignment], **case: Any) -> Results:
-    """Three Results for each module, whose case is `module` and whatever else is given.
+    """Check where XLA put the buffers of each module. There are three Results for each.
 
-    `coloring/operands` is a hazard if an NVSHMEM op has an array outside collective memory.
-    `coloring/parameters` is one if a parameter or constant is itself colored collective.
-    `coloring/heap` measures the collective bytes.
+    `coloring/operands` is a hazard if an op asked for collective memory and one of the arrays that
+    it asked for is elsewhere. `coloring/parameters` is a hazard if a parameter or a constant is
+    itself colored collective. `coloring/heap` measures the collective bytes. Where no op asks for
+    collective memory there is nothing to check, so the verdict is `measured` and not `pass`.
+
+    Args:
+        modules: What `compile_hlo`, `compile_jax` or `load_dump` returned.
+        **case: Labels to add to each Result's case, beside `module`, such as `flags="none"`.
     """
-    named = {modules.name: modules} if isinstance(modules, Assignment) else modules
-    if not isinstance(named, Mapping) or not all(isinstance(m, Assignment) for m in named.values()):
+    by_name = {modules.name: modules} if isinstance(modules, Assignment) else modules
+    if not isinstance(by_name, Mapping) or not all(
+        isinstance(m, Assignment) for m in by_name.values()
+    ):
         raise TypeError("audit takes what compile_hlo, compile_jax or load_dump returns.")
     return Results(
         result
-        for name, assignment in named.items()
+        for name, assignment in by_name.items()
         for result in _audit(assignment, {"module": name, **case})
     )
 
@@ -45,11 +58,21 @@ def check(
     target: str | Target = "H100",
     timeout: float = compilation.TIMEOUT,
 ) -> Results:
-    """Compile and audit. A refusal, an abort or a hang is the verdict, and is not raised."""
+    """Compile a module and `audit` it. If XLA refuses, aborts or hangs, that is the verdict.
+
+    Args:
+        text: An HLO or StableHLO module. Its custom calls get a handler that does nothing.
+        name: What the Results call the module.
+        flags: XLA's flags as a dict, such as `{coloring.USER_BUFFERS: True}`.
+        replicas: How many copies of the program run. By default this is read from the module.
+        partitions: How many devices share each copy. By default this is read from the module.
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
+        timeout: Seconds after which the compiler is stopped.
+    """
     wanted = compilation.request(text, flags, target, replicas, partitions)
     (outcome,) = compilation.compile_all([wanted], timeout)
-    spelled = " ".join(f"{flag}={setting}" for flag, setting in sorted(wanted.flags.items()))
-    case = {"module": name, "flags": spelled or "none"}
+    settings = " ".join(f"{flag}={setting}" for flag, setting in sorted(wanted.flags.items()))
+    case = {"module": name, "flags": settings or "none"}
     if isinstance(outcome, XlaError):
         backend = compilation.backend_name(wanted.target)
         return Results(outcome.as_result(each, case, backend) for each in CHECKS)
@@ -60,17 +83,14 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
     operands, parameters, heap = (
         Result(name, case, assignment.backend, "compiled", "pass") for name in CHECKS
     )
-    if assignment.graph is None:
-        yield replace(operands, verdict="skipped", detail=f"Text has no graph: {NEEDS_PROTO}.")
+    if misplaced := list(misplaced_arrays(assignment)):
+        yield _hazard(operands, assignment, misplaced, "outside collective memory")
     else:
-        ops = sum(op.uses_nvshmem for op in assignment.instructions.values())
-        clean = f"{plural(ops, 'NVSHMEM op')}, with nothing outside collective memory."
-        clean = clean if ops else "No op uses NVSHMEM, so there is none to misplace."
-        found = list(misplaced_arrays(assignment))
-        yield _judged(operands, assignment, found, "outside collective memory", clean)
-    found = list(colored_inputs(assignment))
-    clean = "No parameter or constant is colored collective."
-    yield _judged(parameters, assignment, found, "colored with no copy", clean)
+        yield _without_misplaced_arrays(operands, assignment)
+    if inputs := list(colored_inputs(assignment)):
+        yield _hazard(parameters, assignment, inputs, "colored with no copy")
+    else:
+        yield _without_colored_inputs(parameters, assignment)
 
     blocks = sum(allocation.is_collective for allocation in assignment.allocations)
     size = assignment.collective_bytes
@@ -82,28 +102,66 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
     )
 
 
-def _judged(blank: Result, module: Assignment, found: list[str], cause: str, clean: str) -> Result:
-    if found:
-        more = f" And {len(found) - 1:,} more." if found[1:] else ""
-        kept = {
-            "each one": "\n".join(found[:_FINDINGS_KEPT]) if more else "",
-            "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
-        }
-        hazard = replace(
-            blank,
-            verdict="hazard",
-            detail=found[0] + more,
-            cause=cause,
-            metrics={"buffers": Metric(len(found), better="lower")},
-            artifacts={name: text for name, text in kept.items() if text},
-        )
-        return with_reproducer(hazard, module.recipe, no_hazard(check=blank.check))
+def _hazard(template: Result, module: Assignment, findings: list[str], cause: str) -> Result:
+    more = f" And {len(findings) - 1:,} more." if findings[1:] else ""
+    artifacts = {
+        "each one": "\n".join(findings[:_FINDINGS_KEPT]) if more else "",
+        "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
+    }
+    hazard = replace(
+        template,
+        verdict="hazard",
+        detail=findings[0] + more,
+        cause=cause,
+        metrics={"buffers": Metric(len(findings), better="lower")},
+        artifacts={name: text for name, text in artifacts.items() if text},
+    )
+    return with_reproducer(hazard, module.recipe, no_hazard(check=template.check))
+
+
+def _without_misplaced_arrays(template: Result, module: Assignment) -> Result:
+    """A pass names the requests that it checked, and the collectives that it did not."""
+    if module.graph is None:
+        return replace(template, verdict="skipped", detail=f"Text has no graph: {NEEDS_PROTO}.")
+    if _has_nothing_left(module):
+        return replace(template, verdict="skipped", detail=" ".join(module.warnings))
+    ops = module.instructions.values()
+    demands = Counter(op.demand for op in ops if op.demand)
+    others = Counter(op.collective for op in ops if op.collective and not op.demand)
+    unchecked = listed(f"{count} {kind}" for kind, count in others.items())
+    notes = list(module.warnings)
+    if others and not module.graph.flags_are_known:
+        notes.insert(0, f"Not checked: {unchecked}. {_FLAGS_UNKNOWN}")
+        if not demands:
+            return replace(template, verdict="skipped", detail=" ".join(notes))
+    elif others:
+        notes.insert(0, f"Collectives that do not ask for it: {unchecked}.")
+    if not demands:
+        detail = "No op asks for collective memory, so there is nothing to check."
+        return replace(template, verdict="measured", detail=" ".join([detail, *notes]))
+    checked = listed(f"{plural(count, 'op')} with {demand}" for demand, count in demands.items())
+    detail = f"Every array that was asked for is in collective memory: {checked}."
+    return replace(template, detail=" ".join([detail, *notes]))
+
+
+def _without_colored_inputs(template: Result, module: Assignment) -> Result:
+    if _has_nothing_left(module):
+        return replace(template, verdict="skipped", detail=" ".join(module.warnings))
+    asked = module.graph and any(op.demand for op in module.instructions.values())
+    colors = {value.color for allocation in module.allocations for value in allocation.values}
+    if asked or not colors.isdisjoint(COLLECTIVE_COLORS):
+        result = replace(template, detail="No parameter or constant is colored collective.")
+    else:
+        detail = "No buffer is colored collective, so there is nothing to check."
+        result = replace(template, verdict="measured", detail=detail)
+    return replace(result, detail=" ".join([result.detail, *module.warnings]))
+
+
+def _has_nothing_left(module: Assignment) -> bool:
+    """Whether the module is for the CPU, or all its collectives were compiled away."""
     ops = module.graph.instructions.values() if module.graph else ()
-    # With its collectives compiled away, a module is clean only because nothing was looked at.
-    emptied = module.warnings and not any(op.collective or op.demand for op in ops)
-    if emptied or module.backend == CPU_DUMP:
-        return replace(blank, verdict="skipped", detail=" ".join(module.warnings))
-    return replace(blank, detail=" ".join([clean, *module.warnings]))
+    emptied = bool(module.warnings) and not any(op.collective or op.demand for op in ops)
+    return emptied or module.backend == CPU_DUMP
 
 
 def no_hazard(**fields: str) -> str:
@@ -116,13 +174,15 @@ def no_hazard(**fields: str) -> str:
 
 
 def misplaced_arrays(assignment: Assignment) -> Iterator[str]:
-    for op in assignment.instructions.values():
+    """A sentence for each array that an op asked to have in collective memory, in vain."""
+    for op in assignment.instructions.values() if assignment.graph else ():
         for value, role in assignment.misplaced(op):
             space = space_name(assignment.allocation_of(value).color)
-            yield f"{value.name}, {role} of {describe(op)}, is in {space}."
+            yield f"{named(value)}, {role} of {describe(op)}, is in {space}: {value.size:,} bytes."
 
 
 def colored_inputs(assignment: Assignment) -> Iterator[str]:
+    """A sentence for each parameter or constant that is itself in collective memory."""
     inputs = [
         each
         for each in assignment.allocations

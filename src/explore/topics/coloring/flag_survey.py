@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterable
 from explore.errors import one_of
 from explore.measure.progress import progress
 from explore.results import Metric, Result, Results
-from explore.topics.coloring.assignment import Assignment, size_text, space_name
+from explore.results.result import Verdict
+from explore.topics.coloring.assignment import Assignment
 from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, no_hazard
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.targets import Target, find_target
-from explore.topics.coloring.compiler.toolchain import (
-    NVSHMEM,
-    SYMMETRIC_BUFFERS,
-    USER_BUFFERS,
-    XlaError,
-)
+from explore.topics.coloring.compiler.toolchain import XlaError
+from explore.topics.coloring.dump.flags import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS
 from explore.topics.coloring.programs import COLLECTIVES, one_collective
 from explore.topics.coloring.reproducers import with_reproducer
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, size_text, space_name
 
 SETTINGS = {
     "none": (),
@@ -33,9 +31,14 @@ _MOST_COMPILES = _LARGEST_POWER.bit_length() + _LARGEST_POWER
 
 
 def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
-    """Each collective, on 1,024 floats, under each setting of the flags.
+    """Compile each collective, on 1,024 floats, under five settings of the flags.
 
-    The metrics say where it went. The verdict is its audit's.
+    The metric `space` says where its arrays went. It passes if they are in collective memory when
+    the op asks for that, and in default memory when it does not.
+
+    Args:
+        collectives: One name or several, such as "all-gather". The default is all six.
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
     """
     names = [collectives] if isinstance(collectives, str) else collectives
     names = dict.fromkeys(COLLECTIVES if names is None else names)
@@ -60,7 +63,17 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
     space = max((v.color for op in ops for v, _ in compiled.touched_by(op).values()), default=0)
     on_nvshmem = any(op.uses_nvshmem for op in ops)
     hazards = [*misplaced_arrays(compiled), *colored_inputs(compiled)]
-    said = f"{'NVSHMEM' if on_nvshmem else 'NCCL'}, in {space_name(space)}."
+    demand = next((op.demand for op in ops if op.demand), None)
+    summary = f"{'NVSHMEM' if on_nvshmem else 'NCCL'}, in {space_name(space)}."
+    verdict: Verdict = "pass"
+    if hazards:
+        verdict = "hazard"
+    elif not ops:
+        verdict = "skipped"
+    elif space in COLLECTIVE_COLORS and not demand:
+        verdict, summary = "measured", f"{summary} No known rule asks for that."
+    elif not demand:
+        summary += " It does not ask for collective memory, and got none."
     metrics = {
         "space": Metric(space),
         "nvshmem": Metric(on_nvshmem),
@@ -71,9 +84,9 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
         dict(case),
         compiled.backend,
         "compiled",
-        "hazard" if hazards else "pass" if ops else "skipped",
+        verdict,
         metrics,
-        " ".join([said, *hazards[:1], *compiled.warnings]),
+        " ".join([summary, *hazards[:1], *compiled.warnings]),
     )
     return with_reproducer(result, compiled.recipe, no_hazard())
 
@@ -82,6 +95,10 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
     """Search for the smallest all-reduce that XLA no longer gives to NVSHMEM.
 
     The metric `limit` is its size in bytes. It is absent if the search met no boundary.
+
+    Args:
+        dtype: The all-reduce's element type: "bf16", "f16", "f32", "s32" or "f64".
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
     """
     one_of("dtype", dtype, _ITEM_BYTES)
     check, case, item = "coloring/nvshmem_limit", {"dtype": dtype}, _ITEM_BYTES[dtype]
@@ -91,7 +108,7 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
     def uses_nvshmem(length: int) -> bool:
         text = one_collective("all-reduce", length, dtype)
         wanted = compilation.request(text, {NVSHMEM: True}, target)
-        compiled = compilation.announced(*compilation.compile_all([wanted], step=step))
+        compiled = compilation.raise_or_warn(*compilation.compile_all([wanted], step=step))
         chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
         probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
         return chosen
@@ -103,18 +120,20 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
         return error.as_result(check, case, backend)
     metrics = {"compiles": Metric(len(probes))}
     if length is None:
-        said = f"All-reduce uses NVSHMEM at every size up to {size_text(item << _LARGEST_POWER)}."
+        summary = (
+            f"All-reduce uses NVSHMEM at every size up to {size_text(item << _LARGEST_POWER)}."
+        )
     elif length == 1:
-        said = "All-reduce does not get NVSHMEM by itself at any size tried."
+        summary = "All-reduce does not get NVSHMEM by itself at any size tried."
     else:
         metrics = {"limit": Metric(length * item, "B"), **metrics}
-        said = (
+        summary = (
             f"All-reduce stops using NVSHMEM at {size_text(length * item)}: "
             f"{(length - 1) * item:,} bytes get it, and {length * item:,} do not."
         )
     artifacts = {"the search": "\n".join(probes)}
     return Result(
-        check, dict(case), backend, "compiled", "measured", metrics, said, None, artifacts
+        check, dict(case), backend, "compiled", "measured", metrics, summary, None, artifacts
     )
 
 

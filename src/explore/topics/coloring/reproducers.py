@@ -6,14 +6,13 @@ jaxlib alone cannot compile for a GPU that is not there, so the scripts use this
 import importlib.metadata
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from explore.measure.reproducers.scripts import script
 from explore.measure.reproducers.sources import Source, comment
 from explore.results.result import FINDINGS, Result
-from explore.topics.coloring.compiler.targets import Target
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _IMPORT = "from explore.topics import coloring\n"
@@ -22,18 +21,18 @@ _IMPORT = "from explore.topics import coloring\n"
 def of_text(text: str, options: Mapping[str, Any]) -> str:
     """`options` are those of `compile_hlo`."""
     if len(text) > MAX_TEXT_CHARACTERS:
-        spelled = 'open("module.txt").read()  # INCOMPLETE: too long to include, so save it there'
+        literal = 'open("module.txt").read()  # INCOMPLETE: too long to include, so save it there'
     elif text.replace("\n", "").isprintable() and "'''" not in text:
-        spelled = f"r'''{text.rstrip()}\n'''"
+        literal = f"r'''{text.rstrip()}\n'''"
     else:
-        spelled = repr(text)
+        literal = repr(text)
     given = "".join(
-        f"    {name}={'coloring.' * isinstance(value, Target)}{value!r},\n"
+        f"    {name}={'coloring.' if is_dataclass(value) else ''}{value!r},\n"  # a Target is one
         for name, value in options.items()
         if value
     )
     call = f"coloring.compile_hlo(\n    text,\n{given})"
-    return f"{_toolchain()} It needs no GPU.\n{_IMPORT}\ntext = {spelled}\ncompiled = {call}"
+    return f"{_toolchain()} It needs no GPU.\n{_IMPORT}\ntext = {literal}\ncompiled = {call}"
 
 
 def of_function(fn: Callable[..., Any], recipe: str) -> str:

@@ -8,11 +8,13 @@ from explore import validate
 from explore.results import Metric, Result, Results
 from explore.results.result import FINDINGS
 from explore.topics.coloring import execution, reproducers
-from explore.topics.coloring.assignment import COLLECTIVE_COLORS, Assignment, Value, space_name
+from explore.topics.coloring.assignment import Assignment, Value
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.targets import Target
-from explore.topics.coloring.compiler.toolchain import NVSHMEM, USER_BUFFERS, XlaError
+from explore.topics.coloring.compiler.toolchain import XlaError
+from explore.topics.coloring.dump.flags import NVSHMEM, USER_BUFFERS
 from explore.topics.coloring.programs import PROGRAMS
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, space_name
 
 ORIGINALS = ("mosaic_kernel", "nvshmem_all_reduce", "plain_all_reduce")
 _BACKENDS = {"cpu": "xla:CPU", "cuda": "xla:CUDA"}
@@ -26,7 +28,13 @@ _SPACES_OF_ALL_REDUCE = (
 
 
 def compile_originals(*, target: str | Target = "H100") -> Results:
-    """Each original program under all four settings of the two flags, against where it belongs."""
+    """Compile the three programs under each setting of the NVSHMEM and user-buffer flags.
+
+    A result is `wrong` if its buffers are not in the memory space that XLA's test expects.
+
+    Args:
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
+    """
     cases: list[dict[str, Any]] = [
         {"program": name, "nvshmem": nvshmem, "user_buffers": user_buffers}
         for name in ORIGINALS
@@ -52,9 +60,12 @@ def _flags(nvshmem: bool, user_buffers: bool) -> dict[str, str]:
 
 
 def judge(
-    blank: Result, compiled: Assignment, program: str, nvshmem: bool, user_buffers: bool
+    template: Result, compiled: Assignment, program: str, nvshmem: bool, user_buffers: bool
 ) -> Result:
-    """The kernel's output, or the all-reduce and its operand, are collective if a flag says so."""
+    """`template` with a verdict on whether `compiled` has the colors that its flags call for.
+
+    It looks at the kernel's output, or at the all-reduce and its operand.
+    """
     watched: Sequence[Value]
     if program == "mosaic_kernel":
         subject, watched, expected = "The output is", compiled.root.values, nvshmem
@@ -72,7 +83,7 @@ def judge(
         'assert set(compiled.output_memory_kinds) == {"device"}, compiled.output_memory_kinds',
     )
     if not watched:
-        vanished = replace(blank, verdict="wrong", detail="The all-reduce was compiled away.")
+        vanished = replace(template, verdict="wrong", detail="The all-reduce was compiled away.")
         return reproducers.with_reproducer(vanished, compiled.recipe, *assertions)
 
     spaces = sorted({value.color for value in watched})
@@ -82,8 +93,8 @@ def judge(
     if kinds := set(compiled.output_memory_kinds or ()) - {"device"}:
         faults.append(f"The output's memory kind is {', '.join(sorted(kinds))}, not device.")
     result = replace(
-        blank,
-        verdict="wrong" if faults else blank.verdict,
+        template,
+        verdict="wrong" if faults else template.verdict,
         detail=" ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
         metrics={
             "space": Metric(spaces[0]),

@@ -30,6 +30,8 @@ _PRELOAD = ("jaxlib.xla_client", "google.protobuf.descriptor_pool", __name__)
 
 @dataclass(frozen=True)
 class Request:
+    """One compile to be done, with its arguments checked."""
+
     text: str
     flags: Mapping[str, str]
     target: Target
@@ -59,15 +61,23 @@ def compile_hlo(
 ) -> Assignment:
     """Compile HLO or StableHLO text for a GPU, and return XLA's buffer assignment.
 
-    `flags` are XLA's, without "--". Counts that are not given are read from the module. Raises
-    `XlaError` if XLA refuses, aborts or takes over `timeout` seconds, and warns if it compiles a
-    collective away. `dump_to` keeps the dump.
+    Raises `XlaError` if XLA refuses, aborts or hangs, and warns if it compiles a collective away.
+
+    Args:
+        text: An HLO or StableHLO module. Its custom calls get a handler that does nothing.
+        flags: XLA's flags as a dict, such as `{coloring.USER_BUFFERS: True}`.
+        replicas: How many copies of the program run. By default this is read from the module.
+        partitions: How many devices share each copy. By default this is read from the module.
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
+        timeout: Seconds after which the compiler is stopped.
+        dump_to: A new folder in which to keep XLA's dump.
     """
     wanted = request(text, flags, target, replicas, partitions)
-    return announced(*compile_all([wanted], timeout, dump_to))
+    return raise_or_warn(*compile_all([wanted], timeout, dump_to))
 
 
-def announced(outcome: Assignment | XlaError) -> Assignment:
+def raise_or_warn(outcome: Assignment | XlaError) -> Assignment:
+    """Raises an error. Returns an Assignment, after issuing its warnings."""
     if isinstance(outcome, XlaError):
         raise outcome
     for warning in outcome.warnings:
@@ -110,9 +120,9 @@ def compile_all(
     dump_to: str | os.PathLike[str] | None = None,
     step: Callable[[], None] | None = None,
 ) -> list[Assignment | XlaError]:
-    """One process for each request, and as many at a time as there are cores.
+    """Compiles each request in a process of its own, as many at a time as there are cores.
 
-    `step` counts each compile on the caller's progress bar, in place of one of its own.
+    If the caller has a progress bar, it passes `step`, which is called after each compile.
     """
     validate.timeout(timeout)
     try:
@@ -142,7 +152,7 @@ def compile_all(
             elif isinstance(answer, str):
                 outcome = failures.from_message(answer, wanted.text, reply.log)
             else:
-                outcome = _finished(wanted, folder, answer)
+                outcome = _read_outcome(wanted, folder, answer)
             outcomes[index] = with_recipe(outcome, wanted.recipe(timeout))
             if kept and folder.is_dir():
                 shutil.copytree(folder, kept, dirs_exist_ok=True)
@@ -157,7 +167,7 @@ def with_recipe(outcome: Assignment | XlaError, recipe: str) -> Assignment | Xla
     return replace(outcome, recipe=recipe)
 
 
-def _finished(wanted: Request, folder: Path, kinds: tuple[str, ...]) -> Assignment | XlaError:
+def _read_outcome(wanted: Request, folder: Path, kinds: tuple[str, ...]) -> Assignment | XlaError:
     try:
         assignment = read_compiled(folder)
     except InputError as error:
@@ -190,7 +200,7 @@ def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | 
     toolchain.set_flags(wanted.flags, folder)
     options = xla_client.CompileOptions()
     try:
-        parsed = hlo_text.parse(wanted.text)
+        parsed = hlo_text.parse(hlo_text.with_mosaic_stand_in(wanted.text))
         replicas, partitions = parsed.devices(wanted.replicas, wanted.partitions)
         count = validate.whole_number(
             "replicas times partitions", replicas * partitions, 1, MAX_DEVICES

@@ -1,4 +1,4 @@
-"""From the way that XLA's process ended, to an error that names the cause."""
+"""Turns XLA's refusals, aborts and logs into errors that name the cause."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,8 @@ from typing import TYPE_CHECKING
 
 from explore.errors import nearest
 from explore.topics.coloring.compiler import toolchain
-from explore.topics.coloring.compiler.toolchain import (
-    NVSHMEM,
-    SYMMETRIC_BUFFERS,
-    USER_BUFFERS,
-    XlaError,
-)
+from explore.topics.coloring.compiler.toolchain import XlaError
+from explore.topics.coloring.dump.flags import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS
 
 if TYPE_CHECKING:
     from explore.measure.fork_server import Reply
@@ -29,17 +25,17 @@ def from_reply(reply: "Reply", flags: Iterable[str], who: str = "The compiler") 
             return _without_nvshmem(reply.log)
         name = next((name for name in names if name != NVSHMEM), unknown[1])
         hint = nearest(name, _COMMON_FLAGS) if name.startswith("xla") else ""
-        said = f"Unknown flag {name!r}: jaxlib {toolchain.release()} does not have it.{hint}"
-        return XlaError(said, log=reply.log)
+        message = f"Unknown flag {name!r}: jaxlib {toolchain.release()} does not have it.{hint}"
+        return XlaError(message, log=reply.log)
     if reply.ending == "timeout":
         return XlaError(f"{who} was {reply.detail}. Raise timeout to wait.", "timeout", reply.log)
     if "Flag parsing failed" in reply.log:
-        said = " ".join(re.findall(_LOG_PREFIX.format("E"), reply.log))
-        return XlaError(f"XLA refused a flag's value. {said}".strip(), log=reply.log)
+        message = " ".join(re.findall(_LOG_PREFIX.format("E"), reply.log))
+        return XlaError(f"XLA refused a flag's value. {message}".strip(), log=reply.log)
     if reply.ending == "crash":
         fatal = re.findall(_LOG_PREFIX.format("F"), reply.log)
-        said = f"{who} crashed: {reply.detail}. {fatal[0] if fatal else ''}"
-        return XlaError(said.strip(), "crash", reply.log)
+        message = f"{who} crashed: {reply.detail}. {fatal[0] if fatal else ''}"
+        return XlaError(message.strip(), "crash", reply.log)
     return XlaError(reply.detail, log=reply.log)
 
 
@@ -64,5 +60,5 @@ def from_message(message: str, text: str, log: str = "") -> XlaError:
 
 
 def _without_nvshmem(log: str) -> XlaError:
-    said = f"jaxlib {toolchain.release()} has no NVSHMEM backend. jaxlib 0.10.0 has it."
-    return XlaError(said, "unsupported", log)
+    message = f"jaxlib {toolchain.release()} has no NVSHMEM backend. jaxlib 0.10.0 has it."
+    return XlaError(message, "unsupported", log)

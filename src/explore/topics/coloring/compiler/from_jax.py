@@ -42,9 +42,15 @@ def compile_jax(
 ) -> Assignment:
     """Compile `fn(*shapes)` as `compile_hlo` does, for as many partitions as its mesh has devices.
 
-    An argument is a `ShapeDtypeStruct`, an array (whose data is not used), a tuple or list of sizes
-    for float32, or a pytree of these. `mesh`, such as `{"x": 4}`, is for a `shard_map`
-    that names none.
+    Args:
+        fn: A JAX function. If it is jitted, it keeps its shardings and donations.
+        *shapes: Its arguments. Each is a `ShapeDtypeStruct`, an array (whose data is not used), a
+            tuple or list of sizes for float32, or a pytree of these.
+        mesh: For a `shard_map` that names no mesh: a `Mesh`, or axis sizes such as `{"x": 4}`.
+        flags: XLA's flags as a dict, such as `{coloring.USER_BUFFERS: True}`.
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
+        timeout: Seconds that tracing may take, and again that compiling may take.
+        dump_to: A new folder in which to keep XLA's dump.
     """
     if absent := packages.missing(["jax"], "coloring"):
         raise XlaError(absent, "skipped")
@@ -83,7 +89,7 @@ def compile_jax(
         wanted = compilation.request(lowered[0], flags, target)
         (outcome,) = compilation.compile_all([wanted], timeout, dump_to, step)
     recipe = reproducers.of_function(fn, replace(wanted, text=lowered[1]).recipe(timeout))
-    return compilation.announced(compilation.with_recipe(outcome, recipe))
+    return compilation.raise_or_warn(compilation.with_recipe(outcome, recipe))
 
 
 def _abstract(argument: Any) -> Any:

@@ -12,6 +12,9 @@ from explore.topics.coloring.dump import schema
 _MLIR = re.compile(r'(?m)^[ \t]*(?:module\b|"builtin\.module"|func\.func\b)')
 _HLO = re.compile(r"(?m)^[ \t]*(?:HloModule|ENTRY)\b")
 _TYPED_FFI = 4  # in XLA's CustomCallApiVersion
+# The plugin's own handler for this target builds the kernel while XLA compiles, which needs a GPU.
+# XLA colors `mosaic_gpu` by the same rule, and that name is free for a handler that does nothing.
+_MOSAIC_V2 = re.compile(r'(custom_call_target\s*=\s*"|call_target_name\s*=\s*"|@"?)mosaic_gpu_v2\b')
 _SDY_MESH = re.compile(r"sdy\.mesh[^<\n]*<\[([^\]]*)\]")
 
 
@@ -67,10 +70,10 @@ class Program:
     def _declared(self, in_hlo: str, in_mlir: str) -> int | None:
         """A count above 1. JAX writes 1 for a mesh that no argument is placed on."""
         pattern = rf"{in_mlir}\s*=" if self.is_mlir else rf"(?m)^[ \t]*HloModule\b.*\b{in_hlo}\s*="
-        found = re.search(pattern + r"\s*(\d+)", self.text)
-        if not found:
+        declared = re.search(pattern + r"\s*(\d+)", self.text)
+        if not declared:
             return None
-        return int(found[1]) if int(found[1]) > 1 or not self.is_mlir else None
+        return int(declared[1]) if int(declared[1]) > 1 or not self.is_mlir else None
 
 
 def parse(text: str) -> Program:
@@ -84,6 +87,11 @@ def parse(text: str) -> Program:
     except ImportError:  # before jaxlib 0.11
         hlo_module_from_text = _jax.hlo_module_from_text
     return Program(text, False, hlo_module_from_text(text).as_serialized_hlo_module_proto())
+
+
+def with_mosaic_stand_in(text: str) -> str:
+    """`text` with each call of `mosaic_gpu_v2` renamed, so that it compiles without a GPU."""
+    return _MOSAIC_V2.sub(r"\1mosaic_gpu", text)
 
 
 def _tiles(sharding: Any) -> Iterator[int]:

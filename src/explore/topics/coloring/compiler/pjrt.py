@@ -207,7 +207,7 @@ class Plugin:
 
     def _call(self, function: int, args: Structure) -> None:
         if error := _Function(function)(ctypes.addressof(args)):
-            said = _new(_ErrorMessage, error=error)
-            _Function(self._api.functions[_Slot.ERROR_MESSAGE])(ctypes.addressof(said))
-            text = ctypes.string_at(said.message, said.message_size).decode(errors="replace")
+            reply = _new(_ErrorMessage, error=error)
+            _Function(self._api.functions[_Slot.ERROR_MESSAGE])(ctypes.addressof(reply))
+            text = ctypes.string_at(reply.message, reply.message_size).decode(errors="replace")
             raise PjrtError(text)

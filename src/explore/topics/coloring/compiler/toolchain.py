@@ -1,4 +1,4 @@
-"""Where the compiler is installed, and how its flags are spelled."""
+"""Where the compiler is installed, and how its flags are as_text."""
 
 import importlib.metadata
 import os
@@ -10,13 +10,11 @@ from typing import Any
 from explore import packages
 from explore.errors import InputError
 from explore.results.result import FINDINGS, Result, Verdict
+from explore.topics.coloring.dump.flags import NVSHMEM
 from explore.topics.coloring.reproducers import with_reproducer
 
 Flags = Mapping[str, bool | int | float | str]
 
-NVSHMEM = "xla_gpu_experimental_enable_nvshmem"
-USER_BUFFERS = "xla_gpu_enable_nccl_user_buffers"
-SYMMETRIC_BUFFERS = "xla_gpu_experimental_enable_nccl_symmetric_buffers"
 # For a child that is to stay on the CPU, and never look for another device.
 ON_CPU = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "TF_CPP_MIN_LOG_LEVEL": "1"}
 
@@ -74,7 +72,7 @@ def cuda_folder() -> Path | None:
 def checked_flags(flags: Flags | None) -> dict[str, str]:
     if flags is not None and not isinstance(flags, Mapping):
         raise InputError(f"flags is a dict, such as {{{NVSHMEM!r}: True}}, not {flags!r}.")
-    spelled = {}
+    as_text = {}
     for given, setting in (flags or {}).items():
         name = str(given).removeprefix("--")
         if not re.fullmatch(r"\w+", name, re.ASCII):
@@ -83,8 +81,8 @@ def checked_flags(flags: Flags | None) -> dict[str, str]:
             raise InputError(f"{name} is set for you. To keep the dump, pass dump_to=FOLDER.")
         if not isinstance(setting, bool | int | float | str | os.PathLike):
             raise InputError(f"{name} takes a bool, a number or text, not {setting!r}.")
-        spelled[name] = str(setting).lower() if isinstance(setting, bool) else str(setting)
-    return spelled
+        as_text[name] = str(setting).lower() if isinstance(setting, bool) else str(setting)
+    return as_text
 
 
 def set_flags(flags: Mapping[str, str], dump_to: Path) -> None:

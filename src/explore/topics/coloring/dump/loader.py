@@ -16,39 +16,46 @@ from explore.files import decode
 from explore.topics.coloring import reproducers
 from explore.topics.coloring.assignment import CPU_DUMP, Assignment
 from explore.topics.coloring.dump import proto_format, text_format
+from explore.topics.coloring.dump.flags import read_flags
 from explore.topics.coloring.dump.text_format import DamagedError
 
 MAX_FILE_BYTES = 256 * 2**20
 
 _MODULE_FILE = re.compile(
     r"(?P<module>.+?)\.(?:(?:sm_\d+\.\w+?_|gfx\w+?_)?(?P<platform>[cg]pu)_)?"
-    r"(?P<part>(?:after|before)_optimizations.*?)(?:\.gz)?"
+    r"(?P<part>(?:after|before)_optimizations.*?|debug_options|config\.pbtxt)(?:\.gz)?"
 )
 _PROTO = "after_optimizations.hlo.pb"
 _TEXT = "after_optimizations-buffer-assignment.txt"
 _LIVE_RANGES = "after_optimizations-live-range.txt"
 _HLO = "after_optimizations.txt"
 _SOURCE = "before_optimizations.hlo.pb"
+_FLAGS = ("config.pbtxt", "debug_options")
 _HOW_TO_DUMP = "Run the job with XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_as_proto'."
 
 Files = Mapping[str, Path]  # one module's, by the end of their names
 
 
 def load_dump(path: str | os.PathLike[str]) -> dict[str, Assignment]:
-    """The modules of an `--xla_dump_to` folder, or of one file of it, by name. Needs no compiler.
+    """Read the modules that XLA dumped, as a dict by module name. This needs no compiler.
 
-    Modules that share a name keep their number, as `module_0007.jit_step`. In a folder, a damaged
-    file is a warning for as long as something else can be read.
+    Modules that share a name keep their number, as in `module_0007.jit_step`. A damaged file in a
+    folder is only a warning, as long as something else there can be read.
+
+    Args:
+        path: An `--xla_dump_to` folder, a folder of such folders, or any one file of a module.
     """
     place = Path(path).expanduser()
     if not os.fspath(path) or not (place.is_dir() or place.is_file()):
         raise InputError(f"There is no file or folder {os.fspath(path)!r}. {_HOW_TO_DUMP}")
-    found, faults = read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, [])
+    readable, faults = (
+        read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, [])
+    )
     for fault in faults:
         warnings.warn(fault, stacklevel=2)
-    plain = {key: str(Path(key).with_name(each.name or "module")) for key, each in found.items()}
+    plain = {key: str(Path(key).with_name(each.name or "module")) for key, each in readable.items()}
     taken = Counter(plain.values())
-    return {plain[key] if taken[plain[key]] == 1 else key: each for key, each in found.items()}
+    return {plain[key] if taken[plain[key]] == 1 else key: each for key, each in readable.items()}
 
 
 def read_folder(folder: Path) -> tuple[dict[str, Assignment], list[str]]:
@@ -57,21 +64,21 @@ def read_folder(folder: Path) -> tuple[dict[str, Assignment], list[str]]:
     if not modules:  # a job of many processes often gives each a folder
         for inner in sorted(filter(Path.is_dir, folder.iterdir())):
             modules |= {f"{inner.name}/{name}": files for name, files in _modules(inner).items()}
-    found, faults = {}, []
+    readable, faults = {}, []
     for name, files in modules.items():
         for part in filter(files.__contains__, (_PROTO, _TEXT)):
             try:
-                found[name] = _read_module(files[part], files)
+                readable[name] = _read_module(files[part], files)
                 break
             except InputError as error:
                 faults.append(str(error))
-    if not found:
+    if not readable:
         raise InputError(
             " ".join(faults[:3])
             or f"{folder} holds no XLA buffer assignment: no *{_TEXT} or *{_PROTO}. {_HOW_TO_DUMP} "
             "A module that came from the compilation cache is not dumped."
         )
-    return found, faults
+    return readable, faults
 
 
 def _modules(folder: Path) -> dict[str, Files]:
@@ -116,12 +123,13 @@ def _read_module(path: Path, files: Files) -> Assignment:
             raise DamagedError("is empty or truncated")
         else:
             proto = proto_format.parse(data)
-            assignment = proto_format.read_assignment(proto, _source(files), lifetimes)
+            flags = read_flags("\n".join(decode(_optional(files, f), "replace") for f in _FLAGS))
+            assignment = proto_format.read_assignment(proto, _source(files), lifetimes, flags)
     except DamagedError as error:
         raise InputError(f"{path} {error}.") from None
     if match and match["platform"] == "cpu":
-        said = f"{assignment.name} was compiled for the CPU, which has no collective memory."
-        assignment = replace(assignment, backend=CPU_DUMP, warnings=(said,))
+        warning = f"{assignment.name} was compiled for the CPU, which has no collective memory."
+        assignment = replace(assignment, backend=CPU_DUMP, warnings=(warning,))
     return replace(
         assignment, hlo=decode(_optional(files, _HLO), "replace"), recipe=reproducers.of_dump(path)
     )
@@ -135,7 +143,7 @@ def _source(files: Files) -> Any | None:
 
 
 def _optional(files: Files, part: str) -> bytes:
-    """A file that only adds detail."""
+    """The content of a file that only adds detail. Empty if it is missing or damaged."""
     try:
         return _bytes(files[part]) if part in files else b""
     except DamagedError:

@@ -80,7 +80,7 @@ FIELDS: dict[str, dict[str, tuple[int, str]]] = {
         "stack_frames": (4, "StackFrame*"),
     },
     "FileLocation": {"file_name_id": (1, "int64"), "line": (3, "int64")},
-    "StackFrame": {"file_location_id": (1, "int64")},
+    "StackFrame": {"file_location_id": (1, "int64"), "parent_frame_id": (2, "int64")},
     "BufferAssignment": {
         "logical_buffers": (1, "LogicalBuffer*"),
         "buffer_aliases": (2, "Alias*"),
@@ -132,9 +132,9 @@ def _pool() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="explore_hlo.proto", syntax="proto3")
     for name, fields in FIELDS.items():
         declared = file.message_type.add(name=name)
-        for field_name, (number, spelled) in fields.items():
-            kind = spelled.removesuffix("*")
-            label = field.LABEL_OPTIONAL if kind == spelled else field.LABEL_REPEATED
+        for field_name, (number, type_name) in fields.items():
+            kind = type_name.removesuffix("*")
+            label = field.LABEL_OPTIONAL if kind == type_name else field.LABEL_REPEATED
             added = declared.field.add(name=field_name, number=number, label=label)
             if kind in FIELDS:
                 added.type, added.type_name = field.TYPE_MESSAGE, kind

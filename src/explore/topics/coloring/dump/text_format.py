@@ -34,19 +34,19 @@ def read_lifetimes(text: str) -> Lifetimes:
 
 
 def read_allocations(text: str, lifetimes: Lifetimes) -> tuple[Allocation, ...]:
-    found: list[tuple[Allocation, list[Value]]] = []
+    blocks: list[tuple[Allocation, list[Value]]] = []
     lines = text.splitlines()
     for number, line in enumerate(map(str.strip, lines), 1):
-        if (match := _VALUE.fullmatch(line)) and found and _is_whole(match[7]):
-            found[-1][1].append(_value(match, lifetimes))
+        if (match := _VALUE.fullmatch(line)) and blocks and _is_whole(match[7]):
+            blocks[-1][1].append(_value(match, lifetimes))
         elif match := _ALLOCATION.fullmatch(line):
-            found.append((_allocation(match), []))
+            blocks.append((_allocation(match), []))
         elif line.startswith("Total bytes used"):  # older releases list the uses after this
             break
         elif line and line != HEADER and not _GUESTS.fullmatch(line):
             fault = "is truncated" if number == len(lines) else "is damaged"
             raise DamagedError(f"{fault}: line {number:,} is {line[:80]!r}")
-    allocations = tuple(replace(empty, values=tuple(values)) for empty, values in found)
+    allocations = tuple(replace(empty, values=tuple(values)) for empty, values in blocks)
     _require_complete(allocations, lifetimes)
     return allocations
 
@@ -62,8 +62,8 @@ def _index(text: str | None) -> tuple[int, ...]:
 
 
 def _value(match: re.Match[str], lifetimes: Lifetimes) -> Value:
-    identity, name, spelled, color, size, offset, shape = match.groups()
-    index = _index(spelled)
+    identity, name, index_text, color, size, offset, shape = match.groups()
+    index = _index(index_text)
     shape, lifetime = _DECORATION.sub("", shape), lifetimes.get((name, index))
     return Value(int(identity), name, index, shape, int(offset), int(size), int(color), lifetime)
 

@@ -10,9 +10,9 @@ from explore.topics.coloring.assignment import (
     Allocation,
     Assignment,
     require_one,
-    size_text,
 )
-from explore.topics.coloring.figures.palette import fill, shortened, space_legend, write
+from explore.topics.coloring.figures.labels import shortened, space_legend, write
+from explore.topics.coloring.spaces import fill, size_text
 
 MAX_PANELS = 8
 _MOST_LABELS = 200
@@ -20,7 +20,13 @@ _EDGE = "#59636e"
 
 
 def show_allocations(assignment: Assignment) -> Picture:
-    """Each allocation's values by offset and lifetime: collective ones, then the largest others."""
+    """Draw up to 8 allocations: the collective ones first, and then the largest of the others.
+
+    Each buffer is a box. Its width is its lifetime, and its height is the bytes that it occupies.
+
+    Args:
+        assignment: One module, from `compile_hlo`, `compile_jax` or `load_dump`.
+    """
     require_one(assignment, "show_allocations")
     blocks = [each for each in assignment.allocations if each.size and not each.is_thread_local]
     if not blocks:

@@ -1,122 +1,182 @@
-"""The dataflow graph, coloured by memory space."""
+"""The dataflow graph, colored by memory space, and folded down to what crosses between spaces."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from explore import validate
 from explore.errors import InputError, nearest
 from explore.figures import Picture, canvas
 from explore.results.verdicts import VERDICT_LOOKS
-from explore.topics.coloring.assignment import (
-    COLLECTIVE_COLORS,
-    Assignment,
-    Instruction,
-    require_one,
-    size_text,
-)
-from explore.topics.coloring.figures.palette import FAINT, INK, fill, shortened, space_legend, write
-from explore.words import some
+from explore.topics.coloring.assignment import Assignment, Instruction, require_one
+from explore.topics.coloring.figures.labels import FAINT, shortened, space_legend, write
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, INK, fill, size_text
+from explore.words import plural, some
 
 _MOST_ROWS = 300
-_ROW_INCHES = 0.4
-_BOX = (0.0, 4.3)  # the left and right of a box, in a row that is 8.2 wide with its arcs
+_ROW_INCHES = 0.44
+_BOX = (0.0, 3.3)  # the left and right of a box, in a row that is 8.4 wide with its lanes
 _LANE = 0.2
 _LANES = 5
+_PLUMBING = ("bitcast", "tuple", "get-tuple-element", "async-update")
 
 
-def show_graph(assignment: Assignment, *, around: str | None = None, most: int = 40) -> Picture:
-    """One instruction a row, in the order of the schedule, with a line from each operand.
+@dataclass(frozen=True)
+class _Row:
+    """One instruction, or a run of fusions that stay within one memory space."""
 
-    Of a graph with over `most` instructions it shows those nearest to the collective buffers, or
-    nearest to the instruction `around`.
+    ops: tuple[Instruction, ...]
+    sources: frozenset[int]  # the rows that it reads
+    interest: int  # from 4, for a hazard, down to 0
+
+
+def show_graph(
+    assignment: Assignment, *, around: str | None = None, most: int = 40, fold: bool = True
+) -> Picture:
+    """Draw one instruction a row, in the order of the schedule, with a line from each operand.
+
+    Args:
+        assignment: One module. If it is from a dump, the dump must include the proto.
+        around: The name of an instruction to center on. By default, a graph that is too large
+            keeps its hazards, then its collectives, then whatever crosses between memory spaces.
+        most: The most rows to draw, up to 300.
+        fold: Whether to leave out bitcasts, tuples and the `-done` halves of asynchronous ops, and
+            to draw consecutive fusions that stay within one memory space as one row.
     """
-    from matplotlib.patches import Rectangle
-
     require_one(assignment, "show_graph")
-    ops = _nearest_ops(assignment, around, validate.whole_number("most", most, 1, _MOST_ROWS))
-    rows = {op.name: row for row, op in enumerate(ops)}
-    inserted = {copy.name for copy in assignment.copies}
-    total, left, right = len(assignment.instructions), *_BOX
-    entry = assignment.root.computation
-    with canvas(0.85 + _ROW_INCHES * len(ops)) as figure:
+    most = validate.whole_number("most", most, 1, _MOST_ROWS)
+    if around is not None and around not in assignment.instructions:
+        hint = nearest(around, assignment.instructions)
+        raise InputError(f"There is no instruction {around!r}.{hint}")
+    rows = _rows(assignment, around, fold)
+    shown = _chosen(rows, around, most)
+    ops = [op for number in shown for op in rows[number].ops]
+    copies = {copy.name for copy in assignment.copies}
+    with canvas(0.85 + _ROW_INCHES * len(shown)) as figure:
         axes = figure.subplots()
-        for row, op in enumerate(ops):
-            spaces: Sequence[int | None] = list(dict.fromkeys(op.spaces)) or [None]
-            width = (right - left) / len(spaces)
-            for part, space in enumerate(spaces):
-                corner = (left + part * width, row - 0.31)
-                axes.add_patch(Rectangle(corner, width, 0.62, facecolor=fill(space), linewidth=0))
-            outline = Rectangle((left, row - 0.31), right - left, 0.62, fill=False)
-            outline.set(linewidth=2.2 if op.demand else 0.8, edgecolor=_edge(assignment, op))
-            axes.add_patch(outline)
-            size = size_text(sum(value.size for value in op.values))
-            write(axes, left + 0.08, row, shortened(op.name, 30), size=11)
-            write(axes, right - 0.08, row, size, ha="right", size=11)
-            notes = [
-                op.demand,
-                "inserted copy" if op.name in inserted else _kind(op),
-                f"in {op.computation}" if op.computation != entry else None,
-            ]
-            write(axes, right + 0.12, row, shortened(", ".join(filter(None, notes)), 38), size=10)
-        _draw_edges(axes, ops, rows)
-        axes.set(xlim=(-_LANE * (_LANES + 0.5), 7.3), ylim=(len(ops) - 0.5, -0.5))
+        for line, number in enumerate(shown):
+            _draw_row(axes, line, rows[number], assignment, rows[number].ops[0].name in copies)
+        lines = {number: line for line, number in enumerate(shown)}
+        _draw_edges(
+            axes, ((lines[s], lines[n]) for n in shown for s in rows[n].sources if s in lines)
+        )
+        axes.set(xlim=(-_LANE * (_LANES + 0.5), 7.3), ylim=(len(shown) - 0.5, -0.5))
         axes.set_axis_off()
-        part_of = f", {len(ops)} of its {total:,} instructions" if len(ops) < total else ""
-        title = f"{shortened(assignment.name, 40)}, in the order of the schedule{part_of}"
+        total = len(assignment.instructions)
+        share = f", {len(ops)} of its {total:,} instructions" if len(ops) < total else ""
+        title = f"{shortened(assignment.name, 40)}, in the order of the schedule{share}"
         axes.set_title(title, parse_math=False)
         space_legend(figure, (space for op in ops for space in op.spaces))
-    collective = some((op.name for op in ops if _is_collective(op)), 6) or "nothing"
-    return Picture(
-        figure, f"The dataflow of {assignment.name}. In collective memory: {collective}."
-    )
+    collective = (op.name for op in ops if not set(op.spaces).isdisjoint(COLLECTIVE_COLORS))
+    alt = f"In collective memory: {some(collective, 6) or 'nothing'}."
+    return Picture(figure, f"The dataflow of {assignment.name}. {alt}")
 
 
-def _edge(assignment: Assignment, op: Instruction) -> str:
-    if assignment.misplaced(op):
-        return VERDICT_LOOKS["hazard"].fill
-    return INK if op.demand else FAINT
-
-
-def _kind(op: Instruction) -> str | None:
-    """What it is, unless its name says so."""
-    kind = op.collective or op.target or op.opcode
-    return None if kind in op.name else kind
-
-
-def _is_collective(op: Instruction) -> bool:
-    return any(space in COLLECTIVE_COLORS for space in op.spaces)
-
-
-def _nearest_ops(assignment: Assignment, around: str | None, most: int) -> list[Instruction]:
+def _rows(assignment: Assignment, around: str | None, fold: bool) -> list[_Row]:
     ops = assignment.instructions
-    if around is not None and around not in ops:
-        raise InputError(f"There is no instruction {around!r}.{nearest(around, ops)}")
-    if len(ops) <= most:
-        return list(ops.values())
-    neighbours = defaultdict(list)
-    for op in ops.values():
-        for operand in op.operands:
-            neighbours[op.name].append(operand)
-            neighbours[operand].append(op.name)
-    seeds = [
-        name for name, op in ops.items() if op.demand or (op.collective and _is_collective(op))
-    ]
-    seeds = seeds or [name for name, op in ops.items() if op.collective] or list(ops)
-    seeds.sort(key=lambda name: not assignment.misplaced(ops[name]))
-    queue = [around] if around else seeds[: max(1, most // 4)]
+    interests = _interests(assignment)
+
+    def run_of(op: Instruction) -> object:
+        """Consecutive instructions with the same key share a row."""
+        plain = fold and op.opcode == "fusion" and not interests[op.name] and op.name != around
+        return (op.computation, op.space) if plain else op.name
+
+    kept = [op for op in ops.values() if not (fold and _is_plumbing(op)) or op.name == around]
+    runs = [tuple(run) for _, run in itertools.groupby(kept or ops.values(), run_of)]
+    numbers = {op.name: number for number, run in enumerate(runs) for op in run}
+    stands_for: dict[str, set[int]] = {}  # a folded instruction stands for the rows behind it
+    for name, op in ops.items():
+        behind = (stands_for.get(operand, ()) for operand in op.operands)
+        stands_for[name] = {numbers[name]} if name in numbers else set().union(*behind)
+    rows = []
+    for number, run in enumerate(runs):
+        sources = {row for op in run for operand in op.operands for row in stands_for[operand]}
+        rows.append(_Row(run, frozenset(sources - {number}), interests[run[0].name]))
+    return rows
+
+
+def _is_plumbing(op: Instruction) -> bool:
+    return op.opcode in _PLUMBING or op.opcode.endswith("-done")
+
+
+def _interests(assignment: Assignment) -> dict[str, int]:
+    across = {copy.name for copy in assignment.copies if copy.from_space != copy.to_space}
+    interests = {}
+    for name, op in assignment.instructions.items():
+        touched = () if _is_plumbing(op) else assignment.touched_by(op).values()
+        if assignment.misplaced(op):
+            interests[name] = 4
+        elif op.demand or op.collective:
+            interests[name] = 3
+        elif name in across:
+            interests[name] = 2
+        else:
+            interests[name] = int(len({value.color for value, _ in touched}) > 1)
+    return interests
+
+
+def _chosen(rows: Sequence[_Row], around: str | None, most: int) -> list[int]:
+    """The most interesting rows, or the one with `around`, and then their nearest neighbors."""
+    if len(rows) <= most:
+        return list(range(len(rows)))
+    neighbors = defaultdict(list)
+    for number, row in enumerate(rows):
+        for source in sorted(row.sources):
+            neighbors[number].append(source)
+            neighbors[source].append(number)
+    if around is None:
+        ranked = sorted(range(len(rows)), key=lambda number: -rows[number].interest)
+        hazards = [number for number in ranked if rows[number].interest == 4]
+        interesting = [number for number in ranked if rows[number].interest]
+        # A hazard is read together with its operands, so those come before anything else.
+        operands = [source for number in hazards for source in sorted(rows[number].sources)]
+        queue = list(dict.fromkeys([*hazards, *operands, *interesting]))[:most] or ranked[:most]
+    else:
+        queue = [number for number, row in enumerate(rows) if row.ops[0].name == around]
     chosen = set(queue)
-    for name in queue:
-        for other in neighbours[name]:
+    for number in queue:
+        for other in neighbors[number]:
             if other not in chosen and len(chosen) < most:
                 chosen.add(other)
                 queue.append(other)
-    return [op for name, op in ops.items() if name in chosen]
+    return sorted(chosen)
 
 
-def _draw_edges(axes: Any, ops: Sequence[Instruction], rows: Mapping[str, int]) -> None:
-    """Neighbouring rows are joined directly, and others through a lane on the left."""
-    edges = {(rows[name], rows[op.name]) for op in ops for name in op.operands if name in rows}
+def _draw_row(axes: Any, line: int, row: _Row, assignment: Assignment, is_copy: bool) -> None:
+    from matplotlib.patches import Rectangle
+
+    op, (left, right) = row.ops[-1], _BOX
+    spaces: Sequence[int | None] = list(dict.fromkeys(op.spaces)) or [None]
+    width = (right - left) / len(spaces)
+    for position, space in enumerate(spaces):
+        corner = (left + position * width, line - 0.31)
+        axes.add_patch(Rectangle(corner, width, 0.62, facecolor=fill(space), linewidth=0))
+    edge = INK if op.demand else FAINT
+    outline = Rectangle((left, line - 0.31), right - left, 0.62, fill=False)
+    outline.set_edgecolor(VERDICT_LOOKS["hazard"].fill if assignment.misplaced(op) else edge)
+    outline.set_linewidth(2.2 if op.demand else 0.8)
+    axes.add_patch(outline)
+
+    is_run = len(row.ops) > 1
+    name = plural(len(row.ops), "fusion") if is_run else shortened(op.name, 24)
+    size = sum(value.size for each in row.ops for value in each.values)
+    write(axes, left + 0.08, line, name, size=10.5)
+    write(axes, right - 0.08, line, size_text(size), ha="right", size=10.5)
+    notes = [
+        op.demand,
+        "inserted copy" if is_copy else None if op.kind in op.name + "fusion" else op.kind,
+        f"in {op.computation}" if op.computation != assignment.root.computation else None,
+    ]
+    # The end of an op's name is the part that the user wrote, so that is what is kept.
+    origin = op.origin if len(op.origin) <= 54 else f"…{op.origin[-53:]}"
+    text = "\n".join(filter(None, [shortened(", ".join(filter(None, notes)), 54), origin]))
+    write(axes, right + 0.12, line, text, size=9)
+
+
+def _draw_edges(axes: Any, edges: Iterable[tuple[int, int]]) -> None:
+    """Neighboring rows are joined directly, and others through a lane on the left."""
     arrow = {"arrowstyle": "-|>", "color": INK, "shrinkA": 0, "shrinkB": 0, "mutation_scale": 9}
     lanes: list[list[tuple[int, int]]] = [[] for _ in range(_LANES)]
     for start, end in sorted(edges, key=lambda edge: (edge[1] - edge[0], edge)):

@@ -1,36 +1,19 @@
-"""The topic's tables: a module's allocations, and a matrix of memory spaces."""
+"""A matrix of memory spaces, with a row for each program and a column for each flag set."""
 
 from collections.abc import Iterable
-from html import escape
 
 from explore.errors import InputError
 from explore.results import Result
 from explore.results.tables import Cell, Table
-from explore.topics.coloring.assignment import Assignment, size_text, space_name
-from explore.topics.coloring.figures.palette import tinted
-from explore.words import plural, some
-
-
-def allocations_html(assignment: Assignment) -> str:
-    """Collective allocations first. Thread-local ones are a reducer's scalars, and are left out."""
-    shown = [each for each in assignment.allocations if not each.is_thread_local]
-    rows: list[list[str | Cell]] = [
-        [
-            tinted(f"{size_text(each.size)} in {space_name(each.color)}", each.color),
-            f"{each.role.capitalize()}: {some((value.name for value in each.values), 6)}",
-        ]
-        for each in sorted(shown, key=lambda each: (not each.is_collective, -each.size))
-    ]
-    lead = (
-        f"<p><b>{escape(assignment.name)}</b>: {plural(len(shown), 'allocation')} in memory, "
-        f"with {assignment.collective_bytes:,} collective bytes.</p>"
-    )
-    notes = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in assignment.warnings)
-    return lead + notes + Table(["Allocation", "Holds"], rows).html()
+from explore.topics.coloring.spaces import tinted
 
 
 def show_spaces(results: Iterable[Result]) -> Table:
-    """The results of `compile_originals` or `survey` as a matrix of memory spaces."""
+    """A matrix of the memory space that each program got under each setting of the flags.
+
+    Args:
+        results: What `compile_originals` or `survey` returned.
+    """
     cells: dict[str, dict[str, str | Cell]] = {}
     for result in results:
         if result.check not in ("coloring/original", "coloring/survey"):
