@@ -34,3 +34,11 @@ known:
     case: {module: ring}
     note: On jaxlib 0.10.0, a collective on a loop's carry leaves its operand in default memory.
     expires: 2027-06-30
+  - check: coloring/operands
+    case: {module: donated psum}
+    note: On jaxlib 0.10.0, user buffers miss a collective on a donated parameter. Mended by 0.11.
+    expires: 2027-06-30
+  - check: coloring/operands
+    case: {module: sliced kernel}
+    note: On jaxlib 0.10.0, dynamic-slice fusion hides a kernel's request for collective memory.
+    expires: 2027-06-30
