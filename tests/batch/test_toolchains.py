@@ -309,7 +309,7 @@ def test_spellings(typed, meant):
 
 
 @given(st.text("kit=<>@[]., 1/-~;*\n:lates", max_size=16) | st.text(max_size=8))
-def test_any_text_is_a_wish_that_reads_back_or_is_refused(text):
+def test_any_text_is_a_request_that_reads_back_or_is_refused(text):
     try:
         wish = spec.parse(text)
     except InputError:

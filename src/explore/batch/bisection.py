@@ -1,4 +1,4 @@
-"""The first release of a toolchain on which a check's verdicts differ from a good one's."""
+"""Finding the first release of a toolchain on which a check's verdicts change."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from explore.batch.patterns import is_case, is_check
 from explore.batch.plan import Entry, Options, Plan, Request
 from explore.batch.store import Execution, Run, Series
 from explore.batch.toolchains import installers, spec
-from explore.batch.toolchains.spec import Wish
+from explore.batch.toolchains.spec import Requested
 from explore.errors import InputError, nearest
 from explore.results import Result
 from explore.results.result import case_text, identity
@@ -22,6 +22,8 @@ from explore.results.result import case_text, identity
 
 @dataclass(frozen=True)
 class Question:
+    """The arguments of `explore bisect`."""
+
     notebook: str
     toolchain: str
     good: str
@@ -55,7 +57,7 @@ class Search:
 
     @property
     def undecided(self) -> list[Version]:
-        """Those between the two: not tried yet, or passed over."""
+        """The releases after `last_same` and before `first_different`: untried, or passed over."""
         return self._before_difference[self.releases.index(self.last_same) + 1 :]
 
     @property
@@ -64,7 +66,7 @@ class Search:
         return self.releases[: self.releases.index(first)] if first else self.releases
 
     def next_to_try(self) -> Version | None:
-        """The bad end until something differs, and then the middle."""
+        """The release nearest the bad one until a difference is seen, and then the midpoint."""
         if not (left := [release for release in self.undecided if release not in self.passed_over]):
             return None
         return left[(len(left) - 1) // 2] if self.first_different else left[-1]
@@ -77,19 +79,19 @@ def bisect(
     announce: runner.Announce,
     say: Callable[[str], None],
 ) -> tuple[Search, Run]:
-    """Each release that is tried becomes a notebook of one stored run."""
+    """Search the releases. Each one that is tried becomes a notebook of the returned run."""
     case = plan.split_settings(question.case, "--case")
     if not re.fullmatch(r"[\w.-]+(\[[\w,-]+\])?", question.toolchain.strip()):
         raise InputError("Here --toolchain is a name alone; --good and --bad give the releases.")
-    wish = spec.parse(f"{question.toolchain.strip()}==latest")
+    requested = spec.parse(f"{question.toolchain.strip()}==latest")
     notebook = notebooks.load(question.notebook)
     request = Request(plan.file_name(notebook.name), notebook, {})
     options.check([notebook])
-    plan.resolve(request, options)  # its mistakes come before any wait for an index
-    search = Search(wish.toolchain.lead, _releases(wish, question.good, question.bad))
+    plan.resolve(request, options)  # report bad input before the slow look-up of releases
+    search = Search(requested.toolchain.lead, _releases(requested, question.good, question.bad))
 
     def entry_on(release: Version) -> Entry:
-        (on_it,) = request.on([(replace(wish, specifier=f"=={release}"),)], always_named=True)
+        (on_it,) = request.on([(replace(requested, specifier=f"=={release}"),)], always_named=True)
         return plan.resolve(on_it, options)
 
     first = search.releases[0]
@@ -116,8 +118,8 @@ def bisect(
     return search, run
 
 
-def _releases(wish: Wish, good_text: str, bad_text: str) -> list[Version]:
-    lead = wish.toolchain.lead
+def _releases(requested: Requested, good_text: str, bad_text: str) -> list[Version]:
+    lead = requested.toolchain.lead
     ends: list[Version] = []
     for flag, text in (("--good", good_text), ("--bad", bad_text)):
         try:
@@ -130,7 +132,7 @@ def _releases(wish: Wish, good_text: str, bad_text: str) -> list[Version]:
     try:
         listed = installers.releases(lead, any_python=True, pre=any(e.is_prerelease for e in ends))
     except InputError as error:
-        raise InputError(f"{error}{spec.misspelling(wish)}") from None
+        raise InputError(f"{error}{spec.misspelling(requested)}") from None
     between = [release for release in listed if min(ends) < release < max(ends)]
     return sorted([*between, *ends], reverse=ends[0] > ends[1])
 
@@ -158,15 +160,15 @@ def _reference(
 
 
 def _judge(good: Mapping[str, Result], execution: Execution) -> list[Difference] | str:
-    """How it differs, or why that cannot be told."""
+    """How an execution's verdicts differ from the good ones, or why it cannot be judged."""
     now = {identity(result): result for result in execution.results}
-    differences, untold = [], ""
+    differences, why_unknown = [], ""
     for key, was in good.items():
         result = now.get(key)
         if result is None and execution.failure:
-            untold = execution.failure.message
+            why_unknown = execution.failure.message
         elif result and result.verdict == "skipped":
-            untold = f"The check was skipped: {result.detail}"
+            why_unknown = f"The check was skipped: {result.detail}"
         elif result is None or result.verdict != was.verdict:
             differences.append(Difference(was, result))
-    return differences or untold or []
+    return differences or why_unknown or []

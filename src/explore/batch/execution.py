@@ -1,4 +1,4 @@
-"""Executing one notebook through papermill, and telling the truth about how it ended.
+"""Executing one notebook through papermill, and recording how it ended.
 
 Subclasses papermill's manager and client, as seen in papermill 2.7 with nbclient 0.11.
 """
@@ -38,7 +38,7 @@ _THREAD_LIMITS = (
 
 @dataclass(frozen=True)
 class Setting:
-    """What a kernel runs on, in and under."""
+    """The environment, working folder, supervisor and variables of one kernel."""
 
     environment: Environment
     folder: Path
@@ -121,7 +121,7 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
                 status, failure = "error", Failure(_raised(tracker.raised), tracker.cell)
         except Exception as error:
             status, message = _died(supervisor, entry.timeout, error)
-            failure = Failure(message, tracker.cell, supervisor.last_words())
+            failure = Failure(message, tracker.cell, supervisor.final_stack())
         finally:
             with contextlib.suppress(Exception):  # the guard cleans up after any kernel
                 client._cleanup_kernel()
@@ -133,7 +133,7 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
     results, duplicate = split_duplicates(client.recorded)
     if duplicate and not failure:
         status, failure = "error", Failure(duplicate)
-    if hidden := setting.environment.broken_promise(versions):  # so these are not its results
+    if hidden := setting.environment.wrong_version(versions):  # its results would mislead
         status, failure, results, client.headlines = "error", Failure(hidden), [], []
     try:
         write_atomically(path, nbformat.v4.writes(document) + "\n")
@@ -159,7 +159,8 @@ def _variables(pending: Execution, setting: Setting) -> dict[str, str]:
     }
     if pending.device:
         variables[host.DEVICE_VARIABLE] = pending.device
-    shares = dict.fromkeys(_THREAD_LIMITS * (pending.threads < host.cores()), str(pending.threads))
+    has_every_core = pending.threads >= host.cores()
+    shares = {} if has_every_core else dict.fromkeys(_THREAD_LIMITS, str(pending.threads))
     return {**shares, **setting.environment.variables(setting.inherited), **variables}
 
 

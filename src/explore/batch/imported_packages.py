@@ -15,7 +15,7 @@ from explore import packages
 
 
 def note(path: Path) -> None:
-    """In the kernel, between cells. It asks nothing of a module that could run its code."""
+    """In the kernel, write what is imported to `path`, without triggering any lazy module."""
     modules = {}
     for name, module in list(sys.modules.items()):
         if "." not in name and name not in sys.stdlib_module_names:
@@ -31,7 +31,7 @@ def note(path: Path) -> None:
 
 
 def versions(noted: str, at_start: Mapping[str, str]) -> dict[str, str]:
-    """Of each imported package, the copy that was; of the rest, the one that a child would get."""
+    """Every package's version: of the copy that was imported, or else of the first on the path."""
     if not noted:
         return dict(at_start)
     facts = json.loads(noted)

@@ -1,4 +1,4 @@
-"""This machine as the venue: notebooks side by side, each with a share of the cores."""
+"""Running notebooks on this machine: side by side, each with a share of the cores."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ NEVER_STARTED = "The run was interrupted before this notebook started."
 
 
 class ThisMachine(contextlib.ExitStack):
-    """Keeps the environments that it uses from being cleared, until it is closed."""
+    """Executes a run's notebooks here. Until it is closed, their environments cannot be cleared."""
 
     def __init__(
         self,
@@ -31,7 +31,11 @@ class ThisMachine(contextlib.ExitStack):
         strict: bool = False,
         inherited: Mapping[str, str] = os.environ,
     ) -> None:
-        """With `strict`, a toolchain that cannot be installed is raised, and not just reported."""
+        """Run up to `jobs` notebooks at once, with the `inherited` environment variables.
+
+        `say` shows a message. A toolchain that cannot be installed is its notebook's `error`, or
+        with `strict` an exception.
+        """
         super().__init__()
         self._jobs, self._say, self._strict = jobs or host.cores(), say, strict
         self._inherited = inherited
@@ -39,14 +43,14 @@ class ThisMachine(contextlib.ExitStack):
         self._supervisors: dict[str, Supervisor] = {}
         self._stopped = False
 
-    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
-        expected = [self._expect(*pair) for pair in zip(entries, blanks, strict=True)]
+    def expect(self, entries: Sequence[Entry], templates: Sequence[Execution]) -> list[Execution]:
+        expected = [self._expect(*pair) for pair in zip(entries, templates, strict=True)]
         self._at_once = max(1, min(self._jobs, sum(e.status == "pending" for e in expected)))
         return [replace(each, threads=max(1, host.cores() // self._at_once)) for each in expected]
 
-    def _expect(self, entry: Entry, blank: Execution) -> Execution:
+    def _expect(self, entry: Entry, template: Execution) -> Execution:
         needs = entry.notebook.needs
-        here = replace(blank, host=host.description(needs.devices, needs.library))
+        here = replace(template, host=host.description(needs.devices, needs.library))
         if entry.skip:
             return replace(here, versions=packages.versions()).ended("skipped", entry.skip)
         if isinstance(found := self._environment(entry), InstallError):

@@ -187,6 +187,7 @@ def _parse(raw: bytes, path: Path) -> nbformat.NotebookNode:
 
 
 def _rebuild(cell: nbformat.NotebookNode) -> nbformat.NotebookNode:
+    """A valid cell with the same source and metadata, and no outputs."""
     builders: dict[str, Any] = {
         "code": nbformat.v4.new_code_cell,
         "markdown": nbformat.v4.new_markdown_cell,
@@ -194,10 +195,9 @@ def _rebuild(cell: nbformat.NotebookNode) -> nbformat.NotebookNode:
     }
     tags = list(dict.fromkeys(cell.metadata.get("tags") or []))
     new: nbformat.NotebookNode = builders[cell.cell_type](cell.source, metadata={"tags": tags})
-    for key in sorted(
-        cell.metadata.keys() - {"tags", "execution"}
-    ):  # that is the timing of an old run
-        # Kept one by one, since some editors write values that the schema forbids.
+    # Each entry is tried alone, since some editors write values that the schema forbids.
+    # `execution` holds the timings of an earlier run.
+    for key in sorted(cell.metadata.keys() - {"tags", "execution"}):
         with contextlib.suppress(nbformat.ValidationError):
             builders[cell.cell_type](metadata={key: cell.metadata[key]})
             new.metadata[key] = cell.metadata[key]

@@ -1,4 +1,4 @@
-"""From what was asked for to a plan, with everything checked before any kernel starts."""
+"""Making a run's plan from the command line, with everything checked before a kernel starts."""
 
 import contextlib
 import re
@@ -45,10 +45,10 @@ class Request:
     axes: dict[str, str] = field(default_factory=dict)  # its point in a matrix
     aliases: frozenset[str] = frozenset()  # what else the plan calls it
     toolchain: Choice = ()
-    family: str = ""  # its name without the toolchain, if it is run on several
+    family: str = ""  # its name without the toolchain, if it runs on several toolchains
 
     def on(self, choices: Sequence[Choice], always_named: bool = False) -> list["Request"]:
-        """Itself on each of these toolchains, in place of its own."""
+        """A copy of this request for each of these toolchains, which replace its own."""
         family = self.family or self.name
         if len(choices) == 1 and not always_named:
             return [replace(self, name=family, toolchain=choices[0], family="")]
@@ -103,7 +103,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Options:
-    """What the command line says of every notebook."""
+    """The command line's options, which apply to every notebook of the run."""
 
     settings: Sequence[str] = ()  # NAME=VALUE; each goes to the notebooks with that parameter
     device: str | None = None
@@ -209,6 +209,7 @@ def split_settings(settings: Sequence[str], flag: str = "-p") -> dict[str, str]:
 
 
 def resolve(asked: Request, options: Options) -> Entry:
+    """Apply the options to a request, parse its parameters, and choose its device."""
     request = options.override(asked)
     notebook, texts, flag = request.notebook, request.texts, request.device
     try:
@@ -224,9 +225,9 @@ def resolve(asked: Request, options: Options) -> Entry:
         words += ["-p", f"{name}={text}"]
     if "device" not in texts and (named := device or flag):
         words += ["--device", named]
-    words += [word for wish in request.toolchain for word in ("--toolchain", str(wish))]
+    words += [word for requested in request.toolchain for word in ("--toolchain", str(requested))]
     axes = [f"{name}={label}" for name, label in request.axes.items()]
-    version = spec.label(request.toolchain) or "installed" * bool(request.family)
+    version = spec.label(request.toolchain) or ("installed" if request.family else "")
     return Entry(
         name=request.name,
         variant=", ".join(filter(None, [*axes, version])),
@@ -244,7 +245,9 @@ def resolve(asked: Request, options: Options) -> Entry:
 def _name_on(name: str, choice: Choice) -> str:
     label = spec.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
     # Two builds of one wheel differ only in their folder.
-    folders = [wish.source.parent.name for wish in choice if isinstance(wish.source, Path)]
+    folders = [
+        requested.source.parent.name for requested in choice if isinstance(requested.source, Path)
+    ]
     return file_name("-".join([name, *folders, label or "installed"]))
 
 

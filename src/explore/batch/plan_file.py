@@ -1,4 +1,4 @@
-"""A plan file as a Plan. Every mistake is found here, and reported with its line."""
+"""Reading a plan file. Every mistake in it is found here, and reported with its line."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from explore.batch.notebooks import Notebook
 from explore.batch.plan import MAX_ENTRIES, Options, Plan, Request
 from explore.batch.store import Known, Series
 from explore.batch.toolchains import spec
-from explore.batch.toolchains.spec import Choice, Wish
+from explore.batch.toolchains.spec import Choice, Requested
 from explore.batch.yaml_text import Node
 from explore.errors import InputError, nearest
 
@@ -89,7 +89,7 @@ def _spelled_out(items: Sequence[Node]) -> list[Node]:
 
 
 def _marks(known: Node, folder: Path) -> Iterator[tuple[Node, bool]]:
-    """Each mark, and whether it is this plan's own. A file's name stands for that plan's marks."""
+    """Each `known:` entry, and whether it is this plan's own or borrowed from a file it names."""
     for item in known.items():
         if isinstance(item.value, str) and item.value.strip().lower().endswith((".yaml", ".yml")):
             with _at(item):
@@ -102,6 +102,7 @@ def _marks(known: Node, folder: Path) -> Iterator[tuple[Node, bool]]:
 
 @contextlib.contextmanager
 def _at(node: Node) -> Iterator[None]:
+    """Give any `InputError` in the block the file and line of `node`."""
     try:
         yield
     except InputError as error:
@@ -173,10 +174,12 @@ def _requests(fields: dict[str, Node], folder: Path) -> Iterator[Request]:
 
 def _toolchains(node: Node, folder: Path) -> list[Choice]:
     """From one requirement, a list of them, or a mapping of names to versions."""
-    return spec.choices(wish for item in node.items() for wish in _wishes(item, folder))
+    return spec.choices(
+        requested for item in node.items() for requested in _requested(item, folder)
+    )
 
 
-def _wishes(node: Node, folder: Path) -> Iterator[Wish]:
+def _requested(node: Node, folder: Path) -> Iterator[Requested]:
     if isinstance(node.value, dict):
         for name, versions in node.value.items():
             if not versions.items():
@@ -215,7 +218,7 @@ def _typed_text(notebook: Notebook, name: str, node: Node) -> str:
 
 
 def _text(notebook: Notebook, name: str, node: Node, folder: Path) -> str:
-    """The same, as text that means the same from any folder."""
+    """A parameter's value as text, with any relative path made absolute."""
     parameter, text = notebook.parameters[name], _typed_text(notebook, name, node)
     with _at(node):
         value = values.parse(parameter, text, folder)
@@ -223,7 +226,7 @@ def _text(notebook: Notebook, name: str, node: Node, folder: Path) -> str:
 
 
 def _label(notebook: Notebook, name: str, node: Node) -> str:
-    """The same for each spelling of one value, so that an entry keeps its history."""
+    """A matrix value's part of an entry's name. Respelling the value does not change it."""
     typed = _typed_text(notebook, name, node)
     value = values.parse(notebook.parameters[name], typed)
     return str(Path(typed)) if isinstance(value, Path) else values.to_text(value)

@@ -131,7 +131,7 @@ class Supervisor:
     def versions(self, at_start: Mapping[str, str]) -> dict[str, str]:
         return imported_packages.versions(self._read(guard.IMPORTS_FILE), at_start)
 
-    def last_words(self) -> str:
+    def final_stack(self) -> str:
         """The notebook's frames at a crash or a stop; failing that, the kernel's own log."""
         threads = re.split(r"\n\n+", self._read(guard.STACK_FILE))
         running = next((stack for stack in threads if _CELL_FILE.search(stack)), None)

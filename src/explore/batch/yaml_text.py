@@ -1,4 +1,4 @@
-"""A YAML file as people save it, read as text with line numbers. No scalar is given a type here."""
+"""Reading YAML with line numbers. Every scalar stays text, until a parameter gives it a type."""
 
 import json
 import re

@@ -38,15 +38,25 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. True if the values match."""
+    """What `compare` found. It is true, and so is `ok`, if the values match.
 
-    total: int = 0  # values compared
-    mismatches: int = 0  # how many of them are outside the tolerance
+    Attributes:
+        total: How many values were compared.
+        mismatches: How many of them are outside the tolerance.
+        max_abs: The largest absolute error.
+        max_ulp: The largest error in units in the last place of the coarser dtype.
+        first: Up to five mismatches, each with its `path`, `index`, `actual` and `expected`.
+        problems: The faults that fail at any tolerance, such as a wrong shape.
+        evidence: Where `actual` lived, "cpu" or "accelerator"; None if it held no tensor.
+    """
+
+    total: int = 0
+    mismatches: int = 0
     max_abs: float = 0.0
     max_ulp: float = 0.0
     first: tuple[Mismatch, ...] = ()
-    problems: tuple[str, ...] = ()  # what fails whatever the tolerance, such as a shape
-    evidence: Evidence | None = None  # where `actual` lived
+    problems: tuple[str, ...] = ()
+    evidence: Evidence | None = None
     _error_norm: float = 0.0
     _expected_norm: float = 0.0
     _missing: int = 0  # values that are NaN or None on both sides, or masked in `expected`

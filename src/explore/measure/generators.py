@@ -1,4 +1,4 @@
-"""The global random generators as a sweep handles them: every case starts from known seeds."""
+"""Seeding the global random generators, so that every case of a sweep starts from known seeds."""
 
 import contextlib
 import random

@@ -22,7 +22,7 @@ _OTHER_NAMES = {"gpu": "cuda"}  # as Dask's own examples call it
 
 @dataclass(frozen=True)
 class Access:
-    """What the command line says of the cluster. Dask's own settings fill in the certificates."""
+    """The command line's cluster options. Dask's own settings supply any missing certificate."""
 
     scheduler: str
     tls_ca_file: Path | None = None
@@ -37,7 +37,7 @@ class Worker:
     address: str
     name: str
     slots: int
-    load: int  # its tasks, anyone's, at its last heartbeat
+    load: int  # how many tasks it had at its last heartbeat, including other clients'
     resources: dict[str, tuple[str, float]]  # by kind of device: as it is spelled, and how many
 
     def has(self, device: str | None) -> bool:
@@ -50,7 +50,7 @@ class Worker:
 
 
 def connect(access: Access) -> Any:
-    """A Dask client."""
+    """A Dask client, once the scheduler has as many workers as were asked for."""
     deadline = time.monotonic() + STARTUP_SECONDS
 
     def wait_until(condition: Callable[[], bool]) -> None:
@@ -117,7 +117,7 @@ def _check_certificates(security: Any) -> None:
 
 
 def workers(client: Any) -> dict[str, Worker]:
-    """Those that are there now, by address."""
+    """The scheduler's present workers, by address."""
     listed = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=60)["workers"]
     return {
         place: Worker(

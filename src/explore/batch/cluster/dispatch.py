@@ -42,6 +42,8 @@ class _Task:
 
 
 class Cluster(contextlib.ExitStack):
+    """Executes a run's notebooks on the workers of a Dask scheduler."""
+
     def __init__(self, access: Access, jobs: int | None, say: Callable[[str], None]) -> None:
         super().__init__()
         self._client = connection.connect(access)
@@ -57,7 +59,7 @@ class Cluster(contextlib.ExitStack):
     def devices(self) -> list[str]:
         return [kind for kind in host.DEVICES if any(w.has(kind) for w in self._workers.values())]
 
-    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
+    def expect(self, entries: Sequence[Entry], templates: Sequence[Execution]) -> list[Execution]:
         self._required = sorted({name for e in entries for name in e.notebook.needs.requires})
         self._inputs = {entry.name: inputs.find(entry, self._say) for entry in entries}
         self._look()
@@ -69,7 +71,7 @@ class Cluster(contextlib.ExitStack):
                 kind = entry.device or "cpu"
                 raise InputError(f"{entry.name}: no worker with a {kind} device can be used.")
         nowhere = {"name": "no host", "system": "none", "cores": 0, "devices": {}}
-        return [replace(blank, host=nowhere) for blank in blanks]
+        return [replace(template, host=nowhere) for template in templates]
 
     def stop(self) -> None:
         self._stopped_at = self._stopped_at or time.monotonic()
@@ -129,14 +131,14 @@ class Cluster(contextlib.ExitStack):
         ]
 
     def _suited(self, entry: Entry) -> list[Worker]:
-        """Any worker has a CPU, but if some declare theirs, only those are meant."""
+        """The workers that may run it. If some declare `cpu=N`, only those get CPU notebooks."""
         able = self._having(entry, self._needs[entry.name])
         return [worker for worker in able if (entry.device or "cpu") in worker.resources] or able
 
     def _start(
         self, task: _Task, busy: Sequence[_Task], report: Callable[[Execution], None]
     ) -> Execution | None:
-        """Send it if there is room. Returns its end, if it is never to start."""
+        """Send the task if a worker has room. Returns its final state if it can never start."""
         entry, kind = task.entry, task.entry.device or "cpu"
         if entry.skip:
             return task.pending.ended("skipped", entry.skip)
@@ -159,12 +161,12 @@ class Cluster(contextlib.ExitStack):
             ]
             return min(worker.slots - len(there), worker.room_for(kind) - there.count(kind))
 
-        def appeal(worker: Worker) -> tuple[bool, bool, bool, int]:
-            """An accelerator's host is the last choice for what any host can do."""
+        def preference(worker: Worker) -> tuple[bool, bool, bool, int]:
+            """Prefer an idle worker, and keep accelerators free for notebooks that need them."""
             is_plain = worker.resources.keys() <= {kind, "cpu"}
             return room(worker) > 0, worker.load < worker.slots, is_plain, room(worker)
 
-        worker = max(suited, key=appeal)
+        worker = max(suited, key=preference)
         if room(worker) > 0 and len(busy) < (self._jobs or len(busy) + 1):
             try:
                 self._send(task, worker)
@@ -191,7 +193,7 @@ class Cluster(contextlib.ExitStack):
             )
 
     def _follow(self, task: _Task) -> Execution | None:
-        """Its end, if it has come. One whose worker was lost goes back to waiting, once."""
+        """The task's final state, if it has ended. If its worker was lost, it is retried once."""
         assert task.worker
         if arrived := self._arrived(task):
             return arrived

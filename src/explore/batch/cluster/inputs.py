@@ -25,7 +25,11 @@ class _TooMuch(Exception):
 
 
 def find(entry: Entry, say: Callable[[str], None]) -> list[Path]:
-    """Files and folders, by absolute path. What is only guessed at is dropped if it is too big."""
+    """The files and folders to send, by absolute path.
+
+    Past the size limit, a declared input is an error. One that the code only mentions is left
+    out, with a message through `say`.
+    """
     found: dict[Path, int] = {}
 
     def add(paths: Iterable[Path]) -> None:
@@ -87,7 +91,9 @@ def _declared(entry: Entry) -> Iterator[_Named]:
     defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
     values = _leaves((defaults | entry.injected).values())
     paths = [entry.folder / value for value in values if isinstance(value, Path)]
-    paths += [wish.source for wish in entry.toolchain if isinstance(wish.source, Path)]
+    paths += [
+        requested.source for requested in entry.toolchain if isinstance(requested.source, Path)
+    ]
     yield from ((str(path), [absolute(path)]) for path in paths)
     for pattern in entry.notebook.needs.inputs:
         if not (matches := _matches(pattern, entry.folder)):
@@ -96,7 +102,7 @@ def _declared(entry: Entry) -> Iterator[_Named]:
 
 
 def _matches(pattern: str, folder: Path) -> list[Path]:
-    """Enough of them to be over the limit, if it is. Only what is sure to be sent counts."""
+    """The paths that fit `pattern`. It stops once more than `MAX_FILES` of them would be sent."""
     home, matches, counted = absolute(folder), [], set()
     for name in glob.iglob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207 (skips hidden files)
         matches.append(path := absolute(folder / name))
@@ -108,7 +114,7 @@ def _matches(pattern: str, folder: Path) -> list[Path]:
 
 
 def _mentioned(entry: Entry) -> Iterator[_Named]:
-    """What given texts name; and, in a user's notebook, what its code imports or names."""
+    """The files named by text parameters, and those that a user's notebook imports or names."""
     folder, notebook = absolute(entry.folder), entry.notebook
     for text in _leaves(entry.injected.values()):
         if isinstance(text, str) and (text.startswith("/") or not notebook.shipped):
@@ -146,7 +152,7 @@ def _could_be_path(name: str) -> bool:
 
 
 def _meant(name: str, folder: Path) -> list[Path]:
-    """Never the whole of the notebook's folder, nor the likes of .env and .ssh."""
+    """The paths that `name` may mean, but never the notebook's whole folder or a hidden file."""
     if not _could_be_path(name):
         return []
     path = absolute(folder / name)
@@ -155,7 +161,8 @@ def _meant(name: str, folder: Path) -> list[Path]:
     elif "*" in name:
         paths = _matches(name, folder) if re.search(r"\w", name) else []
     else:  # a file that the notebook will write, or a name that it will complete
-        paths = [path.parent] * (not name.startswith("/") and os.access(path.parent, os.R_OK))
+        has_folder = not name.startswith("/") and os.access(path.parent, os.R_OK)
+        paths = [path.parent] if has_folder else []
     hidden = not name.startswith("/") and re.search(r"(^|/)\.[^./]", name)
     return [each for each in paths if not hidden and not folder.is_relative_to(each)]
 

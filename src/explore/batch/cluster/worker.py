@@ -31,14 +31,14 @@ class Parcel:
 
     key: str  # of its task
     entry: Entry
-    blank: Execution
+    template: Execution
     folder: Path  # where the kernel starts
     files: dict[Path, tuple[bytes, int] | None]  # contents and mode; None for a folder
     slots: int  # how many notebooks share the worker's cores
 
 
 def introduce(required: Sequence[str]) -> tuple[str | None, list[str]]:
-    """Its release of explore, and which of the `required` packages it has."""
+    """This worker's version of explore, and which of the `required` packages it has."""
     ours = packages.find(packages.DISTRIBUTION)
     return ours.version if ours else None, list(filter(packages.find, required))
 
@@ -60,7 +60,7 @@ def stop(key: str) -> None:
 
 
 def work(pickled: bytes) -> bytes:
-    """From a `Parcel` to its execution, and the executed notebook's text if there is one.
+    """Run a `Parcel`. Returns its Execution, and the executed notebook's text if there is one.
 
     Both are pickled here, since Dask would search them for futures and take them apart.
     """
@@ -76,7 +76,7 @@ def work(pickled: bytes) -> bytes:
     ):
         root = Path(scratch).resolve() / "files"
         entry, path = _unpack(parcel, root), root.with_name("executed.ipynb")
-        (pending,) = machine.expect([entry], [parcel.blank])
+        (pending,) = machine.expect([entry], [parcel.template])
         pending = replace(pending, threads=max(1, host.cores() // parcel.slots))
         reports: list[Execution] = []
         machine.execute([(entry, pending, path)], reports.append)
@@ -86,7 +86,7 @@ def work(pickled: bytes) -> bytes:
 
 
 def _without_the_nannys_settings() -> dict[str, str]:
-    """It holds libraries to one thread and slows malloc, for tasks quite unlike these."""
+    """The environment, less Dask's settings that limit libraries to one thread and slow malloc."""
     import dask.config
 
     theirs = dask.config.get("distributed.nanny.pre-spawn-environ", {})
@@ -145,12 +145,14 @@ def _unpack(parcel: Parcel, root: Path) -> Entry:
         entry,
         notebook=replace(notebook, shipped=False, path=mirror(parcel.folder) / notebook.path.name),
         injected=rewritten | moved(entry.injected),
-        toolchain=tuple(replace(wish, source=moved(wish.source)) for wish in entry.toolchain),
+        toolchain=tuple(
+            replace(requested, source=moved(requested.source)) for requested in entry.toolchain
+        ),
     )
 
 
 def _unmirrored(serialized: str, root: Path) -> str:
-    """A path in a case or a message is the runner's again, and so the same from run to run."""
+    """Turn the worker's temporary paths back into the runner's, which are the same in every run."""
     for spelling in (json.dumps(str(root), ensure_ascii=plain)[1:-1] for plain in (True, False)):
         serialized = serialized.replace(spelling, "")
     return serialized

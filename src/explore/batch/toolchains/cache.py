@@ -1,4 +1,4 @@
-"""The folder of cached environments: whose turn it is, what is there, and clearing it.
+"""The folder of cached environments: locking, listing and clearing them.
 
 An environment counts only once its record is written, which is the last step of building it.
 """
@@ -51,7 +51,7 @@ def in_use(name: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def building(folder: Path, label: str) -> Iterator[None]:
-    """One process at a time. A new environment that is not completed is removed."""
+    """Lock an environment while it is built or updated. A new one is removed if that fails."""
     with _lock(f"{folder.name}.build") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
@@ -77,7 +77,10 @@ def entries() -> list[Cached]:
 
 
 def clear(names: Sequence[str] = ()) -> tuple[list[Cached], list[Cached]]:
-    """Remove these, or all, and uv's downloads. Returns those removed and those in use."""
+    """Remove the named environments, or all of them, and uv's downloads.
+
+    Returns those that were removed, and those that were kept because a run is using them.
+    """
     chosen = entries()
     for name in names:
         if not any(name in _names(each) for each in chosen):

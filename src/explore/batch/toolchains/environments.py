@@ -29,7 +29,7 @@ from packaging.version import Version
 from explore import packages
 from explore.batch.toolchains import cache, installers, spec
 from explore.batch.toolchains.installers import InstallError
-from explore.batch.toolchains.spec import TOOLCHAINS, Choice, Wish
+from explore.batch.toolchains.spec import TOOLCHAINS, Choice, Requested
 
 _RESOLVED_OVER = "main-environment.json"  # the packages under an environment when it was resolved
 
@@ -41,12 +41,13 @@ class Environment:
     promised: dict[str, str] = field(default_factory=dict)  # the versions that it was built for
 
     def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """PYTHONPATH, which often leads to a build from source, must not hide its packages."""
+        """A kernel's variables, such that no build on PYTHONPATH hides the toolchain's packages."""
         if not (self.promised and inherited.get("PYTHONPATH")):
             return dict(inherited)
         return {**inherited, "PYTHONPATH": os.pathsep.join([self.path[0], inherited["PYTHONPATH"]])}
 
-    def broken_promise(self, imported: Mapping[str, str]) -> str | None:
+    def wrong_version(self, imported: Mapping[str, str]) -> str | None:
+        """A message if the kernel imported another version than the toolchain's."""
         for name, version in self.promised.items():
             if imported.get(name) != version:
                 return (
@@ -58,7 +59,10 @@ class Environment:
 
 @contextlib.contextmanager
 def environment(choice: Choice, say: Callable[[str], None]) -> Iterator[Environment]:
-    """From the cache, or built now. Raises `InstallError`, and then leaves nothing behind."""
+    """The environment for `choice`, from the cache or built now. `say` announces a build.
+
+    If it cannot be built, this raises `InstallError` and leaves nothing in the cache.
+    """
     if not choice:
         yield Environment(Path(sys.executable), list(sys.path))
         return
@@ -82,7 +86,7 @@ class _Recipe:
 
     @property
     def name(self) -> str:
-        """A wheel counts by its contents, so a fix that is rebuilt under one name is installed."""
+        """Its cache folder. This hashes a wheel's contents, so a rebuilt one is installed."""
         contents = [_checksums(wheel) for _, wheel in sorted(self.wheels.items())]
         facts = (sys.prefix, sys.version, sorted(map(str, self.wanted.values())), contents)
         slug = re.sub(r"[^\w.]+", "-", self.label, flags=re.ASCII)[:60]
@@ -94,9 +98,9 @@ def _recipe(choice: Choice, scratch: Path) -> _Recipe:
     wanted: dict[str, Requirement] = {}
     wheels: dict[str, Path] = {}
     # A wheel comes later, and so replaces the release of it that a toolchain would bring.
-    for index, wish in enumerate(sorted(choice, key=lambda wish: bool(wish.source))):
-        if wish.source:
-            wheel = _wheel(wish.source, scratch / str(index))
+    for index, requested in enumerate(sorted(choice, key=lambda requested: bool(requested.source))):
+        if requested.source:
+            wheel = _wheel(requested.source, scratch / str(index))
             name, release, *_ = parse_wheel_filename(wheel.name)
             if name in wheels:
                 raise InstallError(f"Both are builds of {name}. Run each by itself.")
@@ -104,11 +108,11 @@ def _recipe(choice: Choice, scratch: Path) -> _Recipe:
             led = [toolchain for toolchain in TOOLCHAINS.values() if toolchain.lead == name]
             first, others = f"{name}=={release}", led[0].series(release) if led else []
         else:
-            release = wish.release or _newest(wish)
-            first, *others = wish.toolchain.requirements(release)
-            label = f"{wish.name}=={release}"
+            release = requested.release or _newest(requested)
+            first, *others = requested.toolchain.requirements(release)
+            label = f"{requested.name}=={release}"
         labels.append(label)
-        named = Requirement(first.replace("==", f"{wish.extras_text}==", 1))
+        named = Requirement(first.replace("==", f"{requested.extras_text}==", 1))
         wanted[packages.key(named.name)] = named
         for other in map(Requirement, others):
             wanted.setdefault(packages.key(other.name), other)
@@ -129,8 +133,8 @@ def _checksums(wheel: Path) -> list[tuple[str, int, int]]:
         raise InstallError(f"{wheel} is damaged or incomplete ({error}).") from None
 
 
-def _newest(wish: Wish) -> Version:
-    allowed, lead = SpecifierSet(wish.specifier), wish.toolchain.lead
+def _newest(requested: Requested) -> Version:
+    allowed, lead = SpecifierSet(requested.specifier), requested.toolchain.lead
     listed = installers.releases(lead, pre=bool(allowed.prereleases))
     if not (fitting := list(allowed.filter(listed))):
         raise InstallError(f"The newest release of {lead} for this Python is {listed[-1]}.")

@@ -1,4 +1,4 @@
-"""What `--toolchain` asks for, read without asking any index."""
+"""Parsing the values of `--toolchain`. Nothing here contacts a package index."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 @dataclass(frozen=True)
 class Toolchain:
-    """Packages that move together. Its releases are those of `lead`."""
+    """Packages that are upgraded together. The toolchain's version is that of `lead`."""
 
     lead: str
     alongside: tuple[str, ...] = ()  # at the same version
@@ -51,10 +51,10 @@ TOOLCHAINS = {
 
 
 @dataclass(frozen=True)
-class Wish:
-    """A toolchain or package at some release, or else a wheel, source folder or URL."""
+class Requested:
+    """One value of `--toolchain`: a name with a version, or a wheel, source folder or URL."""
 
-    name: str  # of the toolchain or package; for a source that does not say, the source itself
+    name: str  # of the toolchain or package; for a folder or URL without one, the source itself
     specifier: str = ""  # empty for the latest
     extras: tuple[str, ...] = ()
     source: Path | str | None = None
@@ -67,7 +67,7 @@ class Wish:
 
     @property
     def release(self) -> Version | None:
-        """The one release that it names, if it does."""
+        """The exact release that was requested, or None for a range or the latest."""
         match list(SpecifierSet(self.specifier)):
             case [only] if only.operator == "==" and not only.version.endswith("*"):
                 return Version(only.version)
@@ -79,7 +79,7 @@ class Wish:
 
     @property
     def label(self) -> str:
-        """Short, and without a folder or the password that a URL may hold."""
+        """A short name for pages, without the folder or the password of its source."""
         if self.source:
             if isinstance(self.source, Path):
                 return self.source.name
@@ -93,17 +93,17 @@ class Wish:
         return f"{self.name}{self.extras_text}{self.specifier or '==latest'}"
 
 
-Choice = tuple[Wish, ...]  # what one environment has
-INSTALLED = Wish("installed")  # stands for the main environment, as it is
+Choice = tuple[Requested, ...]  # everything that is requested for one environment
+INSTALLED = Requested("installed")  # stands for the main environment, as it is
 
 
 def without_passwords(text: str) -> str:
-    """A URL may hold one before its host, or a token in its query."""
+    """`text` without the credentials and the query of any URL in it, since both can be secret."""
     return re.sub(r"(https?://)(?:[^/@\s]+@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)
 
 
-def parse(typed: str, folder: Path = Path()) -> Wish:
-    """A relative path is taken from `folder`."""
+def parse(typed: str, folder: Path = Path()) -> Requested:
+    """One value of `--toolchain`, as it was typed. A relative path starts from `folder`."""
     text = typed.strip()
     if len(text) > _MAX_CHARACTERS or not text.isprintable():
         raise InputError(f"A toolchain is one line of at most {_MAX_CHARACTERS:,} characters.")
@@ -119,7 +119,7 @@ def parse(typed: str, folder: Path = Path()) -> Wish:
         name, extras = packages.key(requirement.name), tuple(sorted(requirement.extras))
         if requirement.marker:
             raise InputError(f"The toolchain {text!r} has a marker. Leave out the ; and the rest.")
-        return Wish(
+        return Requested(
             name, "" if requirement.url else str(requirement.specifier), extras, requirement.url
         )
     if "/" in text or text.startswith((".", "~")) or text.lower().endswith(_ARCHIVES):
@@ -128,7 +128,7 @@ def parse(typed: str, folder: Path = Path()) -> Wish:
         except (OSError, RuntimeError):
             raise InputError(f"There is no wheel or source folder {text!r}.") from None
     raise InputError(
-        f"{text!r} is no toolchain. Write NAME==VERSION or NAME==latest, where NAME is "
+        f"{text!r} is not a toolchain. Write NAME==VERSION or NAME==latest, where NAME is "
         f"{', '.join(TOOLCHAINS)} or a package; or give any pip requirement, or a wheel's path."
     )
 
@@ -148,38 +148,38 @@ def _requirement(text: str) -> Requirement | None:
         return None
 
 
-def _from_source(source: Path | str) -> Wish:
+def _from_source(source: Path | str) -> Requested:
     name = str(source)
-    if (file := Wish(name, source=source).label).endswith(".whl"):
+    if (file := Requested(name, source=source).label).endswith(".whl"):
         try:
             name = parse_wheel_filename(file)[0]
         except InvalidWheelFilename:
             raise InputError(
                 f"{file} is not named as a wheel must be, such as "
-                "jaxlib-0.10.2-cp312-cp312-linux_x86_64.whl. Give it back its first name."
+                "jaxlib-0.10.2-cp312-cp312-linux_x86_64.whl. Restore its original name."
             ) from None
-    return Wish(name, source=source)
+    return Requested(name, source=source)
 
 
-def choices(wishes: Iterable[Wish]) -> list[Choice]:
-    """Wishes with one name are alternatives; those with different names go in one environment."""
-    asked = list(dict.fromkeys(wishes))
-    by_name: dict[str, list[Wish]] = {}
-    for wish in asked:
-        if wish != INSTALLED:
-            by_name.setdefault(wish.name, []).append(wish)
+def choices(requests: Iterable[Requested]) -> list[Choice]:
+    """The environments to run in. Values with one name are alternatives; others are combined."""
+    asked = list(dict.fromkeys(requests))
+    by_name: dict[str, list[Requested]] = {}
+    for requested in asked:
+        if requested != INSTALLED:
+            by_name.setdefault(requested.name, []).append(requested)
     combined = itertools.islice(itertools.product(*by_name.values()), 10_000)
     return list(dict.fromkeys([*[()] * (INSTALLED in asked), *combined]))
 
 
 def over(common: Choice, particular: Choice) -> Choice:
-    """Both, with `particular` deciding where they name the same thing."""
-    return tuple({wish.name: wish for wish in (*common, *particular)}.values())
+    """Merge two choices. Where both name one package, `particular` wins."""
+    return tuple({requested.name: requested for requested in (*common, *particular)}.values())
 
 
-def label(choice: Sequence[Wish]) -> str:
-    return " + ".join(wish.label for wish in choice)
+def label(choice: Sequence[Requested]) -> str:
+    return " + ".join(requested.label for requested in choice)
 
 
-def misspelling(wish: Wish) -> str:
-    return "" if wish.name in TOOLCHAINS else nearest(wish.name, TOOLCHAINS)
+def misspelling(requested: Requested) -> str:
+    return "" if requested.name in TOOLCHAINS else nearest(requested.name, TOOLCHAINS)

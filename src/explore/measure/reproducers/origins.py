@@ -12,7 +12,7 @@ _EXPORTERS = ("torch", "torch.nn.functional", "numpy")  # of names that are defi
 
 
 def unwrapped(value: Any) -> Any:
-    """The function under its decorators: functools' way, numba's, or Triton's."""
+    """The function under its decorators, whether they are functools', numba's or Triton's."""
     for _ in range(16):
         held = getattr(value, "__dict__", {})
         names = ("__wrapped__", "py_func", *(["fn"] if "triton" in type(value).__module__ else []))
@@ -43,7 +43,7 @@ def home_of(value: Any) -> str | None:
 
 
 def is_installed(module: str) -> bool:
-    """Whether a reader would have it too. If not, it is the user's own code."""
+    """Whether a script can import this module anywhere. If not, it is the user's own code."""
     package = module.partition(".")[0]
     if package == "explore" or package in sys.stdlib_module_names:
         return package != "__main__"

@@ -74,7 +74,7 @@ class Source:
         return self._give_up(value, "value")
 
     def _attempt(self, work: Callable[[], str]) -> str | None:
-        """Any object of the user's may be met here, and a failure must leave nothing half done."""
+        """Run `work`, or undo its changes and return None. A user's object may raise anything."""
         before = self.copy()
         try:
             return work()
@@ -188,7 +188,7 @@ class Source:
         if node is None or (fn is not value and not getattr(node, "decorator_list", None)):
             raise _Unwritable
         if fn is value and not isinstance(node, ast.Lambda):
-            node.decorator_list = []  # they returned it as it was, or this is what they wrapped
+            node.decorator_list = []  # `value` is the bare function, so none is applied again
 
         # A default was computed when the function was, from names that may be gone or changed.
         defaults: dict[str, Any] = {}
