@@ -1,11 +1,19 @@
 """FP8 casts from gfloat, and dense NumPy attention on top. Shares no code with the topic."""
 
+from dataclasses import replace
+
 import gfloat
 import numpy as np
 import torch
 from gfloat.formats import format_info_ocp_e4m3, format_info_ocp_e5m2
 
-FORMATS = {"e4m3": format_info_ocp_e4m3, "e5m2": format_info_ocp_e5m2}
+_FNUZ = {"domain": gfloat.Domain.Finite, "has_nz": False, "num_high_nans": 0}
+FORMATS = {
+    "e4m3": format_info_ocp_e4m3,
+    "e5m2": format_info_ocp_e5m2,
+    "e4m3fnuz": replace(format_info_ocp_e4m3, name="e4m3fnuz", bias=8, **_FNUZ),
+    "e5m2fnuz": replace(format_info_ocp_e5m2, name="e5m2fnuz", bias=16, **_FNUZ),
+}
 
 
 def rounded(x, fmt):

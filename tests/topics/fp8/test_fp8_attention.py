@@ -295,3 +295,47 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
 def test_bad_input_is_named(change, said):
     with pytest.raises(ValueError, match=said):
         fp8.attention(**grouped(seq=6, dim=8).named() | change)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries", [1, 5, 140])
+def test_queries_against_a_longer_cache_are_the_last_rows_of_the_whole(queries, causal):
+    t = grouped(batch=2, seq=200, dim=8, seqlens=[200, 150], causal=causal)
+    for i, length in enumerate(t.lengths):
+        t.grad_out[i, :, : length - queries] = 0
+
+    def last(x):
+        return torch.stack([x[i, :, n - queries : n] for i, n in enumerate(t.lengths)])
+
+    out, dq, dk, dv = by_autograd(t)
+    run = fp8.attention(replace(t, q=last(t.q), grad_out=last(t.grad_out)), recipe=None)
+    expected = [last(out), last(dq), dk, dv]
+    torch.testing.assert_close([x.double() for x in outputs(run)], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.quick
+def test_a_kv_cache_has_its_own_scales_and_q_is_not_cast():
+    t = grouped(seq=70, dim=8)
+    t = replace(t, q=t.q[:, :, -1:], v=t.v * 1e-4, grad_out=None)
+    recipe = OFF | {"K": "e4m3", "V": torch.float8_e5m2fnuz}
+    run = fp8.attention(t, recipe=recipe, scaling="floor")
+    k_scale, v_scale = (
+        2 ** int(math.log2(m / x.abs().max())) for m, x in [(448, t.k), (57344, t.v)]
+    )
+    k = torch.from_numpy(rounded(t.k * k_scale, "e4m3") / k_scale).float()
+    v = torch.from_numpy(rounded(t.v * v_scale, "e5m2fnuz") / v_scale).float()
+    expected = torch.nn.functional.scaled_dot_product_attention(t.q, k, v, enable_gqa=True)
+    torch.testing.assert_close(run.out, expected, rtol=1e-4, atol=1e-10)
+    assert (run.scales["K"], run.scales["V"]) == (k_scale, v_scale)
+    assert [name for name, report in run.tensors.items() if report.cast] == ["K", "V"]
+    assert set(fp8.rank(t, recipes=recipe, scalings="hadamard").costs) == {"K", "V"}
+    with pytest.raises(ValueError, match="set QKV to None"):
+        fp8.attention(t, recipe=fp8.RECIPES["default"] | {"K": "e4m3"})
+    with pytest.raises(ValueError, match="does not cast it separately"):
+        fp8.attention(t, scales={"K": 2})
+
+
+def test_expps_fixed_scale_fits_amds_format():
+    run = fp8.attention(grouped(seq=20), recipe=dict.fromkeys(OFF, "e4m3fnuz"))
+    assert (run.scales["expP"], run.tensors["expP"].saturated) == (128, 0)
+    assert "expP" in run.show().alt

@@ -27,6 +27,7 @@ def hard_values(fmt, dtype):
     return np.concatenate([x, -x])
 
 
+@pytest.mark.quick
 @each_format
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_code_and_midpoint_matches_gfloat(fmt, dtype):
@@ -34,7 +35,9 @@ def test_every_code_and_midpoint_matches_gfloat(fmt, dtype):
     expected = rounded(x, fmt)
     assert mismatches(fp8.fake_quantize(torch.from_numpy(x), fmt), expected) == 0
     stored = fp8.quantize(torch.from_numpy(x), fmt)
-    assert stored.dtype == {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[fmt]
+    assert stored.dtype == getattr(torch, f"float8_{fmt}", torch.float8_e4m3fn)
+    for name in (stored.dtype, str(stored.dtype), fmt.upper()):
+        assert mismatches(fp8.fake_quantize(torch.from_numpy(x), name), expected) == 0
     bits = stored.view(torch.uint8).numpy().astype(int)
     assert mismatches(gfloat.decode_ndarray(FORMATS[fmt], bits), expected) == 0
     assert mismatches(fp8.dequantize(stored), expected) == 0
@@ -51,7 +54,7 @@ def test_those_values_catch_faulty_casts(fmt):
             "ties away": away,
             "rounded twice": rounded(x.astype(np.float32), fmt),
             "no subnormals": np.where(np.abs(right) < form.min_normal, 0 * right, right),
-            "no negative zero": right + 0.0,
+            "the wrong zero": right + 0.0 if FORMATS[fmt].has_nz else np.copysign(right, x),
             "NaN lost": np.nan_to_num(right),
         }
     assert [name for name, wrong in faults.items() if not mismatches(wrong, right)] == []

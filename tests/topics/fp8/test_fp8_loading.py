@@ -209,3 +209,61 @@ def test_what_would_change_the_answer_is_never_passed_over(tmp_path, extra, said
     with pytest.raises(InputError, match=said):
         fp8.load(path)
     same(fp8.load(path, keys={keys: None}))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("attn_bias", torch.ones(1, 3, 6, 6).tril(), torch.zeros(6, 6)),
+        ("window_size", (4, 0), (-1, -1)),
+        ("sliding_window", 4, None),
+        ("softcap", 30.0, 0.0),
+        ("alibi_slopes", torch.ones(3), None),
+        ("dropout_p", 0.1, 0.0),
+        ("attn.sinks", torch.zeros(3), None),
+        ("block_table", torch.zeros(2, 1), None),
+        ("cache_seqlens", [6, 2], None),
+        ("d_scale_qkv", 0.5, 1.0),
+        ("k_scale", 0.5, 1.0),
+        ("layout", "bshd", "BHSD"),
+    ],
+)
+def test_an_option_that_the_kernel_lacks_is_refused_unless_it_is_off(tmp_path, name, on, off):
+    path = save(tmp_path / "t.pt", NAMED | {name: on, "max_seqlen_q": 6})
+    with pytest.raises(InputError, match=name):
+        fp8.load(path)
+    same(fp8.load(path, keys={name: None}))
+    same(fp8.load(save(path, NAMED | {name: off})))
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 3, 6, 1)])
+def test_fp8_codes_are_multiplied_by_their_scales(tmp_path, shape, layout):
+    def stored(x):
+        return x.transpose(1, layout.index("h")) if x.ndim == 4 else x
+
+    scale = 2.0 ** torch.randint(-3, 3, shape, generator=torch.Generator().manual_seed(0))
+    factor = scale if len(shape) == 4 else scale[..., None, None]
+    codes = {"k": (T.k / factor).to(torch.float8_e4m3fn), "v": (T.v * 4).to(torch.float8_e5m2)}
+    entries = NAMED | codes | {"k_scale": scale, "descale_v": torch.tensor(0.25)}
+    path = save(tmp_path / "t.pt", {name: stored(x) for name, x in entries.items()})
+    same(fp8.load(path, layout=layout))
+    with pytest.raises(InputError, match="'k_scale' must be one number"):
+        fp8.load(save(path, entries | {"k_scale": torch.ones(5)}))
+
+
+@pytest.mark.parametrize("bits", [torch.uint16, torch.int16])
+def test_bf16_bits_are_not_read_as_integers(tmp_path, bits):
+    entries = {name: x.bfloat16().view(bits) for name, x in NAMED.items()}
+    with pytest.raises(InputError, match=r"view\(torch.bfloat16\)"):
+        fp8.load(save(tmp_path / "t.npz", entries))
+    with pytest.raises(InputError, match="bits of floats"):
+        fp8.attention(**entries)
+    same(fp8.load(save(tmp_path / "t.npz", {n: x.to(torch.int16) for n, x in NAMED.items()})))
+
+
+def test_one_query_with_its_cache_and_mask():
+    mask = torch.arange(6) < torch.tensor([[6], [2]])
+    t = from_entries({"q": T.q[:, :, :1], "k": T.k, "v": T.v, "attention_mask": mask}, "t")
+    assert (t.seqlens, t.q.shape[2]) == ([6, 2], 1)

@@ -110,7 +110,7 @@ def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
         "for r in [*hardware.checks(), *hardware.casts_on('cpu', None)]:\n"
         "    print(r.verdict, r.evidence, 'GPU' in r.detail)"
     )
-    expected = ["skipped none True"] * 14 + ["pass cpu False"] * 2
+    expected = ["skipped none True"] * 16 + ["pass cpu False"] * 4
     assert done.stdout.splitlines() == expected, done.stderr
 
 
@@ -132,6 +132,6 @@ def test_the_hardware_checks_ask_the_gpu_for_all_that_cublas_has(monkeypatch):
 def test_a_device_whose_cast_differs_is_caught(monkeypatch):
     monkeypatch.setattr(fp8, "fake_quantize", lambda x, fmt: x.half().float())
     results = list(hardware.casts_on("cpu", None))
-    assert [r.verdict for r in results] == ["wrong"] * 2
+    assert [r.verdict for r in results] == ["wrong"] * 4
     with pytest.raises(AssertionError, match="expected"):
         exec(results[0].artifacts["reproducer"], {})

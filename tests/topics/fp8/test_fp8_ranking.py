@@ -124,3 +124,8 @@ def test_torchs_default_device_and_dtype_change_nothing():
             assert everything() == usual
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_luck_leaves_the_fixed_scale_of_expp_alone():
+    ranking = fp8.rank(T, recipes=OFF | {"expP": "e4m3"}, scalings="exact")
+    assert ranking.luck == pytest.approx(0, abs=1e-12) and error(ranking.best) > 1e-3

@@ -120,7 +120,7 @@ def test_deepseek_blocks_match_torchao(fmt, scaling, block):
 
 
 @pytest.mark.needs("torchao")
-@each_format
+@pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])  # MX has no FNUZ
 @pytest.mark.parametrize(("scaling", "mode"), [("mx_floor", "FLOOR"), ("mx_ceil", "RCEIL")])
 def test_mx_matches_torchao_bit_for_bit(fmt, scaling, mode):
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
@@ -170,7 +170,7 @@ def test_hadamard_is_scipys_with_random_signs():
         (lambda: fp8.scale_for(1, "e4m3", "delayed"), r"fp8.Delayed\(\)"),
         (lambda: fp8.Scaling("nearest"), "Unknown rule"),
         (lambda: fp8.Scaling(block=32), r"\(rows, columns\)"),
-        (lambda: fp8.Scaling(block=(0, 32)), "1 or more; found 0"),
+        (lambda: fp8.Scaling(block=(0, 32)), "1 or more.* 0"),
         (lambda: fp8.Delayed(history=0), "history must be"),
         (lambda: fp8.Delayed(margin=0.5), "margin must be"),
     ],
@@ -183,3 +183,19 @@ def test_bad_input_is_named(call, said):
 def test_a_delayed_scale_is_for_the_format_that_is_asked_for():
     delayed = fp8.Delayed()
     assert [delayed.step(2.0, fmt) for fmt in ("e5m2", "e4m3", "e5m2")] == [1, 224, 28672]
+
+
+def test_delayed_scaling_passes_over_nan_and_keeps_its_history_at_zero():
+    delayed = fp8.Delayed()
+    assert [delayed.step(a, "e4m3") for a in (2, math.nan, 4, 1)] == [1, 224, 224, 112]
+    delayed = fp8.Delayed(history=2)
+    assert [delayed.step(a, "e4m3") for a in (4, 0, 1, 1, 1)] == [1, 112, 112, 112, 448]
+
+
+@pytest.mark.quick
+def test_deepgemms_floor_on_amax():
+    x = torch.tensor([[0.0], [1e-6], [1.0]])
+    scales = fp8.scale_for(x, "e4m3", fp8.Scaling("exact", (1, 128), amax_floor=1e-4))
+    assert scales.flatten().tolist() == pytest.approx([448e4, 448e4, 448])
+    with pytest.raises(ValueError, match="amax_floor must be positive"):
+        fp8.Scaling(amax_floor=-1)

@@ -32,7 +32,8 @@ def as_tensor(name: str, x: Any) -> torch.Tensor:
                 array = array.astype(np.float32)
             x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError):
-            hint = " An .npz loses bfloat16: save float32." * described(x).startswith("|V2")
+            was_bfloat16 = described(x).startswith("|V2")
+            hint = " An .npz loses bfloat16: save float32." if was_bfloat16 else ""
             raise InputError(f"{name} must hold numbers; found {described(x)}.{hint}") from None
     if x.is_complex() or x.is_meta or x.is_quantized or x.layout != torch.strided:
         raise InputError(f"{name} must be a dense tensor of real numbers; found {described(x)}.")

@@ -1,7 +1,7 @@
 """What one simulated attention call returns, and how it shows itself."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
@@ -12,6 +12,8 @@ from explore.results import Metric, Result
 from explore.results.result import Evidence
 from explore.results.tables import Table
 from explore.topics.fp8.figures import ranges
+from explore.topics.fp8.formats import SEPARATE
+from explore.topics.fp8.tensors import TensorReport
 
 BACKEND = "fp8-attention"
 _FORWARD_SCALES = (("d", "QKV"), ("d", "S"), ("q", "S"), ("q", "O"))
@@ -19,21 +21,6 @@ _BACKWARD_SCALES = (
     *(("d", name) for name in ("QKV", "S", "O", "dO", "dP")),
     *(("q", name) for name in ("S", "dP", "dQKV")),
 )
-
-
-@dataclass(frozen=True)
-class TensorReport:
-    """What the cast of one tensor did or, where `cast` is false, what it would do."""
-
-    format: str | None
-    cast: bool
-    amax: float  # in the exact run
-    scale: float  # with blocks, that of a block which holds the amax
-    saturated: float  # this and the next are shares of the values that are not zero
-    flushed: float
-    error: float  # relative L2, of this cast alone
-    flagged: bool  # the amax is zero, or gave no usable scale
-    histogram: dict[int, int] = field(repr=False)  # counts by floor(log2 |x * scale|)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,20 +51,25 @@ class Attention:
         return {
             f"{kind}_scale_{name.lower()}": self.scales[name] ** (1 if kind == "q" else -1)
             for kind, name in wanted
-            if self.scales
+            if self.scales and not set(SEPARATE) & set(self.scales)
         }
 
     def to_result(self, check: str = "fp8/attention", **case: Any) -> Result:
-        """The errors as a `measured`, `simulated` Result, for `sweep` and `record`."""
+        """The errors as a `measured`, `simulated` Result, for `sweep` and `record`.
+
+        Args:
+            check: The name of the Result's check.
+            **case: Labels that tell this Result from the others of that check.
+        """
         return measured(check, case, self.errors, "; ".join(self._remarks()))
 
     def show(self) -> Picture:
-        """A histogram of each cast tensor's scaled magnitudes, against both formats' ranges."""
+        """A histogram of each cast tensor's scaled magnitudes, against the formats' ranges."""
         return ranges(self.tensors)
 
     def _remarks(self) -> list[str]:
         zero = [name for name, x in self.exact.items() if not x.any()]
-        remarks = [f"absolute error for {', '.join(zero)}: the exact value is zero"] * bool(zero)
+        remarks = [f"absolute error for {', '.join(zero)}: the exact value is zero"] if zero else []
         return remarks + [
             f"{name} has an amax of {report.amax:g}, so its scale is {report.scale:g}"
             for name, report in self.tensors.items()

@@ -1,4 +1,4 @@
-"""The compiled loops behind every cast. They take flat fp32 or fp64 arrays."""
+"""The compiled loops behind every cast. They take contiguous fp32 or fp64 arrays."""
 
 import functools
 import os
@@ -64,13 +64,13 @@ overload(_at)(_at_by_type)
 
 @_compiled()
 def _round(x: Any, grid: Any) -> Any:
-    largest, min_normal, shift = grid
+    largest, min_normal, shift, zero = grid
     size = abs(x)
     size = largest if size > largest else size  # false for NaN, which so stays NaN
     binade = _binade(size)
     # The last bit of `lift` is worth one step of the format, so the sum rounds to nearest even.
     lift = (binade if binade > min_normal else min_normal) * shift
-    return np.copysign((size + lift) - lift, x)
+    return np.copysign((size + lift) - lift, x) + zero  # adding +0 turns -0 into +0
 
 
 @_compiled()
@@ -108,10 +108,53 @@ def _cast_twice(x: Array, scale: Any, first: Any, grid: Any, limit: Any, out: Ar
         out[i] = _descale(_round(_round(x[i] * q, first), grid), q, limit)
 
 
+@_compiled()
+def block_amax(bits: Array, height: int, width: int, out: Array) -> None:
+    """Raise each entry of `out` to the amax of its block of a matrix.
+
+    Both hold fp32 values as int32, since LLVM vectorizes an integer maximum. Without its sign, a
+    float sorts as its bits do, with NaN on top.
+    """
+    rows, columns = bits.shape
+    for i in range(rows):
+        row, peaks = bits[i], out[i // height]
+        if width == 1:
+            for j in range(columns):
+                peaks[j] = max(peaks[j], np.int32(row[j] & 0x7FFFFFFF))
+            continue
+        for block in range(peaks.size):
+            peak, start = peaks[block], block * width
+            for j in range(min(width, columns - start)):
+                peak = max(peak, np.int32(row[np.uint64(start + j)] & 0x7FFFFFFF))
+            peaks[block] = peak
+
+
+@_compiled()
+def _cast_blocks(x: Array, scales: Array, height: int, width: int, grid: Any, out: Array) -> None:
+    rows, columns = x.shape
+    for i in range(rows):
+        row, factors, written = x[i], scales[i // height], out[i]
+        if width == 1:
+            for j in range(columns):
+                written[j] = _round(row[j] * factors[j], grid) / factors[j]
+            continue
+        for block in range(factors.size):
+            q, start = factors[block], block * width
+            for j in range(min(width, columns - start)):
+                at = np.uint64(start + j)  # unsigned, so that no check for wrapping is compiled
+                written[at] = _round(row[at] * q, grid) / q
+
+
+def cast_blocks(x: Array, scales: Array, height: int, width: int, fmt: Format, out: Array) -> None:
+    """out = cast(x * scale) / scale for a matrix, with one of `scales` for each block."""
+    _cast_blocks(x, scales, height, width, _grid(fmt, x.dtype), out)
+
+
 @functools.cache
 def _grid(fmt: Format, dtype: np.dtype[Any]) -> tuple[Any, ...]:
     shift = 2.0 ** (np.finfo(dtype).nmant - fmt.mantissa_bits)
-    return tuple(map(dtype.type, (fmt.max, fmt.min_normal, shift)))
+    zero = -0.0 if fmt.negative_zero else 0.0
+    return tuple(map(dtype.type, (fmt.max, fmt.min_normal, shift, zero)))
 
 
 @functools.cache

@@ -8,19 +8,24 @@ import torch
 from explore.errors import InputError
 from explore.topics.fp8 import cast_loops
 from explore.topics.fp8.arguments import as_floats, as_tensor, described
-from explore.topics.fp8.formats import FORMATS, Format, format_of
+from explore.topics.fp8.formats import FORMATS, Format, FormatName, format_of
 
 _FP32 = torch.finfo(torch.float32)
 _FP8_DTYPES = tuple(fmt.dtype for fmt in FORMATS.values())
 
 
 def fake_quantize(
-    x: Any, fmt: str, scale: Any = 1.0, *, out: torch.Tensor | None = None
+    x: Any, fmt: FormatName, scale: Any = 1.0, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """cast(x * scale) / scale in one pass, with x's shape, device and floating dtype.
 
-    `fmt` is "e4m3" or "e5m2", and `scale` a positive number or a tensor that broadcasts to x.
-    The arithmetic is fp32, or fp64 for fp64 input, which so rounds only once. `out` may be x.
+    The arithmetic is fp32. For fp64 input it is fp64, so that each value is rounded only once.
+
+    Args:
+        x: A tensor, an array or plain numbers.
+        fmt: "e4m3", "e5m2", "e4m3fnuz" or "e5m2fnuz", or the torch dtype of one of them.
+        scale: A positive number, or a tensor that broadcasts to x.
+        out: A tensor like x to write the result into. It may be x.
     """
     form, x = format_of(fmt), as_floats("x", x)
     wide = _widened(x)
@@ -39,8 +44,14 @@ def fake_quantize(
     return out
 
 
-def quantize(x: Any, fmt: str, scale: Any = 1.0) -> torch.Tensor:
-    """cast(x * scale), as `torch.float8_e4m3fn` or `torch.float8_e5m2`."""
+def quantize(x: Any, fmt: FormatName, scale: Any = 1.0) -> torch.Tensor:
+    """cast(x * scale), as a tensor of the format's own dtype on x's device.
+
+    Args:
+        x: A tensor, an array or plain numbers.
+        fmt: "e4m3", "e5m2", "e4m3fnuz" or "e5m2fnuz", or the torch dtype of one of them.
+        scale: A positive number, or a tensor that broadcasts to x.
+    """
     form, x = format_of(fmt), as_floats("x", x)
     wide = _widened(x)
     scaled = wide * _factor(scale, wide)
@@ -49,7 +60,12 @@ def quantize(x: Any, fmt: str, scale: Any = 1.0) -> torch.Tensor:
 
 
 def dequantize(x: torch.Tensor, scale: Any = 1.0) -> torch.Tensor:
-    """x / scale in fp32, where `scale` is what `quantize` was given."""
+    """x / scale in fp32.
+
+    Args:
+        x: An FP8 tensor.
+        scale: The scale that `quantize` was given.
+    """
     require_fp8("x", x)
     wide = x.detach().cpu().float()
     limit = torch.finfo(torch.float32).max

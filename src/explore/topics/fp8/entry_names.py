@@ -8,7 +8,7 @@ import torch
 
 from explore.errors import InputError, nearest
 from explore.topics.fp8.arguments import as_tensor, described, look_up
-from explore.topics.fp8.tensors import Tensors
+from explore.topics.fp8.tensors import Tensors, require_values
 from explore.topics.fp8.trtllm import pad, sequence_lengths
 from explore.words import some
 
@@ -25,6 +25,19 @@ _NAMES = {
     "attention_mask": ("attention_mask", "attn_mask", "mask"),
     "causal": ("causal", "is_causal"),
     "softmax_scale": ("softmax_scale", "sm_scale"),
+    **{
+        f"{x}_scale": (f"{x}_scale", f"{x}_descale", f"descale_{x}", f"{x}_scale_inv")
+        for x in ("q", "k", "v")
+    },
+}
+# Options of attention that the kernel lacks, as patterns of their names, and the values that turn
+# each off. The first match counts. Any other value is refused.
+_UNSUPPORTED: dict[str, tuple[float, ...]] = {
+    "window|chunk": (-1,),
+    "bias|alibi|slope|softcap|soft_cap|logit_cap|dropout|p_drop|leftpad": (0,),
+    "scale": (1,),
+    "mask|causal|sink|s_aux|score_mod|segment|(block|page)_table|indptr|rotary_(cos|sin)": (),
+    "(?<!max_)seq_?lens|seqused|(kv|context|cache)_len|(k|v|key|value)_cache|past_key": (),
 }
 _OUTPUTS = ("o", "out", "output", "attn_output", "dq", "dk", "dv")
 _ANY_SCALE = ("scale", "scaling")  # the softmax's to torch and transformers; to others, a cast's
@@ -56,12 +69,27 @@ def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str =
             raise InputError(f"qkv must be {expected}; found {list(packed.shape)}.")
         data |= dict(zip("qkv", packed.unbind(-3), strict=True))
     _require_nothing_overlooked(entries, {**keys, **chosen}, data["q"].shape)
+    _require_nothing_unsupported(entries, {**keys, **chosen}, layout)
+    for role, x in data.items():
+        require_values(role, x)
     if ragged:
         data = {role: pad(x, parts["cu_seqlens"]) for role, x in data.items()}
     head_axis = 2 if ragged or packed is not None else head_axis
     options: dict[str, Any] = {
         role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in data.items()
     }
+    for role in "qkv":
+        if (key := chosen.get(f"{role}_scale")) is None:
+            continue
+        scale = parts[f"{role}_scale"]
+        is_fp8 = described(entries[chosen.get(role) or chosen["qkv"]]).startswith("float8")
+        if not (is_fp8 or f"{role}_scale" in keys or (scale == 1).all()):
+            raise InputError(
+                f"{key!r} is there, but {role} is not FP8, so it may have been applied already. "
+                f"Use fp8.load(path, keys={{'{role}_scale': {key!r}}}) to multiply by it, or None "
+                "in its place to go without it."
+            )
+        options[role] = _dequantized(options[role], key, scale, head_axis)
     for role in {"causal", "softmax_scale"} & set(parts):
         if parts[role].numel() != 1:
             raise InputError(f"{role} must be a single value; found {described(parts[role])}.")
@@ -70,11 +98,33 @@ def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str =
         options["seqlens"] = parts["seqlens"]
     elif "cu_seqlens" in parts:
         options["seqlens"] = sequence_lengths(parts["cu_seqlens"])
-    if "attention_mask" in parts and options["q"].ndim == 4:
-        batch, _, seq, _ = options["q"].shape
+    if "attention_mask" in parts and options["k"].ndim == 4:
+        batch, _, seq, _ = options["k"].shape
         options["seqlens"], causal = _read_mask(parts["attention_mask"], batch, seq, options)
         options["causal"] = causal or options.get("causal", False)
     return Tensors(**options, name=name)
+
+
+def _dequantized(
+    codes: torch.Tensor, key: str, scale: torch.Tensor, head_axis: int
+) -> torch.Tensor:
+    """codes `[b, h, s, d]` times one scale, one for each head, or scales with all four axes."""
+    if scale.numel() == 1:
+        factor = scale.reshape(())
+    elif scale.shape in (codes.shape[1:2], codes.shape[:2]):
+        factor = scale[..., None, None]
+    else:
+        factor = scale.movedim(head_axis, 1) if scale.ndim == 4 else scale
+        sides = zip(factor.shape, codes.shape, strict=False)
+        if factor.ndim != 4 or any(side not in (1, whole) for side, whole in sides):
+            raise InputError(
+                f"{key!r} must be one number, [heads], [batch, heads], or have four axes that "
+                f"broadcast to its tensor; found {described(scale)}."
+            )
+    is_exponent = scale.dtype == torch.uint8
+    if is_exponent or not (factor.float().isfinite() & (factor.float() > 0)).all():
+        raise InputError(f"{key!r} must hold positive, finite floats; found {described(scale)}.")
+    return codes.float() * factor.to(codes.device).float()
 
 
 def _nests(value: Any) -> bool:
@@ -104,8 +154,12 @@ def _prefix(key: str) -> str:
 def _of_one_layer(entries: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     """Without the layers that `keys` does not choose, so that none lends its dO to another."""
     for role, key in keys.items():
-        if role not in _NAMES:
-            raise InputError(f"keys may name {', '.join(_NAMES)}; found {role!r}.")
+        dismisses = key is None and any(role in (name, _last_part(name)) for name in entries)
+        if role not in _NAMES and not dismisses:
+            raise InputError(
+                f"keys may name {', '.join(_NAMES)}, or set one of the file's entries to None; "
+                f"found {role!r}."
+            )
         if key is not None and key not in entries:
             hint = nearest(str(key), entries)
             raise InputError(f"There is no {key!r}.{hint} Found: {_listing(entries)}.")
@@ -155,6 +209,34 @@ def _require_nothing_overlooked(entries: Mapping[str, Any], settled: Keys, shape
                 f"{key!r} may be the softmax's scale. If it is, use fp8.load(path, "
                 f"keys={{'softmax_scale': {key!r}}}), or else None in its place for 1/sqrt(d)."
             )
+
+
+def _require_nothing_unsupported(entries: Mapping[str, Any], settled: Keys, layout: str) -> None:
+    """Refuse an entry that would change the answer, unless the caller has set it to None."""
+    known = {*_ANY_SCALE, *(name for names in _NAMES.values() for name in names)}
+    for key, x in entries.items():
+        name = _last_part(key)
+        if key in settled.values() or key in settled or name in settled or name in known:
+            continue
+        if name in ("layout", "qkv_format") and str(x).casefold() != layout.casefold():
+            problem = f"is {str(x)!r}, but the file is being read with layout={layout!r}"
+        elif name == "cu_seqlens_k" and _same(x, entries.get(settled.get("cu_seqlens") or "")):
+            continue
+        else:
+            off = next((v for names, v in _UNSUPPORTED.items() if re.search(names, name)), None)
+            if off is None or any(_same(x, value) for value in off):
+                continue
+            problem = f"({described(x)}) may change attention in a way that is not simulated"
+        raise InputError(
+            f"{key!r} {problem}. To go without it, use fp8.load(path, keys={{{key!r}: None}})."
+        )
+
+
+def _same(x: Any, value: Any) -> bool:
+    try:
+        return bool((as_tensor("entry", x).float() == as_tensor("entry", value).float()).all())
+    except (InputError, RuntimeError):  # it holds no numbers, or has another shape
+        return False
 
 
 def _read_mask(

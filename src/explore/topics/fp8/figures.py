@@ -2,28 +2,27 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from explore.errors import InputError
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Result
-from explore.topics.fp8.formats import FORMATS, REAL_CASTS
-
-if TYPE_CHECKING:
-    from explore.topics.fp8.attention_report import TensorReport
+from explore.topics.fp8.formats import FORMATS, REAL_CASTS, SEPARATE
+from explore.topics.fp8.tensors import TensorReport
 
 _COLOURS = dict(zip(FORMATS, SERIES, strict=False))
 _LOWEST_BINADE = -40
 
 
-def ranges(tensors: Mapping[str, "TensorReport"]) -> Picture:
-    reports = {name: tensors[name] for name in REAL_CASTS if name in tensors and tensors[name].cast}
+def ranges(tensors: Mapping[str, TensorReport]) -> Picture:
+    names = [name for name in SEPARATE + REAL_CASTS if name in tensors]
+    reports = {name: tensors[name] for name in names if tensors[name].cast}
     if not reports:
         raise InputError("This recipe casts nothing, so there is nothing to draw.")
+    shown = dict.fromkeys(["e4m3", "e5m2", *(str(report.format) for report in reports.values())])
     edges = np.arange(_LOWEST_BINADE, 4)
-    with canvas(1.3 + 0.5 * len(reports)) as figure:
+    with canvas(1.3 + 0.5 * (len(reports) + len(shown) - 2)) as figure:
         axes = figure.subplots()
         for row, report in enumerate(reports.values()):
             top = FORMATS[str(report.format)].max_exponent + 1
@@ -33,7 +32,8 @@ def ranges(tensors: Mapping[str, "TensorReport"]) -> Picture:
             colour = _COLOURS[str(report.format)]
             axes.stairs(heights - row, edges, baseline=-row, fill=True, color=colour)
             axes.text(edges[-1], 0.2 - row, f"{report.flushed:.2%} flushed")
-        for height, (name, fmt) in enumerate(FORMATS.items()):
+        for height, name in enumerate(shown):
+            fmt = FORMATS[name]
             top = fmt.max_exponent + 1
             low, high = math.log2(fmt.smallest / 2) - top, math.log2(fmt.max) - top
             y = 1.2 + 0.55 * height
@@ -43,7 +43,7 @@ def ranges(tensors: Mapping[str, "TensorReport"]) -> Picture:
         labels = [f"{name} in {str(report.format).upper()}" for name, report in reports.items()]
         axes.set_yticks([0.3 - row for row in range(len(reports))], labels)
         axes.set_xticks(range(_LOWEST_BINADE, 1, 5))
-        axes.set(xlim=(edges[0], edges[-1] + 8), ylim=(0.8 - len(reports), 2.3))
+        axes.set(xlim=(edges[0], edges[-1] + 8), ylim=(0.8 - len(reports), 1.2 + 0.55 * len(shown)))
         axes.set_xlabel("scaled magnitude (doublings from the top of the format)")
     flushed = ", ".join(f"{name} {report.flushed:.2%}" for name, report in reports.items())
     return Picture(figure, f"Histograms of scaled magnitudes. Flushed to zero: {flushed}.")

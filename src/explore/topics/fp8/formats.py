@@ -1,4 +1,4 @@
-"""The two FP8 formats, and the recipes that give one to each tensor of attention."""
+"""The four FP8 formats, and the recipes that give one to each tensor of attention."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,10 @@ import torch
 
 from explore.errors import InputError, one_of
 from explore.topics.fp8.arguments import look_up
+from explore.words import dtype_name
 
-Recipe = Mapping[str, str | None]
+FormatName = str | torch.dtype
+Recipe = Mapping[str, FormatName | None]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Format:
     min_normal: float
     max: float
     dtype: torch.dtype
+    negative_zero: bool = True
 
     @property
     def smallest(self) -> float:
@@ -32,6 +35,9 @@ class Format:
 FORMATS = {
     "e4m3": Format(3, 2.0**-6, 448.0, torch.float8_e4m3fn),
     "e5m2": Format(2, 2.0**-14, 57344.0, torch.float8_e5m2),
+    # AMD's (gfx942). The exponent's bias is one higher, and the code of -0 is the only NaN.
+    "e4m3fnuz": Format(3, 2.0**-7, 240.0, torch.float8_e4m3fnuz, negative_zero=False),
+    "e5m2fnuz": Format(2, 2.0**-15, 57344.0, torch.float8_e5m2fnuz, negative_zero=False),
 }
 FP16 = Format(10, 2.0**-14, 65504.0, torch.float16)
 
@@ -39,6 +45,8 @@ FP16 = Format(10, 2.0**-14, 65504.0, torch.float16)
 FORWARD = ("QKV", "P", "expP", "S", "D", "O")
 BACKWARD = ("dO", "dD", "dS", "dP", "dQKV")
 TENSORS = FORWARD + BACKWARD
+# In place of QKV, a recipe may name any of these. Each then has a scale of its own.
+SEPARATE = ("Q", "K", "V")
 # Of the other four, P and dS stay in fp32 accumulators, and D and dD belong to dropout.
 REAL_CASTS = ("QKV", "expP", "O", "S", "dO", "dP", "dQKV")
 
@@ -49,12 +57,20 @@ RECIPES: dict[str, dict[str, str | None]] = {
 }
 
 
-def format_of(fmt: str) -> Format:
-    return look_up("format", fmt, FORMATS)
+def format_name(fmt: object, what: str = "format") -> str:
+    """The key in FORMATS of "e4m3", "E4M3FN", "float8_e4m3fn" or `torch.float8_e4m3fn`."""
+    name = dtype_name(fmt).casefold().removeprefix("float8_").removesuffix("fn")
+    if name not in FORMATS:
+        one_of(what, fmt, FORMATS)
+    return name
+
+
+def format_of(fmt: FormatName) -> Format:
+    return FORMATS[format_name(fmt)]
 
 
 def recipe_of(recipe: str | Recipe | None) -> dict[str, str | None]:
-    """A checked copy, with a format or None (not cast) for each of the 11 tensors."""
+    """A checked copy: a format or None for the 11 tensors, and for Q, K or V where it casts one."""
     if recipe is None:
         return dict.fromkeys(TENSORS)
     given = recipe if isinstance(recipe, Mapping) else look_up("recipe", recipe, RECIPES)
@@ -64,12 +80,18 @@ def recipe_of(recipe: str | Recipe | None) -> dict[str, str | None]:
             f"The recipe lacks {', '.join(absent)}. Give each tensor a format or None, or start "
             "from a copy: RECIPES['default'] | {'dP': 'e4m3'}."
         )
-    for name, fmt in given.items():
-        if fmt is not None:
-            look_up(f"format for {name}:", fmt, FORMATS)
-    return {name: fmt.lower() if (fmt := given[name]) else None for name in TENSORS}
+    if given["QKV"] is not None and (separate := [name for name in SEPARATE if name in given]):
+        raise InputError(
+            f"The recipe casts QKV with one scale, and also names {separate[0]}. To cast Q, K and "
+            "V separately, set QKV to None."
+        )
+    return dict.fromkeys(TENSORS) | {
+        name: format_name(fmt, f"format for {name}:")
+        for name, fmt in given.items()
+        if fmt is not None
+    }
 
 
 def require_tensor_names(where: str, given: Mapping[str, object]) -> None:
     for name in given:
-        one_of(f"tensor in {where}:", name, TENSORS)
+        one_of(f"tensor in {where}:", name, TENSORS + SEPARATE)

@@ -27,14 +27,20 @@ def load(
 ) -> Tensors:
     """Read q, k, v (or a packed qkv `[b, s, 3, h, d]`) and, if it is there, grad_out.
 
-    `causal`, `softmax_scale`, and `seqlens`, `cu_seqlens` or `attention_mask` are read too. `keys`
-    names the entries where the usual names do not, and {"q": "layer3.q"} chooses a whole layer.
-    `layout` is "bhsd" or "bshd".
+    These are read too: `causal`, `softmax_scale`, the lengths (`seqlens`, `cu_seqlens` or
+    `attention_mask`), and the scales beside FP8 codes (`k_scale`, for K = codes * k_scale). An
+    entry that changes attention in a way that the kernel lacks, such as `window_size`, is refused.
+
+    Args:
+        path: A .safetensors, .npz, .pt or .pth file.
+        keys: Which entry is which, where the names are unusual: {"q": "xq"}. {"q": "layer3.q"}
+            chooses a whole layer, and {"window_size": None} goes without that entry.
+        layout: The order of the axes batch, heads, seq and head_dim: "bhsd" or "bshd".
     """
     file = Path(path).expanduser()
     if not file.is_file():
         what = "is a folder" if file.is_dir() else "does not exist"
-        model = " For a model, use fp8.capture(name)." * (file.suffix.lower() not in _READERS)
+        model = "" if file.suffix.lower() in _READERS else " For a model, use fp8.capture(name)."
         raise InputError(f"{file} {what}. Expected a .safetensors, .npz or .pt file.{model}")
     read = look_up(f"kind of file, for {file}:", file.suffix, _READERS)
     try:

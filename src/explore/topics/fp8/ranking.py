@@ -21,7 +21,7 @@ from explore.topics.fp8 import figures
 from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.attention_report import mean_error, measured
 from explore.topics.fp8.entry_names import from_entries
-from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, Recipe, recipe_of
+from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, SEPARATE, recipe_of
 from explore.topics.fp8.kernel.exact import solve
 from explore.topics.fp8.kernel.simulation import Caster
 from explore.topics.fp8.loaders import load
@@ -123,8 +123,21 @@ def rank(
 ) -> Ranking:
     """Rank recipes and scalings by the mean relative L2 error of O, dQ, dK and dV.
 
-    Pass q, k, v and grad_out `[b, h, s, d]`; or alone a `Tensors`, a dict of tensors, or a file.
-    `recipes` and `scalings` are each a name, a list of names, or a dict of labels to your own.
+    This judges one layer's attention. To judge a whole model, use `rank_model`.
+
+    Args:
+        q: The queries, `[batch, heads, seq, head_dim]`. In place of all four tensors it may be a
+            `Tensors`, a dict or tuple of tensors, or a file that `load` reads.
+        k: The keys, which may have fewer heads than q, or be a longer cache.
+        v: The values, in the shape of k.
+        grad_out: The gradient of the output. With it, the backward pass runs too.
+        causal: Whether a query sees only the keys up to its own position. Off, unless a `Tensors`
+            says otherwise.
+        seqlens: How many keys each sequence has. The padding past them is never read.
+        softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
+        recipes: A name, a list of names, or a dict of labels to your own. By default all RECIPES.
+        scalings: The same for scalings. By default all SCALINGS.
+        name: What the results call these tensors.
     """
     if isinstance(q, str | os.PathLike):
         q = load(q)
@@ -141,11 +154,13 @@ def rank(
             "head_dim], transpose(1, 2) them, or use fp8.load(path, layout='bshd').",
             stacklevel=3,
         )
-    casts = _FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS
+    casts = SEPARATE + (_FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS)
     known: dict[tuple[Any, ...], dict[str, float]] = {}
 
-    def errors(recipe: Recipe, scaling: str, nudge: float = 1.0) -> dict[str, float]:
-        key = (scaling, nudge, *(recipe[cast] for cast in casts))
+    def errors(
+        recipe: Mapping[str, str | None], scaling: str, nudge: float = 1.0
+    ) -> dict[str, float]:
+        key = (scaling, nudge, *(recipe.get(cast) for cast in casts))
         if key not in known:  # a copy, since a Delayed must not take these runs for steps
             caster = Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]), nudge=nudge)
             known[key] = exact.errors(caster.run())
@@ -163,8 +178,8 @@ def rank(
         best = ranked[0].case
         winner, left_out = formats[str(best["recipe"])], []
         for cast in casts:
-            if winner[cast]:
-                without = errors(winner | {cast: None}, str(best["scaling"]))
+            if winner.get(cast):
+                without = errors(recipe_of(winner | {cast: None}), str(best["scaling"]))
                 left_out.append(measured("fp8/leave_one_out", best | {"without": cast}, without))
             step()
         nudged = []

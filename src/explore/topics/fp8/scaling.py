@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from explore import validate
 from explore.errors import InputError
-from explore.topics.fp8.arguments import as_floats, look_up
-from explore.topics.fp8.formats import Format, format_of
+from explore.topics.fp8.arguments import as_floats, look_up, require_positive
+from explore.topics.fp8.formats import Format, FormatName, format_of
 
 Floats = NDArray[np.float32]
 Block = tuple[int | None, int | None]
@@ -72,20 +72,28 @@ RULES: dict[str, Callable[[Floats, Format], Floats]] = {
 class Scaling:
     """How scales are chosen from the data in hand.
 
-    `block` is (rows, columns) of the last two axes, where None is the whole axis; without a block
-    the tensor has one scale. The scale is divided by 2^`margin`. With `hadamard`, attention
-    rotates Q and K before it casts them.
+    Args:
+        rule: How an amax (a largest magnitude) becomes a scale: "trunc", "floor", "exact",
+            "torchao", "torchao_floor", "mx_floor" or "mx_ceil".
+        block: The (rows, columns) of the last two axes that share a scale, where None is the whole
+            axis. Without a block, the tensor has one scale.
+        margin: The scale is divided by 2 to this power, to leave room for larger values.
+        hadamard: Whether attention rotates Q and K before it casts them.
+        amax_floor: A smaller amax counts as this one. DeepGEMM's block casts use 1e-4.
     """
 
     rule: str = "trunc"
     block: Block | None = None
     margin: int = 0
     hadamard: bool = False
+    amax_floor: float = 0.0
 
     def __post_init__(self) -> None:
         look_up("rule", self.rule, RULES)
         object.__setattr__(self, "rule", self.rule.lower())
         validate.whole_number("margin", self.margin, 0, _MAX_MARGIN)
+        if self.amax_floor != 0:
+            object.__setattr__(self, "amax_floor", require_positive("amax_floor", self.amax_floor))
         if self.block is not None:
             if not isinstance(self.block, tuple | list) or len(self.block) != 2:
                 raise InputError(f"block is (rows, columns), as in (1, 128); found {self.block!r}.")
@@ -113,6 +121,10 @@ class Delayed:
     """Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amaxes.
 
     Pass one as `scaling` to successive calls of `attention`, each of which is a step.
+
+    Args:
+        history: The scale follows the largest amax of this many steps.
+        margin: The scale is divided by 2 to this power, to leave room for a spike.
     """
 
     def __init__(self, history: int = 1024, margin: int = 0) -> None:
@@ -125,14 +137,23 @@ class Delayed:
     def __repr__(self) -> str:
         return f"Delayed(history={self.history}, margin={self.margin})"
 
-    def step(self, amax: float, fmt: str, name: str = "x") -> float:
-        """The scale for this step of the tensor `name`, 1 at first. Then `amax` is recorded."""
+    def step(self, amax: float, fmt: FormatName, name: str = "x") -> float:
+        """The scale for this step, which is 1 at first. Then `amax` joins the history.
+
+        Args:
+            amax: The tensor's largest magnitude in this step.
+            fmt: The format that it is cast to.
+            name: Which tensor it is. Each name has a history of its own.
+        """
         form, scale = format_of(fmt), 1.0
         if name in self._in_force:
             scale = float(scales_from(self._in_force[name], form, self.steady)[0])
         window = self.amaxes.setdefault(name, deque(maxlen=self.history))
+        if amax == 0:  # Transformer Engine takes the tensor as unused, and keeps its history
+            return scale
         window.append(abs(float(amax)))
-        if scales_from(largest := float(np.max(window)), form, self.steady)[1]:
+        largest = float(np.fmax.reduce(window))  # as CUDA's fmaxf, which passes over NaN
+        if scales_from(largest, form, self.steady)[1]:
             self._in_force[name] = largest
         return scale
 
@@ -149,30 +170,52 @@ def scaling_of(scaling: str | Scaling) -> Scaling:
 @np.errstate(all="ignore")
 def scales_from(amax: Any, fmt: Format, scaling: Scaling) -> tuple[Floats, NDArray[np.bool_]]:
     """A positive, finite scale for each amax, and whether the rule gave it. If not, it is 1."""
-    amax = np.asarray(amax, dtype=np.float32)
+    amax = np.asarray(np.maximum(np.asarray(amax, np.float32), np.float32(scaling.amax_floor)))
     scale = RULES[scaling.rule](amax, fmt) / np.float32(2**scaling.margin)
     usable = np.isfinite(amax) & np.isfinite(scale) & (scale > 0)
     return np.where(usable, scale, np.float32(1)), usable
 
 
-def block_scales(x: torch.Tensor, fmt: Format, scaling: Scaling, block: Block) -> torch.Tensor:
-    """Each value's scale, for x `[..., rows, columns]`. Blocks at the edges may be smaller."""
-    rows, columns = x.shape[-2:]
-    height, width = min(block[0] or rows, rows), min(block[1] or columns, columns)
+def block_sides(x: torch.Tensor, block: Block | None) -> tuple[int, int]:
+    """The height and width of a block of x `[..., rows, columns]`, with None spelled out."""
+    (rows, columns), (height, width) = x.shape[-2:], block or (None, None)
+    return min(height or rows, rows), min(width or columns, columns)
+
+
+def block_maxima(x: torch.Tensor, block: Block | None) -> torch.Tensor:
+    """The amax of each block, on x's device. Blocks at the edges may be smaller."""
+    (rows, columns), (height, width) = x.shape[-2:], block_sides(x, block)
     sizes = x.abs()
     if rows % height or columns % width:
         sizes = torch.nn.functional.pad(sizes, (0, -columns % width, 0, -rows % height))
     blocks = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
-    amax = blocks.amax(-3, keepdim=True) if height > 1 else blocks
-    amax = amax.amax(-1, keepdim=True) if width > 1 else amax
-    scales = torch.from_numpy(scales_from(amax.numpy(), fmt, scaling)[0])
-    return scales.expand(blocks.shape).reshape(sizes.shape)[..., :rows, :columns].contiguous()
+    amax = blocks.amax(-3) if height > 1 else blocks.squeeze(-3)
+    return amax.amax(-1) if width > 1 else amax.squeeze(-1)
 
 
-def scale_for(x: Any, fmt: str, scaling: str | Scaling = "trunc") -> torch.Tensor:
+def spread(by_block: torch.Tensor, x: torch.Tensor, block: Block | None) -> torch.Tensor:
+    """One number for each block of x, repeated for each of the block's values."""
+    (rows, columns), (height, width) = x.shape[-2:], block_sides(x, block)
+    *batch, down, across = by_block.shape
+    repeated = by_block[..., None, :, None].expand(*batch, down, height, across, width)
+    return repeated.reshape(*batch, down * height, across * width)[..., :rows, :columns]
+
+
+def block_scales(x: torch.Tensor, fmt: Format, scaling: Scaling, block: Block) -> torch.Tensor:
+    """Each value's scale, for x `[..., rows, columns]` on the CPU."""
+    scales, _ = scales_from(block_maxima(x, block).numpy(), fmt, scaling)
+    return spread(torch.from_numpy(scales), x, block).contiguous()
+
+
+def scale_for(x: Any, fmt: FormatName, scaling: str | Scaling = "trunc") -> torch.Tensor:
     """The fp32 scale to cast x with: a single one, or for blocks one for each value of x.
 
-    x may be just its amax. Where the rule gives no usable scale, the scale is 1.
+    Where the rule gives no usable scale, the scale is 1.
+
+    Args:
+        x: A tensor, or just its amax.
+        fmt: The format that x will be cast to.
+        scaling: A name in SCALINGS, or a `Scaling`.
     """
     form, chosen, x = format_of(fmt), scaling_of(scaling), as_floats("x", x)
     values = x.to("cpu", torch.float32)

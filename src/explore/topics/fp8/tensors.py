@@ -1,4 +1,4 @@
-"""The inputs of one attention call, checked once and kept together."""
+"""The inputs of one attention call, checked once, and what a cast did to one tensor."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,17 +6,26 @@ from typing import Any
 import torch
 
 from explore.errors import InputError
-from explore.topics.fp8.arguments import as_floats, described, require_positive, whole_numbers
+from explore.topics.fp8.arguments import as_tensor, described, require_positive, whole_numbers
 
 _AXES = "[batch, heads, seq, head_dim]"
+_LARGEST_SMALL_INTEGER = 16  # test data has such integers; as bits they would all be subnormal
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensors:
-    """q and grad_out `[b, h, s, d]`, k and v `[b, h_kv, s, d]`, kept as fp32 on the CPU.
+    """The inputs of one attention call, kept as fp32 on the CPU.
 
-    `seqlens` has each sequence's length; whatever lies past it is ignored. `softmax_scale`
-    defaults to 1/sqrt(d).
+    Args:
+        q: The queries, `[batch, heads, seq, head_dim]`.
+        k: The keys. They may have fewer heads than q. If they are longer, they are a cache, and the
+            queries are the last tokens of each sequence.
+        v: The values, in the shape of k.
+        grad_out: The gradient of the output, in the shape of q, if there is a backward pass.
+        causal: Whether a query sees only the keys up to its own position.
+        seqlens: How many keys each sequence has. Whatever lies past that is ignored.
+        softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
+        name: What results call these tensors.
     """
 
     q: torch.Tensor
@@ -30,11 +39,17 @@ class Tensors:
 
     def __post_init__(self) -> None:
         for name, x in self.named().items():
-            object.__setattr__(self, name, as_floats(name, x).to("cpu", torch.float32))
+            require_values(name, tensor := as_tensor(name, x))
+            object.__setattr__(self, name, tensor.to("cpu", torch.float32))
         self._check_shapes()
-        batch, _, seq, _ = self.q.shape
+        (batch, _, seq, _), queries = self.k.shape, self.q.shape[2]
         if self.seqlens is not None:
             object.__setattr__(self, "seqlens", lengths_of(self.seqlens, seq, batch))
+        if queries < seq and (short := [n for n in self.lengths if 0 < n < queries]):
+            raise InputError(
+                f"The {queries} queries are the last tokens of each sequence, so each of seqlens "
+                f"must be 0 or at least {queries}; found {short[0]}."
+            )
         is_mask = getattr(self.causal, "ndim", 0) > 0
         if is_mask or self.causal not in (True, False):
             found = described(self.causal) if is_mask else repr(self.causal)
@@ -54,7 +69,7 @@ class Tensors:
 
     @property
     def lengths(self) -> list[int]:
-        return self.seqlens or [self.q.shape[2]] * self.q.shape[0]
+        return self.seqlens or [self.k.shape[2]] * self.k.shape[0]
 
     @property
     def logit_scale(self) -> float:
@@ -83,18 +98,46 @@ class Tensors:
                 )
         batch, heads, seq, dim = self.q.shape
         q, k, v = (list(x.shape) for x in (self.q, self.k, self.v))
-        if k != [batch, k[1], seq, dim] or heads % k[1]:
+        if (k[0], k[3]) != (batch, dim) or k[2] < seq or heads % k[1]:
             swapped = k[1] == heads and k[2] < seq and seq % k[2] == 0
-            hint = " If yours are [batch, seq, heads, head_dim], transpose(1, 2)." * swapped
+            hint = (
+                " If yours are [batch, seq, heads, head_dim], transpose(1, 2)." if swapped else ""
+            )
             raise InputError(
                 f"k must be [{batch}, a divisor of {heads}, {seq}, {dim}] to go with q {q}, as "
-                f"{_AXES}; found {k}.{hint}"
+                f"{_AXES}, or longer if it is a cache; found {k}.{hint}"
             )
         if v != k:
             raise InputError(f"v must have the shape of k, {k}; found {v}.")
         if self.grad_out is not None and self.grad_out.shape != self.q.shape:
             found = list(self.grad_out.shape)
             raise InputError(f"grad_out must have the shape of q, {q}; found {found}.")
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """What the cast of one tensor did or, where `cast` is false, what it would do."""
+
+    format: str | None
+    cast: bool
+    amax: float  # in the exact run
+    scale: float  # with blocks, that of a block which holds the amax
+    saturated: float  # this and the next are shares of the values that are not zero
+    flushed: float
+    error: float  # relative L2, of this cast alone
+    flagged: bool  # the amax is zero, or gave no usable scale
+    histogram: dict[int, int] = field(repr=False)  # counts by floor(log2 |x * scale|)
+
+
+def require_values(name: str, x: torch.Tensor) -> None:
+    """Refuse the bit patterns of bf16 or FP8 values, which NumPy can only store as integers."""
+    narrow = not x.is_floating_point() and x.element_size() <= 2
+    if narrow and (x.float().abs() > _LARGEST_SMALL_INTEGER).any():
+        dtype = "bfloat16" if x.element_size() == 2 else "float8_e4m3fn"
+        raise InputError(
+            f"{name} is {described(x)}, and may hold the bits of floats. If so, view it as their "
+            f"dtype, as in x.view(torch.{dtype}). If it holds integers, convert it to float32."
+        )
 
 
 def gather(q: Any, k: Any, v: Any, grad_out: Any, **options: Any) -> Tensors:
@@ -113,9 +156,9 @@ def lengths_of(seqlens: Any, seq: int, batch: int | None = None) -> list[int]:
     lengths = whole_numbers("seqlens", seqlens)
     if batch is not None and len(lengths) != batch:
         cumulative = len(lengths) == batch + 1 and lengths[0] == 0
+        hint = " If these are cu_seqlens, pass their diff()." if cumulative else ""
         raise InputError(
-            f"seqlens must have {batch} lengths, one for each sequence; found {len(lengths)}."
-            + " If these are cu_seqlens, pass their diff()." * cumulative
+            f"seqlens must have {batch} lengths, one for each sequence; found {len(lengths)}.{hint}"
         )
     for length in lengths:
         if not 0 <= length <= seq:

@@ -41,9 +41,10 @@ class _Peaks(flash.Hooks):
 def solve(inputs: Tensors) -> Exact:
     peaks = _Peaks()
     outputs = flash.run(inputs, peaks, torch.float64)
-    names = ["QKV", "P", "expP", "S", "O"]
+    names = ["Q", "K", "V", "P", "expP", "S", "O"]
     names += [] if inputs.grad_out is None else ["dO", "dS", "dP", "dQKV"]
     amax = {name: float(np.max(peaks.seen[name], initial=0.0)) for name in names}
+    amax["QKV"] = float(np.max([amax[name] for name in "QKV"]))
     amax["D"] = amax["S"]  # there is no dropout
     if inputs.grad_out is not None:
         amax["dD"] = amax["dS"]

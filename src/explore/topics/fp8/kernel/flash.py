@@ -11,6 +11,7 @@ from torch import Tensor
 
 from explore.topics.fp8.tensors import Tensors
 
+Index = tuple[slice, ...]
 FORWARD_TILE = 64  # the real kernel's: it decides which running max each expP is cast under
 BACKWARD_TILE = 128  # a multiple of every stock block, and otherwise without effect
 _TILE_VALUES = 1 << 18  # heads are taken together while their tile stays in the cache
@@ -69,20 +70,20 @@ def _heads(
     hooks: Hooks, a: float, causal: bool, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None = None
 ) -> list[Tensor]:
     if do is None:
-        q, k, v = hooks.cast("QKV", q), hooks.cast("QKV", k), hooks.cast("QKV", v, along=-2)
+        q, k, v = hooks.cast("Q", q), hooks.cast("K", k), hooks.cast("V", v, along=-2)
         return [_forward(hooks, a, causal, q, k, v)[0]]
     # A block scale has to be constant along the sum, so each operand is needed in two versions.
-    (q, q_t), (k, k_t), (v, v_t) = (hooks.cast_both_ways("QKV", x) for x in (q, k, v))
+    (q, q_t), (k, k_t), (v, v_t) = map(hooks.cast_both_ways, "QKV", (q, k, v))
     out, row_max, row_sum = _forward(hooks, a, causal, q, k, v_t)
     do, do_t = hooks.cast_both_ways("dO", do)
     row_term = (do * out).sum(-1, keepdim=True)
     dq, dk, dv = (torch.zeros(x.shape, dtype=x.dtype) for x in (q, k, v))
-    for rows, keys in _tiles(q, BACKWARD_TILE, causal):
+    for rows, keys, hidden in _tiles(q, k, BACKWARD_TILE, causal):
         p = hooks.product(("QKV", "QKV"), q[rows], k[keys].mT).mul_(a)
-        s = _mask(p, causal, -math.inf).sub_(row_max[rows]).exp_().div_(row_sum[rows])
+        s = _mask(p, hidden, -math.inf).sub_(row_max[rows]).exp_().div_(row_sum[rows])
         s8 = hooks.cast("S", s, along=-2)
         dv[keys] = hooks.product(("S", "dO"), s8.mT, do_t[rows]).sum(1, keepdim=True)
-        ds = _mask(hooks.product(("dO", "QKV"), do[rows], v[keys].mT), causal, 0.0)
+        ds = _mask(hooks.product(("dO", "QKV"), do[rows], v[keys].mT), hidden, 0.0)
         hooks.watch("dS", ds)
         dp, dp_t = hooks.cast_both_ways("dP", ds.sub_(row_term[rows]).mul_(s).mul_(a))
         dq[rows].add_(hooks.product(("dP", "QKV"), dp, k_t[keys]))
@@ -96,10 +97,10 @@ def _forward(
     out = torch.zeros(q.shape, dtype=q.dtype)
     row_sum = torch.zeros(*q.shape[:-1], 1, dtype=q.dtype)
     row_max = torch.full_like(row_sum, -math.inf)
-    for rows, keys in _tiles(q, FORWARD_TILE, causal):
+    for rows, keys, hidden in _tiles(q, k, FORWARD_TILE, causal):
         p = hooks.product(("QKV", "QKV"), q[rows], k[keys].mT).mul_(a)
-        hooks.watch("P", _mask(p, causal, 0.0))
-        new_max = torch.maximum(row_max[rows], _mask(p, causal, -math.inf).amax(-1, keepdim=True))
+        hooks.watch("P", _mask(p, hidden, 0.0))
+        new_max = torch.maximum(row_max[rows], _mask(p, hidden, -math.inf).amax(-1, keepdim=True))
         shrink = (row_max[rows] - new_max).exp_()
         exp_p = p.sub_(new_max).exp_()
         row_max[rows] = new_max
@@ -110,15 +111,24 @@ def _forward(
     return hooks.cast("O", out.div_(row_sum)), row_max, row_sum
 
 
-def _tiles(q: Tensor, size: int, causal: bool) -> Iterator[tuple[tuple[slice, ...], ...]]:
-    """The index of each tile's queries, and of its keys. No causal query precedes its tile."""
-    heads = (slice(None), slice(None))
-    for start in range(0, q.shape[-2], size):
-        yield (*heads, slice(start if causal else 0, None)), (*heads, slice(start, start + size))
+def _tiles(
+    q: Tensor, k: Tensor, size: int, causal: bool
+) -> Iterator[tuple[Index, Index, Tensor | None]]:
+    """Each tile's queries, its keys, and which of those keys are hidden from its first queries.
+
+    The queries are the last tokens of the sequence. Causal ones that precede a tile are left out.
+    """
+    heads, (queries, length) = (slice(None), slice(None)), (q.shape[-2], k.shape[-2])
+    for start in range(0, length, size):
+        first, hidden = 0, None
+        if causal:
+            positions = torch.arange(max(start, length - queries), length)
+            first = queries - len(positions)
+            hidden = torch.arange(start, min(start + size, length)) > positions[:size, None]
+        yield (*heads, slice(first, None)), (*heads, slice(start, start + size)), hidden
 
 
-def _mask(tile: Tensor, causal: bool, fill: float) -> Tensor:
-    if causal:
-        size = tile.shape[-1]
-        tile[..., :size, :].masked_fill_(torch.ones(size, size, dtype=torch.bool).triu_(1), fill)
+def _mask(tile: Tensor, hidden: Tensor | None, fill: float) -> Tensor:
+    if hidden is not None:
+        tile[..., : len(hidden), :].masked_fill_(hidden, fill)
     return tile

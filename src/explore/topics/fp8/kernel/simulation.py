@@ -11,11 +11,12 @@ import torch
 from explore.errors import InputError
 from explore.topics.fp8 import cast_loops
 from explore.topics.fp8.arguments import described, on_cpu, require_positive
-from explore.topics.fp8.attention_report import Attention, TensorReport
+from explore.topics.fp8.attention_report import Attention
 from explore.topics.fp8.casts import flat, flat_scale, round_trip
 from explore.topics.fp8.formats import (
     FORMATS,
     REAL_CASTS,
+    SEPARATE,
     TENSORS,
     Recipe,
     recipe_of,
@@ -31,9 +32,8 @@ from explore.topics.fp8.scaling import (
     scales_from,
     scaling_of,
 )
-from explore.topics.fp8.tensors import Tensors, gather
+from explore.topics.fp8.tensors import TensorReport, Tensors, gather
 
-EXP_SCALE = 256.0  # expP is at most 1, so the kernel needs no amax for it
 _VIA_FP16 = ("S", "dP")
 _WITHOUT_DROPOUT = {"S": "D", "dS": "dD"}
 
@@ -52,14 +52,26 @@ def attention(
     softmax_scale: float | None = None,
     scales: Mapping[str, float] | None = None,
 ) -> Attention:
-    """Simulate the FP8 kernel on `[b, h, s, d]` inputs, or on one `Tensors`.
+    """Simulate the FP8 attention kernel, and measure its errors against fp64.
 
-    k and v may have fewer heads. With `grad_out`, the backward pass runs too. `recipe` gives each
-    tensor's format, and None turns every cast off. `scaling` is the rule for scales, and `scales`
-    fixes those of the tensors that it names. `causal` is off unless a `Tensors` says otherwise.
+    Args:
+        q: The queries, `[batch, heads, seq, head_dim]`; or a `Tensors`, in place of all four.
+        k: The keys, which may have fewer heads than q, or be a longer cache.
+        v: The values, in the shape of k.
+        grad_out: The gradient of the output. With it, the backward pass runs too.
+        recipe: A name in RECIPES, or a dict that gives each tensor a format or None. To cast only
+            a KV cache, set "QKV" to None and add "K" and "V". None turns every cast off.
+        scaling: How scales are chosen: a name in SCALINGS, a `Scaling` or a `Delayed`.
+        causal: Whether a query sees only the keys up to its own position. Off, unless a `Tensors`
+            says otherwise.
+        seqlens: How many keys each sequence has. The padding past them is never read.
+        softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
+        scales: Fixed scales for the tensors that it names, such as {"dP": 1024}.
     """
     inputs = gather(q, k, v, grad_out, causal=causal, seqlens=seqlens, softmax_scale=softmax_scale)
     formats, fixed = recipe_of(recipe), _checked({} if scales is None else scales)
+    if idle := [name for name in SEPARATE if name in fixed and name not in formats]:
+        raise InputError(f"scales names {idle[0]}, but the recipe does not cast it separately.")
     chosen = scaling if isinstance(scaling, Delayed) else scaling_of(scaling)
     exact = solve(inputs)
     caster = MeasuringCaster(inputs, exact, formats, chosen, fixed)
@@ -95,14 +107,15 @@ class Caster(flash.Hooks):
 
     A kernel takes its per-tensor scales as arguments, so they come from the exact run's amaxes,
     as in the harness. A block's scale is taken from the block as it is cast. `nudge` multiplies
-    every scale, which moves the points that values are rounded to and little else.
+    every scale that comes from an amax, which moves the points that values are rounded to and
+    little else. Fixed scales stay: expP's keeps each row's largest value, 1, exact.
     """
 
     def __init__(
         self,
         inputs: Tensors,
         exact: Exact,
-        formats: Recipe,
+        formats: Mapping[str, str | None],
         scaling: Scaling | Delayed,
         fixed: Mapping[str, float] | None = None,
         nudge: float = 1.0,
@@ -110,12 +123,16 @@ class Caster(flash.Hooks):
         self.formats, self.amax, self.nudge = formats, dict(exact.amax), nudge
         self.scaling = scaling.steady if isinstance(scaling, Delayed) else scaling
         self.block = self.scaling.block
-        self.fixed = {"expP": EXP_SCALE, **(fixed or {})}
+        # expP is at most 1, so it needs no amax. Its scale is 256, or 128 in E4M3FNUZ.
+        exp_scale = min(256.0, 2.0 ** FORMATS[formats["expP"] or "e4m3"].max_exponent)
+        self.fixed = {"expP": exp_scale, **(fixed or {})}
         self.rotation = hadamard(inputs.q.shape[-1]) if self.scaling.hadamard else None
         self.inputs = inputs if self.rotation is None else self._rotated(inputs, exact)
         self.scales: dict[str, float] = {}
         self.flagged: set[str] = set()
         for name, amax in self.amax.items():
+            if name not in formats:
+                continue
             if (fmt := formats[name]) is None or name in self.fixed:
                 self.scales[name] = self.fixed.get(name, 1.0) if fmt else 1.0
                 continue
@@ -127,8 +144,10 @@ class Caster(flash.Hooks):
 
     def _rotated(self, inputs: Tensors, exact: Exact) -> Tensors:
         turned = replace(inputs, q=self._turn(inputs.q), k=self._turn(inputs.k))
-        packed = (turned.q, turned.k, turned.v)
-        self.amax["QKV"] = joint_amax(part for x in packed for part in turned.unpadded(x))
+        self.amax["Q"], self.amax["K"] = (
+            joint_amax(turned.unpadded(x)) for x in (turned.q, turned.k)
+        )
+        self.amax["QKV"] = float(np.max([self.amax[name] for name in SEPARATE]))
         if "dQKV" in self.amax:
             dq, dk, dv = (exact.outputs[name] for name in ("dQ", "dK", "dV"))
             self.amax["dQKV"] = joint_amax([self._turn(dq), self._turn(dk), dv])
@@ -145,6 +164,7 @@ class Caster(flash.Hooks):
         return {n: self._turn(x, back=True) if n in ("dQ", "dK") else x for n, x in outputs.items()}
 
     def cast(self, name: str, x: torch.Tensor, along: int = -1) -> torch.Tensor:
+        name = name if name in self.formats else "QKV"  # Q, K or V, unless it is cast separately
         if (fmt := self.formats[name]) is None:
             return x
         x = x.contiguous()
@@ -152,7 +172,7 @@ class Caster(flash.Hooks):
         if self.block and name not in self.fixed:
             block = self.block if along == -1 else (self.block[1], self.block[0])
             scale = block_scales(x, FORMATS[fmt], self.scaling, block)
-        if self.nudge != 1:
+        if self.nudge != 1 and name not in self.fixed:
             scale = scale * self.nudge
         rounded = round_trip(x, FORMATS[fmt], scale, via_fp16=name in _VIA_FP16)
         self.note(name, x, rounded, scale)
@@ -171,8 +191,8 @@ class MeasuringCaster(Caster):
     """Also counts what each cast does, and what casting the other four tensors would do."""
 
     def run(self) -> dict[str, torch.Tensor]:
-        self._sums = {name: np.zeros(5) for name in TENSORS}
-        self._binades = {name: np.zeros(cast_loops.BINADES, np.int64) for name in TENSORS}
+        self._sums = {name: np.zeros(5) for name in self.formats}
+        self._binades = {name: np.zeros(cast_loops.BINADES, np.int64) for name in self.formats}
         return super().run()
 
     def cast(self, name: str, x: torch.Tensor, along: int = -1) -> torch.Tensor:
@@ -192,13 +212,14 @@ class MeasuringCaster(Caster):
     def reports(self) -> dict[str, TensorReport]:
         forward_only = self.inputs.grad_out is None
         names = ("QKV", "P", "expP", "O") if forward_only else TENSORS
-        return {name: self._report(name) for name in names}
+        separate = [name for name in SEPARATE if name in self.formats]
+        return {name: self._report(name) for name in (*separate, *names)}
 
     def _report(self, name: str) -> TensorReport:
         nonzero, saturated, flushed, error, energy = self._sums[name].tolist()
         return TensorReport(
             format=self.formats[name],
-            cast=name in REAL_CASTS and self.formats[name] is not None,
+            cast=name in SEPARATE + REAL_CASTS and self.formats[name] is not None,
             amax=self.amax[name],
             scale=self.scales[name],
             saturated=saturated / (nonzero or 1),
