@@ -1,4 +1,4 @@
-"""FP8 casts, scale recipes, and a simulated FP8 attention kernel to try them in."""
+"""FP8 casts and scale recipes, simulated in a model or in attention, and a quantizer's check."""
 
 from explore.topics.fp8.casts import dequantize, fake_quantize, quantize
 from explore.topics.fp8.checks import check_products
@@ -7,6 +7,8 @@ from explore.topics.fp8.formats import RECIPES
 from explore.topics.fp8.hub import ModelUnavailable, capture
 from explore.topics.fp8.kernel.simulation import attention
 from explore.topics.fp8.loaders import load
+from explore.topics.fp8.model.ranking import rank_model
+from explore.topics.fp8.quantizer.diagnosis import diagnose
 from explore.topics.fp8.ranking import rank
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scale_for
 from explore.topics.fp8.tensors import Tensors
@@ -33,6 +35,7 @@ __all__ = [
     "check_products",
     "check_results",
     "dequantize",
+    "diagnose",
     "fake_quantize",
     "flash3_table",
     "generate",
@@ -41,6 +44,7 @@ __all__ = [
     "pad",
     "quantize",
     "rank",
+    "rank_model",
     "scale_for",
     "seqlens2mask",
     "unpad",

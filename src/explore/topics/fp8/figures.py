@@ -1,6 +1,8 @@
-"""The figures of an attention call and of a ranking."""
+"""The figures of an attention call, of a ranking, and of a whole model."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -69,3 +71,48 @@ def errors(ranked: Iterable[Result]) -> Picture:
         axes.set(xlabel="recipe", ylabel="scaling")
     span = f"from {low:.3f} to {top:.3f}"
     return Picture(figure, f"Heat map of the error by scaling and recipe, {span}.")
+
+
+def recipes(ranked: Iterable[Result]) -> Picture:
+    by_part: dict[str, list[Result]] = {}
+    for result in sorted(ranked, key=lambda result: str(result.case["part"]).lower(), reverse=True):
+        by_part.setdefault(str(result.case["part"]), []).append(result)
+    rows = [result for results in by_part.values() for result in results]
+    with canvas(1.4 + 0.3 * len(rows)) as figure:
+        panels = figure.subplots(1, 2, sharey=True)
+        for axes, name in zip(panels, ("kl", "loss"), strict=True):
+            for colour, (part, results) in zip(SERIES, by_part.items(), strict=False):
+                metrics = [result.metrics[name] for result in results]
+                places = [rows.index(result) for result in results]
+                axes.hlines(places, *np.array([m.interval for m in metrics]).T, color=colour)
+                axes.plot([m.value for m in metrics], places, "o", color=colour, label=part)
+            axes.axvline(0, color="grey", linewidth=0.8)
+            axes.locator_params(axis="x", nbins=6)
+        labels = [str(result.case["recipe"]) for result in rows]
+        panels[0].set_yticks(range(len(rows)), labels, parse_math=False)
+        panels[0].set(xlabel="KL divergence (nats a token)", ylim=(len(rows) - 0.5, -0.5))
+        panels[1].set_xlabel("change in loss (nats a token)")
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    values = ", ".join(f"{r.case['recipe']} {r.metrics['kl'].value:.2g}" for r in rows)
+    return Picture(figure, f"KL divergence by recipe, with 95% intervals: {values}.")
+
+
+def layers(estimated: Iterable[Result]) -> Picture:
+    shares = {str(r.case["layer"]): 100 * r.metrics["share"].value for r in estimated}
+    cells: dict[tuple[str, int], float] = defaultdict(float)
+    for layer, share in shares.items():
+        # model.layers.11.mlp.down_proj is the mlp.down_proj at depth 11.
+        numbered = re.fullmatch(r"(.*?)\.(\d+)(?:\.(.*))?", layer)
+        place = (numbered[3] or numbered[1], int(numbered[2])) if numbered else (layer, 0)
+        cells[place] += share
+    kinds, depths = sorted({kind for kind, _ in cells}), 1 + max(depth for _, depth in cells)
+    grid = [[cells.get((kind, depth), np.nan) for depth in range(depths)] for kind in kinds]
+    with canvas(1.2 + 0.28 * len(kinds)) as figure:
+        axes = figure.subplots()
+        image = axes.imshow(grid, cmap="Blues", aspect="auto", vmin=0)
+        figure.colorbar(image, label="share of the KL (%)")
+        axes.set_yticks(range(len(kinds)), kinds, parse_math=False)
+        axes.locator_params(axis="x", integer=True)
+        axes.set_xlabel("depth in the model (block)")
+    worst = ", ".join(f"{layer} {share:.1f}%" for layer, share in list(shares.items())[:3])
+    return Picture(figure, f"Heat map of sensitivity by layer. The largest shares: {worst}.")

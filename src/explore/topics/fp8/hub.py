@@ -1,4 +1,4 @@
-"""Q, K, V and dO from one layer of a Hugging Face model, under its training loss."""
+"""Loading a Hugging Face model, and capturing one layer's Q, K, V and dO under its loss."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from explore.topics.fp8.tensors import Tensors
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _MASK_EVERY = 7  # about the 15% that masked language models train with
 _HUB_SECONDS = 5
-_PASSAGE = Path(__file__).with_name("passage.txt")
+PASSAGE = Path(__file__).with_name("passage.txt")
 
 
 class ModelUnavailable(InputError):
@@ -32,9 +32,14 @@ def capture(
 ) -> Tensors:
     """What one layer's attention receives, after any rotary embedding, and its gradient.
 
-    `model` is a causal or masked language model's name on the hub, or its folder. It runs in fp32
-    on the first `tokens` tokens of `text`, by default a page of prose, figures and code. dO is that
-    of the mean cross-entropy. Code that comes with a model is never run.
+    The model runs in fp32, and dO is that of the mean cross-entropy. Code that comes with a model
+    is never run.
+
+    Args:
+        model: A causal or masked language model's name on the hub, or its folder.
+        text: What it reads. By default, a page of prose, figures and code.
+        layer: Which layer to capture. Negative numbers count from the last.
+        tokens: The most tokens of the text to use.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(
@@ -58,7 +63,7 @@ def capture(
         layers = network.config.get_text_config().num_hidden_layers
         room = getattr(network.config, "max_position_embeddings", None) or tokens
         limit = min(tokens, room, tokenizer.model_max_length)
-        passage = _PASSAGE.read_text(encoding="utf-8") if text is None else text
+        passage = PASSAGE.read_text(encoding="utf-8") if text is None else text
         ids = tokenizer(passage, return_tensors="pt", truncation=True, max_length=limit).input_ids
         if ids.shape[1] < 2 + masked:
             raise InputError(f"text must give a loss at least 2 tokens; found {ids.shape[1]}.")
@@ -82,6 +87,30 @@ def capture(
         softmax_scale=call.get("scale"),
         name=f"{Path(name).name} layer {layer % layers}",
     )
+
+
+def causal_model(model: str | os.PathLike[str]) -> tuple[Any, Any]:
+    """The model of this name or folder, in fp32 on the CPU, and its tokenizer."""
+    if absent := packages.missing(["transformers"], "models"):
+        raise ModelUnavailable(absent)
+    name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
+    with progress(f"fp8: fetch {name}", 1), _quiet(), on_cpu(), torch.inference_mode(False):
+        network, tokenizer, _ = _fetch(name, None)
+    return network, tokenizer
+
+
+def tokenizer_of(model: Any) -> Any:
+    """The tokenizer in the folder or the cache that a model in memory was loaded from."""
+    try:
+        if not (name := model.config.name_or_path):
+            raise OSError("it was not loaded from a folder or the hub")
+        with _quiet():
+            return _tokenizer(name, {"local_files_only": True, "trust_remote_code": False})
+    except OSError as error:
+        raise InputError(
+            f"The model has no tokenizer at hand ({one_line(error, 160)}). Pass tokenizer=, or "
+            "give token ids as the text, as in torch.randint(model.config.vocab_size, (1536,))."
+        ) from None
 
 
 class _Tap(TorchFunctionMode):
@@ -118,8 +147,11 @@ def _is_causal(call: dict[str, Any], name: str) -> bool:
     )
 
 
-def _fetch(name: str, layer: int) -> tuple[Any, Any, bool]:
-    """The model, its tokenizer, and whether it is a masked one. The cache is tried first."""
+def _fetch(name: str, layer: int | None) -> tuple[Any, Any, bool]:
+    """The model, its tokenizer, and whether it is a masked one. The cache is tried first.
+
+    With a `layer` to capture, attention must be SDPA's. Without one, the model must be causal.
+    """
     try:
         return _open(name, layer, local_files_only=True)
     except OSError as error:
@@ -141,7 +173,7 @@ def _fetch(name: str, layer: int) -> tuple[Any, Any, bool]:
         ) from None
 
 
-def _open(name: str, layer: int, local_files_only: bool) -> tuple[Any, Any, bool]:
+def _open(name: str, layer: int | None, local_files_only: bool) -> tuple[Any, Any, bool]:
     import transformers
 
     options = {"local_files_only": local_files_only, "trust_remote_code": False}
@@ -152,24 +184,36 @@ def _open(name: str, layer: int, local_files_only: bool) -> tuple[Any, Any, bool
         if config.is_encoder_decoder or not (masked or causal):
             raise ValueError(f"it is a {config.model_type} model")
         masked = masked and not getattr(config, "is_decoder", False)
-        layers = config.get_text_config().num_hidden_layers
-        validate.whole_number(f"layer, for {name},", layer, -layers, layers - 1)
+        if layer is not None:
+            layers = config.get_text_config().num_hidden_layers
+            validate.whole_number(f"layer, for {name},", layer, -layers, layers - 1)
+        elif masked:
+            raise ValueError("it is a masked one")
         loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
-        network = loader.from_pretrained(name, attn_implementation="sdpa", **options)
+        attention = None if layer is None else "sdpa"
+        network = loader.from_pretrained(name, attn_implementation=attention, **options)
     except InputError:
         raise
     except ValueError as error:
+        if layer is None:
+            raise InputError(f"{name} must be a causal language model: {one_line(error)}") from None
         raise InputError(
             f"{name} must be a causal or masked language model that transformers runs with SDPA "
             f"attention ({one_line(error)}). Save its tensors yourself, and use fp8.load."
         ) from None
+    return network.float().eval().requires_grad_(False), _tokenizer(name, options), masked
+
+
+def _tokenizer(name: str, options: dict[str, bool]) -> Any:
+    import transformers
+
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except (ValueError, TypeError) as error:
         raise OSError(f"its tokenizer is missing ({one_line(error)})") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what is made up when files are missing
         raise OSError("its tokenizer is missing")
-    return network.float().eval().requires_grad_(False), tokenizer, masked
+    return tokenizer
 
 
 @contextlib.contextmanager

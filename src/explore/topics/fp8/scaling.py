@@ -188,7 +188,7 @@ def block_maxima(x: torch.Tensor, block: Block | None) -> torch.Tensor:
     sizes = x.abs()
     if rows % height or columns % width:
         sizes = torch.nn.functional.pad(sizes, (0, -columns % width, 0, -rows % height))
-    blocks = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    blocks: torch.Tensor = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
     amax = blocks.amax(-3) if height > 1 else blocks.squeeze(-3)
     return amax.amax(-1) if width > 1 else amax.squeeze(-1)
 

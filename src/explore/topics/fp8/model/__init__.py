@@ -1,0 +1,1 @@
+"""FP8 recipes simulated through a whole language model."""

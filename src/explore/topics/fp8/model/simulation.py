@@ -1,0 +1,226 @@
+"""A model's forward pass, with its linear layers and its KV cache passed through hooks.
+
+Nothing is written to the model. Matrix products are recognized by their weight as torch runs them,
+and K and V by the cache that the model is handed. Seen to work on transformers 5.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from explore.topics.fp8 import cast_loops
+from explore.topics.fp8.formats import Format
+from explore.topics.fp8.model.recipes import Cast, ModelRecipe
+from explore.topics.fp8.scaling import (
+    SCALINGS,
+    Block,
+    Scaling,
+    amax_of,
+    block_maxima,
+    block_sides,
+    scales_from,
+    spread,
+)
+
+Site = tuple[str, str]  # a layer, and "weights", "activations", "K" or "V"
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def castable_weights(model: Any) -> dict[str, Tensor]:
+    """The matrices by layer, less those that deployments leave alone: embeddings, head, routers."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return {
+        name.removesuffix(".weight"): weight
+        for prefix, module in model.named_modules()
+        if not isinstance(module, torch.nn.Embedding) and prefix.split(".")[-1] not in _ROUTERS
+        for name, weight in module.named_parameters(prefix, recurse=False)
+        if weight.ndim >= 2 and weight is not head and not name.endswith("bias")
+    }
+
+
+@contextlib.contextmanager
+def borrowed(model: Any) -> Iterator[None]:
+    """Turn dropout off and run experts one product at a time, then put both settings back."""
+    training = {module: module.training for module in model.modules()}
+    config = model.config.get_text_config()
+    experts = getattr(config, "_experts_implementation", None)
+    try:
+        model.eval()
+        if experts:
+            config._experts_implementation = "eager"
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        if experts:
+            config._experts_implementation = experts
+        for module, was_training in training.items():
+            module.training = was_training
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model, with what calibration found: which layers run, and the amaxes of their inputs."""
+
+    model: Any
+    weights: Mapping[str, Tensor]
+    amax: Mapping[Site, float]
+    caches: bool  # whether K and V pass through the cache that it is handed
+
+
+class Hooks(TorchFunctionMode):
+    """The model as it is. A subclass rounds or measures."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+        self._layers = {id(weight): name for name, weight in network.weights.items()}
+
+    def linear(self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x `[tokens, in]` times the transpose of weight `[out, in]`."""
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def cached(self, site: Site, x: Tensor) -> Tensor:
+        """K or V, after any rotary embedding, as attention reads it back from the cache."""
+        return x
+
+    def logits(self, ids: Tensor) -> Tensor:
+        """`[tokens - 1, vocabulary]`: what the model predicts for each token after the first."""
+        model = self.network.model
+        options = {"use_cache": self.network.caches}
+        if self.network.caches:
+            is_renamed = "cache" in inspect.signature(model.forward).parameters  # in later releases
+            options["cache" if is_renamed else "past_key_values"] = self._cache()
+        ids = ids.to(model.get_input_embeddings().weight.device, copy=True)  # no inference tensor
+        with self:
+            output = model(input_ids=ids[None], return_dict=True, **options)
+        logits: Tensor = output.logits[0, :-1]
+        return logits
+
+    def _cache(self) -> Any:
+        import transformers
+
+        cached = self.cached
+
+        class Cache(transformers.DynamicCache):  # type: ignore[misc]
+            def update(
+                self,
+                key_states: Tensor,
+                value_states: Tensor,
+                layer_idx: int,
+                *args: Any,
+                **more: Any,
+            ) -> Any:
+                layer = f"kv_cache.{layer_idx}"
+                k, v = cached((layer, "K"), key_states), cached((layer, "V"), value_states)
+                return super().update(k, v, layer_idx, *args, **more)
+
+        return Cache(config=self.network.model.config)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            x, weight, bias = named["input"], named["weight"], named.get("bias")
+        elif func is torch.addmm and not kwargs:  # GPT-2's Conv1D
+            bias, x, weight = args
+        elif func in _MATMULS and not kwargs:
+            (x, weight), bias = args, None
+        else:
+            return func(*args, **kwargs)
+        layer = self._layers.get(id(weight)) or self._layers.get(id(weight._base))  # or one expert
+        if layer is None or weight.ndim != 2 or not x.numel():
+            return func(*args, **kwargs)
+        weight = weight if func is torch.nn.functional.linear else weight.T
+        y = self.linear(layer, x.reshape(-1, x.shape[-1]), weight.detach(), bias)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class Calibration(Hooks):
+    """Notes the amax of each layer's activations, and of each K and V."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self.amax: dict[Site, float] = {}
+
+    def linear(self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return super().linear(layer, self.cached((layer, "activations"), x), weight, bias)
+
+    def cached(self, site: Site, x: Tensor) -> Tensor:
+        self.amax[site] = max(self.amax.get(site, 0.0), amax_of(x))
+        return x
+
+
+class Casts(Hooks):
+    """A recipe, applied to every layer but those `kept`.
+
+    Weights are cast as they are used, so that there is never a second copy of the model. Products
+    are summed in fp32, and returned in the model's dtype.
+    """
+
+    def __init__(self, network: Network, recipe: ModelRecipe, kept: Collection[str] = ()) -> None:
+        super().__init__(network)
+        self.recipe, self.kept = recipe, kept
+
+    def linear(self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if layer in self.kept or not (self.recipe.activations or self.recipe.weights):
+            return super().linear(layer, x, weight, bias)
+        x8 = self.rounded((layer, "activations"), x, self.recipe.activations)
+        weight8 = self.rounded((layer, "weights"), weight, self.recipe.weights)
+        return (
+            super().linear(layer, x8, weight8, None if bias is None else bias.float()).to(x.dtype)
+        )
+
+    def cached(self, site: Site, x: Tensor) -> Tensor:
+        return x if site[0] in self.kept else self.rounded(site, x, self.recipe.kv).to(x.dtype)
+
+    def rounded(self, site: Site, x: Tensor, cast: Cast | None) -> Tensor:
+        """x in fp32 after the cast. All axes but the last count as its rows."""
+        matrix = x.detach().reshape(-1, x.shape[-1]).float()
+        if cast is None:
+            return matrix.reshape(x.shape)
+        if isinstance(cast.scaling, Scaling):
+            return cast_matrix(matrix, cast.fmt, cast.scaling).reshape(x.shape)
+        # An amax at the format's largest number gives a scale of 1.
+        amax = self.network.amax[site] if cast.scaling == "static" else cast.fmt.max
+        return cast_matrix(matrix, cast.fmt, SCALINGS["exact"], amax).reshape(x.shape)
+
+
+def cast_matrix(x: Tensor, fmt: Format, scaling: Scaling, amax: float | None = None) -> Tensor:
+    """`fake_quantize` of an fp32 matrix on its own device, scaled by its blocks or by `amax`."""
+    height, width = block_sides(x, scaling.block)
+    if x.is_cuda:
+        return cast_with_torch(x, fmt, scaling, (height, width), amax)
+    if not x.is_contiguous() and x.T.is_contiguous():  # work in the order of its memory
+        return _cast_with_loops(x.T.cpu(), fmt, scaling, width, height, amax).T.to(x.device)
+    return _cast_with_loops(x.cpu().contiguous(), fmt, scaling, height, width, amax).to(x.device)
+
+
+def cast_with_torch(
+    x: Tensor, fmt: Format, scaling: Scaling, block: Block, amax: float | None
+) -> Tensor:
+    maxima = block_maxima(x, block).cpu().numpy() if amax is None else [[amax]]
+    scales = torch.from_numpy(scales_from(maxima, fmt, scaling)[0]).to(x.device)
+    scales = scales if scales.numel() == 1 else spread(scales, x, block)
+    return (x * scales).clamp_(-fmt.max, fmt.max).to(fmt.dtype).float().div_(scales)
+
+
+def _cast_with_loops(
+    x: Tensor, fmt: Format, scaling: Scaling, height: int, width: int, amax: float | None
+) -> Tensor:
+    values, out = x.numpy(), x.new_empty(x.shape)
+    maxima = np.full((-(-x.shape[0] // height), -(-x.shape[1] // width)), amax or 0, np.float32)
+    if amax is None:
+        cast_loops.block_amax(values.view(np.int32), height, width, maxima.view(np.int32))
+    scales, _ = scales_from(maxima, fmt, scaling)
+    cast_loops.cast_blocks(values, scales, height, width, fmt, out.numpy())
+    return out

@@ -1,0 +1,289 @@
+"""`diagnose`: try a quantize function on hard inputs, and name the cause of what it gets wrong."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explore import host, validate
+from explore.errors import InputError, one_line
+from explore.measure import runtimes
+from explore.measure.reproducers.literals import arguments
+from explore.measure.reproducers.scripts import attach
+from explore.measure.reproducers.sources import Source
+from explore.measure.sweeps import failed, function_name, sweep
+from explore.results import Result, Results
+from explore.results.result import FINDINGS
+from explore.topics.fp8.arguments import described, on_cpu
+from explore.topics.fp8.formats import FormatName, format_name, format_of
+from explore.topics.fp8.quantizer.faults import first_wrong_block, name_the_fault
+from explore.topics.fp8.quantizer.outputs import (
+    Fault,
+    Layout,
+    Quantizer,
+    Shape,
+    infer_layout,
+    shape_of,
+)
+from explore.topics.fp8.quantizer.probes import PROBES, Inputs
+from explore.topics.fp8.quantizer.reference import Observation, ScaleSamples, cap_of
+from explore.topics.fp8.scaling import Scaling, scaling_of
+from explore.words import dtype_name
+
+_FIRST, _RULE = "ordinary values", "scale rule"
+_OTHER_SHAPES = ("ragged rows", "ragged columns", "long rows")
+_DTYPES = ("float32", "bfloat16", "float16")
+_MOST_VALUES = 1 << 24
+_THE_INTERPRETERS_FAULTS = ("unknown", "ties not to even", "subnormals flushed", "no saturation")
+_REFUSALS = (AssertionError, ValueError, TypeError, RuntimeError)
+
+
+def diagnose(
+    quantizer: Callable[[Tensor], Any],
+    fmt: FormatName = "e4m3",
+    *,
+    scaling: str | Scaling | None = None,
+    dtypes: Any = ("float32", "bfloat16"),
+    shape: Shape = (256, 512),
+    device: str = "auto",
+    name: str | None = None,
+    seed: int = 0,
+) -> Results:
+    """Check a function that quantizes a matrix to FP8, and name its fault if it has one.
+
+    It infers which values share a scale, then tries ordinary, zero, tiny and huge blocks, negative
+    outliers, midpoints and ragged edges. There is a Result for each dtype and probe. The `cause` of
+    a wrong one names the fault or is "unknown", and its detail gives the first wrong block.
+
+    Args:
+        quantizer: Takes a contiguous 2-D tensor x, and returns `(codes, scales)` with x about
+            `codes * scales`. The codes are FP8, their bytes, or their values as wider floats. There
+            is one scale for each block, as in a checkpoint, or one for each value.
+        fmt: "e4m3", "e5m2", "e4m3fnuz" or "e5m2fnuz", or the torch dtype of one of them.
+        scaling: The blocks and the rule that its scales must follow: a name in SCALINGS, or a
+            `Scaling`. By default any valid rule passes.
+        dtypes: The dtypes of x: one or several of float32, bfloat16 and float16.
+        shape: The shape of x in most probes. Make it at least two blocks each way.
+        device: Where x lives: "cuda", "cpu", or "auto" for a GPU if there is one.
+        name: What the results call the quantizer. By default, the function's name.
+        seed: For the random values of x.
+    """
+    if not callable(quantizer):
+        raise InputError(
+            f"quantizer must be a function of x that returns (codes, scales); found "
+            f"{described(quantizer)}."
+        )
+    form, seed = format_of(fmt), validate.seed(seed)
+    required = None if scaling is None else scaling_of(scaling)
+    listed = dtypes if isinstance(dtypes, list | tuple) else [dtypes]
+    names = validate.names("dtype", [dtype_name(dtype) for dtype in listed], _DTYPES)
+    shape, device = _checked_shape(shape), _usable_device(device)
+    check = f"fp8/{name or function_name(quantizer)}"
+    evidence = runtimes.settle(runtimes.evidence_of(torch.empty(0, device=device)))
+
+    def examine(dtype: str) -> Results:
+        template = Result(check, {"dtype": dtype}, f"torch:{device}", evidence, "pass")
+        subject = Quantizer(quantizer, form, getattr(torch, dtype), device, torch.empty(0).device)
+        if interpreter := _triton_interpreter():
+            interpreter.grid_idx = None  # each program that it runs sets this
+        with on_cpu():
+            results = Results(_Examination(subject, template, shape, seed).results(required))
+        if getattr(_triton_interpreter(), "grid_idx", None) is None:
+            return results
+        return Results(map(_as_interpreted, results))
+
+    results = sweep(examine, [{"dtype": n} for n in names], check=check, backend=f"torch:{device}")
+    options = {"scaling": scaling, "shape": shape, "device": device, "seed": seed}
+    return Results(
+        _with_reproducer(result, quantizer, format_name(fmt), options)
+        for result in _excusing_refused_dtypes(results)
+    )
+
+
+def _checked_shape(shape: Any) -> Shape:
+    if not isinstance(shape, tuple | list) or len(shape) != 2:
+        raise InputError(f"shape is (rows, columns), as in (256, 512); found {shape!r}.")
+    rows, columns = (validate.whole_number("Each side of shape", side, 2) for side in shape)
+    validate.whole_number("The number of values in shape", rows * columns, 64, _MOST_VALUES)
+    return rows, columns
+
+
+def _usable_device(device: str) -> str:
+    chosen = host.pick_device(str(device), among=("cuda", "cpu"))
+    if not (obstacle := host.obstacle(chosen)):
+        return chosen
+    if device == "auto":
+        return "cpu"
+    raise InputError(obstacle)
+
+
+class _Examination:
+    """The probes of one dtype, and then the rule that the scales followed in them."""
+
+    def __init__(self, quantizer: Quantizer, template: Result, shape: Shape, seed: int) -> None:
+        self.quantizer, self.template, self.shape = quantizer, template, shape
+        self.random = torch.Generator().manual_seed(seed)
+        self.seen: list[tuple[Tensor, Tensor]] = []  # each block's amax and scale
+        self.layout = Layout((None, None), dynamic=False)
+        self.cap: float | None = None
+        self.slack = 0.0
+
+    def results(self, required: Scaling | None) -> Iterator[Result]:
+        failing = []
+        for probe in PROBES:
+            template = replace(self.template, case=self.template.case | {"probe": probe})
+            if _FIRST in failing:
+                yield _skipped(template, _FIRST)
+            elif probe != "long rows" or self.layout.block[1] is None:
+                result = self._attempt(template, probe)
+                if result.verdict in FINDINGS:
+                    failing.append(probe)
+                yield result
+        template = replace(self.template, case=self.template.case | {"probe": _RULE})
+        yield _skipped(template, failing[0]) if failing else self._rule(template, required)
+
+    def _attempt(self, template: Result, probe: str) -> Result:
+        try:
+            count = self._probe(probe)
+        except Fault as fault:
+            is_edge = fault.cause == "unknown" and probe in _OTHER_SHAPES
+            cause = "ragged edge" if is_edge else fault.cause
+            return replace(template, verdict="wrong", cause=cause, detail=str(fault))
+        except Exception as error:
+            if probe in _OTHER_SHAPES and _is_refusal(error):
+                why = f"It refuses such a shape: {one_line(error)}"
+                return replace(template, verdict="unsupported", detail=why)
+            return replace(failed(template, error), cause="refused" if _is_refusal(error) else None)
+        return replace(template, detail=f"all {count:,} codes fit their scales, with {self.layout}")
+
+    def _probe(self, probe: str) -> int:
+        if probe == _FIRST:
+            self.layout = infer_layout(self.quantizer, self.shape)
+            self.cap = cap_of(
+                self.quantizer, self.layout, torch.empty(self.shape, dtype=torch.float64)
+            )
+        count = 0
+        for x in PROBES[probe](Inputs(self.quantizer, self.layout, self.shape, self.random)):
+            # What looked like one scale for a row may be one for a block wider than `shape`.
+            layout = (
+                infer_layout(self.quantizer, shape_of(x)) if probe == "long rows" else self.layout
+            )
+            self._judge(x, replace(layout, dynamic=self.layout.dynamic), probe)
+            count += x.numel()
+        return count
+
+    def _judge(self, x: Tensor, layout: Layout, probe: str) -> None:
+        output = self.quantizer(x)
+        if (scales := layout.scales_by_value(output)) is None:
+            raise Fault(
+                "unknown",
+                f"Its scales are {list(output.scales.shape)} for an x of {list(x.shape)}. With "
+                f"{layout}, they must be {list(layout.counts(shape_of(x)))}.",
+            )
+        seen = Observation.of(output, scales, self.quantizer, layout)
+        seen = replace(seen, exact_ties=probe == "midpoints")
+        wrong = seen.wrong_codes if seen.wrong_codes.any() else seen.wrong_scales(self.cap)
+        if wrong.any():
+            cause, meaning = name_the_fault(self.quantizer, output, seen)
+            if probe in _OTHER_SHAPES and cause in (
+                "unknown",
+                "scale too small",
+                "scale too large",
+            ):
+                cause, meaning = "ragged edge", "It goes wrong on a shape other than the first."
+            raise Fault(cause, f"{meaning} {first_wrong_block(seen, wrong)}")
+        self.seen.append((seen.amax.flatten(), seen.block_scales.flatten()))
+        self.slack = seen.slack
+
+    def _rule(self, template: Result, required: Scaling | None) -> Result:
+        pairs = torch.stack([torch.cat(column) for column in zip(*self.seen, strict=True)], 1)
+        distinct = torch.tensor(sorted(set(map(tuple, pairs.tolist()))), dtype=torch.float64)
+        samples = ScaleSamples(distinct[:, 0], distinct[:, 1], self.quantizer.fmt, self.slack)
+        found = f"It has {self.layout}, {self._describe(samples)}."
+        if required is None:
+            return replace(
+                template, verdict="pass" if self.layout.dynamic else "measured", detail=found
+            )
+        template = replace(template, verdict="wrong")
+        wanted = Layout(required.block or (None, None), dynamic=True)
+        if wanted.counts(self.shape) != self.layout.counts(self.shape):
+            is_turned = wanted.block == self.layout.block[::-1]
+            cause = "wrong block axis" if is_turned else "another block shape"
+            return replace(template, cause=cause, detail=f"{found} scaling asks for {wanted}.")
+        if (departures := samples.departures(required)).any():
+            at = int(departures.byte().argmax())
+            return replace(
+                template,
+                cause="another scale rule",
+                detail=f"{found} An amax of {samples.amax[at]:.6g} gets the scale "
+                f"{samples.scales[at]:.6g}, where scaling asks for "
+                f"{samples.expected(required)[at]:.6g}.",
+            )
+        return replace(template, verdict="pass", detail=found)
+
+    def _describe(self, samples: ScaleSamples) -> str:
+        if not self.layout.dynamic:
+            return "which is static or delayed, so whether it suits your data was not judged"
+        if self.cap is not None:
+            return f"and clips values above {self.cap * samples.fmt.max:.4g}, where its scale stops"
+        if (rule := samples.infer()) is None:
+            return "by a valid rule that is not among fp8.Scaling's"
+        words = [f"by the rule {rule.rule!r}"]
+        if rule.margin:
+            words.append(f"with a margin of {rule.margin}")
+        if rule.amax_floor:
+            words.append(f"with a floor of {rule.amax_floor:.2g} on amax")
+        if rule.rule in ("trunc", "mx_floor") and not rule.margin:
+            words.append("which can clip a block's largest values")
+        return ", ".join(words)
+
+
+def _skipped(template: Result, failing: str) -> Result:
+    why = f"not run, since the probe {failing!r} did not pass"
+    return replace(template, evidence="none", verdict="skipped", detail=why)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """An assertion or a failed reshape. A fault on the GPU is a RuntimeError too, but is none."""
+    return isinstance(error, _REFUSALS) and "CUDA" not in str(error)
+
+
+def _triton_interpreter() -> Any:
+    """Private to Triton, and seen on 3.5."""
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
+
+
+def _as_interpreted(result: Result) -> Result:
+    if result.verdict == "wrong" and result.cause in _THE_INTERPRETERS_FAULTS:
+        why = "Triton's interpreter rounds to FP8 wrongly, so this proves nothing. Run it on a GPU."
+        result = replace(result, verdict="unsupported", cause=None, detail=f"{why} {result.detail}")
+    return result if result.evidence == "none" else replace(result, evidence="simulated")
+
+
+def _excusing_refused_dtypes(results: Results) -> Iterator[Result]:
+    """A kernel may be written for one dtype. If it takes none, that stays an error."""
+    takes_one = any(result.verdict in ("pass", "wrong") for result in results)
+    for result in results:
+        if result.cause != "refused":
+            yield result
+        elif takes_one and result.case["probe"] == _FIRST:
+            why = f"It refuses this dtype: {result.detail}"
+            yield replace(result, verdict="unsupported", cause=None, detail=why, artifacts={})
+        else:
+            yield replace(result, cause=None)
+
+
+def _with_reproducer(result: Result, quantizer: Any, fmt: str, options: dict[str, Any]) -> Result:
+    if result.verdict not in FINDINGS:
+        return result
+    source = Source()
+    package = source.write(sys.modules["explore.topics.fp8"])
+    given = arguments((quantizer, fmt), options | {"dtypes": result.case["dtype"]}, source.write)
+    lines = [
+        f"for result in {package}.diagnose({given}).where({arguments((), result.case, repr)}):",
+        f"    assert result.verdict != {result.verdict!r}, result.detail",
+    ]
+    return attach(result, lines, source)

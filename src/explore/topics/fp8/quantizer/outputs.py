@@ -1,0 +1,196 @@
+"""Calling a quantizer, and reading its codes, its scales and the blocks that they stand for."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explore.errors import InputError
+from explore.topics.fp8.arguments import as_tensor, described
+from explore.topics.fp8.formats import FORMATS, Format, format_name
+from explore.topics.fp8.scaling import Block, block_sides, spread
+
+Shape = tuple[int, int]
+_MOST_PADDING = 128  # scales that are padded for a GEMM have fewer spare rows and columns
+_SPIKE = 64.0
+
+
+class Fault(Exception):
+    """What is wrong with a quantizer's output: the name of the cause, and an explanation."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        super().__init__(detail)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Output:
+    """One call, in fp64 on the CPU. `scales` keeps the shape in which it was returned."""
+
+    x: Tensor
+    codes: Tensor
+    scales: Tensor
+    bits: Tensor | None  # the codes as bytes, unless they came as wider floats
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """The user's function, with the dtype and the device of the inputs that it gets."""
+
+    function: Callable[[Tensor], Any]
+    fmt: Format
+    dtype: torch.dtype
+    device: str
+    default_device: torch.device  # the caller's, which the function may rely on
+
+    def __call__(self, values: Tensor) -> Output:
+        x = values.to(self.dtype)
+        given = x.to(self.device, copy=True)
+        with contextlib.nullcontext() if self.default_device.type == "cpu" else self.default_device:
+            returned = self.function(given)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise Fault("unknown", f"It returns {described(returned)}, not (codes, scales).")
+        try:
+            codes = as_tensor("codes", returned[0]).cpu()
+            scales = as_tensor("scales", returned[1]).cpu()
+        except InputError as error:
+            raise Fault("unknown", str(error)) from None
+        if codes.numel() != x.numel() or (codes.ndim == 2 and codes.shape != x.shape):
+            raise Fault("unknown", f"Its codes are {described(codes)} for an x of {list(x.shape)}.")
+        if not torch.equal(given.cpu(), x):
+            raise Fault("input overwritten", "It changes x, which its caller may read again.")
+        if scales.dtype == torch.uint8:  # MX's bare exponents
+            scales = torch.exp2(scales.double() - 127).masked_fill(scales == 255, torch.nan)
+        codes, bits = self._decoded(codes.reshape(x.shape))
+        return Output(x.double(), codes, scales.to(torch.float64, copy=True), bits)
+
+    def _decoded(self, codes: Tensor) -> tuple[Tensor, Tensor | None]:
+        if codes.element_size() > 1:
+            return codes.to(torch.float64, copy=True), None
+        if codes.is_floating_point() and codes.dtype != self.fmt.dtype:
+            found, wanted = format_name(codes.dtype), format_name(self.fmt.dtype)
+            raise Fault(
+                mixed_up(self.fmt) if FORMATS[found] is twin(self.fmt) else "another format",
+                f"Its codes are {found}, not {wanted}. If that is meant, pass fmt={found!r}.",
+            )
+        bits = codes.view(torch.uint8).clone()
+        return decoded(bits, self.fmt), bits
+
+
+def decoded(bits: Tensor, fmt: Format) -> Tensor:
+    values = torch.arange(256, dtype=torch.uint8).view(fmt.dtype).double()
+    return values[bits.long()]
+
+
+def twin(fmt: Format) -> Format:
+    """The other vendor's format with the same number of mantissa bits."""
+    return next(f for f in FORMATS.values() if f.mantissa_bits == fmt.mantissa_bits and f != fmt)
+
+
+def mixed_up(fmt: Format) -> str:
+    return "FNUZ for FN" if fmt.negative_zero else "FN for FNUZ"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which values share a scale, and whether that scale follows the values of the same call."""
+
+    block: Block
+    dynamic: bool
+
+    def __str__(self) -> str:
+        height, width = self.block
+        whole = {(None, None): "the tensor", (1, None): "each row", (None, 1): "each column"}
+        sides = f"each block of {height or 'all rows'}x{width or 'all columns'}"
+        return f"one scale for {whole.get(self.block, sides)}"
+
+    def counts(self, shape: Shape) -> Shape:
+        """How many blocks a matrix has, down and across."""
+        height, width = block_sides(torch.empty(shape, device="meta"), self.block)
+        return -(-shape[0] // height), -(-shape[1] // width)
+
+    def scales_by_value(self, output: Output) -> Tensor | None:
+        """The scale of each value of x, or None if the scales' shape does not fit these blocks."""
+        scales, (down, across) = output.scales, self.counts(shape_of(output.x))
+        if scales.shape == output.x.shape:
+            return scales
+        sides = [side for side in scales.shape if side > 1]
+        if scales.numel() == down * across and (len(sides) < 2 or sides == [down, across]):
+            return spread(scales.reshape(down, across), output.x, self.block)
+        if scales.ndim == 2 and self.block[1] not in (None, 1):
+            spare = (scales.shape[0] - down, scales.shape[1] - across)
+            if all(0 <= count < _MOST_PADDING for count in spare):
+                return spread(scales[:down, :across], output.x, self.block)
+        return None
+
+
+def shape_of(x: Tensor) -> Shape:
+    return x.shape[0], x.shape[1]
+
+
+def differs(a: Tensor, b: Tensor) -> Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
+
+
+def with_spike(quantizer: Quantizer, shape: Shape, place: Shape) -> tuple[Output, Output]:
+    """The output for a matrix of ones, and for the same with one large value at `place`."""
+    ones = torch.ones(shape, dtype=torch.float64)
+    spiked = ones.clone()
+    spiked[place] = _SPIKE
+    return quantizer(ones), quantizer(spiked)
+
+
+def infer_layout(quantizer: Quantizer, shape: Shape) -> Layout:
+    """A large value in the corner changes the codes of exactly those that share its scale."""
+    calm, spiked = with_spike(quantizer, shape, (0, 0))
+    repeats = not differs(calm.scales, quantizer(calm.x).scales).any()  # a delayed scale does not
+    dynamic = repeats and bool(differs(calm.scales, spiked.scales).any())
+    changed = differs(calm.codes, spiked.codes)
+    changed[0, 0] = True  # it was its block's amax before, and still is
+    if dynamic and changed.sum() > 1:
+        height, width = int(changed.any(1).sum()), int(changed.any(0).sum())
+        layout = _layout((height, width), shape, dynamic)
+        if changed[:height, :width].all():
+            if (
+                calm.scales.shape == layout.counts(shape)[::-1]
+                and len(set(calm.scales.shape) - {1}) > 1
+            ):
+                raise Fault(
+                    "wrong block axis",
+                    f"It casts with {layout}, but its scales are transposed: "
+                    f"{list(calm.scales.shape)} for an x of {list(shape)}. If your GEMM wants them "
+                    "so, check a wrapper that returns scales.T.",
+                )
+            if layout.scales_by_value(calm) is not None:
+                return layout
+    for down, across in _readings(calm.scales, shape):
+        layout = _layout((-(-shape[0] // down), -(-shape[1] // across)), shape, dynamic)
+        if layout.scales_by_value(calm) is not None:
+            return layout
+    raise Fault(
+        "unknown",
+        f"Its scales are {list(calm.scales.shape)} for an x of {list(shape)}. Expected one for the "
+        "tensor, for each row or column, or for each block as [blocks down, blocks across].",
+    )
+
+
+def _layout(sides: Shape, shape: Shape, dynamic: bool) -> Layout:
+    height, width = (
+        None if side >= whole else side for side, whole in zip(sides, shape, strict=True)
+    )
+    return Layout((height, width), dynamic)
+
+
+def _readings(scales: Tensor, shape: Shape) -> list[Shape]:
+    """How many blocks down and across the scales' shape alone suggests."""
+    if not scales.numel():
+        return []
+    if scales.ndim == 2:
+        return [shape_of(scales)]
+    if len(sides := [side for side in scales.shape if side > 1]) == 2:
+        return [(sides[0], sides[1])]
+    count = scales.numel()
+    return [(1, count)] if count == shape[1] != shape[0] else [(count, 1)]

@@ -1,0 +1,114 @@
+"""The inputs that a quantizer is tried on. Each is built around the quantizer's own blocks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from explore.topics.fp8.quantizer.outputs import Layout, Quantizer, Shape, decoded
+from explore.topics.fp8.scaling import block_maxima, block_sides, spread
+
+# Just under a power of two, a scale that is floored lets values pass the format's largest number.
+_ORDINARY = (5.2, 3.97, 0.33, 61.0, 1.0, 0.124)
+_TINY = (2.0**-10, 1.3e-5, 1e-7, 1e-12, 1e-30, 1e-37)
+_HUGE = (500.0, 895.0, 6e4, 3e9, 1e36)
+_LONG_ROWS = (8, 8192 + 512)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    quantizer: Quantizer
+    layout: Layout
+    shape: Shape
+    random: torch.Generator
+
+    def blocks(self, amaxes: Sequence[float], shape: Shape | None = None) -> Iterator[Tensor]:
+        """Random matrices whose blocks take these amaxes in turn, until each has been used."""
+        shape, limits = shape or self.shape, torch.finfo(self.quantizer.dtype)
+        held = [a for a in amaxes if a == 0 or limits.tiny <= a <= limits.max]
+        counts = self.layout.counts(shape)
+        for first in range(0, len(held), math.prod(counts)):
+            turns = (first + torch.arange(math.prod(counts))).reshape(counts) % len(held)
+            x = torch.randn(shape, generator=self.random, dtype=torch.float32).double()
+            # A quarter of the values are far smaller, to reach the subnormals and zero.
+            depth = torch.randint(-120, 40, shape, generator=self.random).clamp_(min=0)
+            x *= torch.exp2(-depth.double())
+            x[(torch.arange(shape[0])[:, None] + torch.arange(shape[1])) % 11 == 3] = 0
+            factors = x.new_tensor(held)[turns] / block_maxima(x, self.layout.block)
+            yield x * spread(factors.nan_to_num(0, 0), x, self.layout.block)
+
+    def ordinary(self) -> Iterator[Tensor]:
+        yield from self.blocks(_ORDINARY)
+
+    def zeros(self) -> Iterator[Tensor]:
+        yield from self.blocks((0.0, 1.0, 0.0))
+
+    def tiny(self) -> Iterator[Tensor]:
+        yield from self.blocks(_TINY)
+
+    def huge(self) -> Iterator[Tensor]:
+        yield from self.blocks(_HUGE)
+
+    def negative_outliers(self) -> Iterator[Tensor]:
+        """Blocks with no positive value, and then an outlier first or last in each block."""
+        x = next(self.blocks((1.0,)))
+        yield -x.abs()
+        height, width = block_sides(x, self.layout.block)
+        for row, column in ((0, 0), (height - 1, width - 1)):
+            spiked = x.clone()
+            spiked[row::height, column::width] = -100
+            yield spiked
+
+    def midpoints(self) -> Iterator[Tensor]:
+        """Values that the scale takes to each code, each midpoint, and either side of those."""
+        fmt, x = self.quantizer.fmt, torch.zeros(self.shape, dtype=torch.float64)
+        codes = decoded(torch.arange(128), fmt)
+        codes = codes[codes.isfinite()]
+        middles = (codes[1:] + codes[:-1]) / 2
+        nudges = (0, 2.0**-13, -(2.0**-13), 2.0**-6, -(2.0**-6))
+        targets = torch.cat([codes, *(middles * (1 + nudge) for nudge in nudges)])
+        targets = torch.cat([targets, -targets])
+        # Each block's first value holds its amax, and so its scale, while the others are filled in.
+        height, width = block_sides(x, self.layout.block)
+        x[::height, ::width] = fmt.max
+        scales = self.layout.scales_by_value(self.quantizer(x))
+        values = targets[torch.arange(x.numel()) % len(targets)].reshape(x.shape)
+        values = (values if scales is None else values * scales).nan_to_num(0, 0, 0)
+        if self.layout.dynamic:
+            yield torch.where(x == 0, values.clamp(-fmt.max, fmt.max), x)
+        else:
+            largest = torch.finfo(self.quantizer.dtype).max
+            yield values.clamp(-largest, largest)
+            yield (4 * values).clamp(-largest, largest)
+
+    def ragged_rows(self) -> Iterator[Tensor]:
+        rows, columns = self.shape
+        yield from self._with_outlier_last([(max(rows - 3, 1), columns), (1, columns)])
+
+    def ragged_columns(self) -> Iterator[Tensor]:
+        rows, columns = self.shape
+        yield from self._with_outlier_last([(rows, max(columns - 13, 1)), (rows, min(columns, 5))])
+
+    def long_rows(self) -> Iterator[Tensor]:
+        yield from self._with_outlier_last([_LONG_ROWS])
+
+    def _with_outlier_last(self, shapes: Sequence[Shape]) -> Iterator[Tensor]:
+        for shape in shapes:
+            x = next(self.blocks(_ORDINARY, shape))
+            x[-1, -1] = 200
+            yield x
+
+
+PROBES: dict[str, Callable[[Inputs], Iterator[Tensor]]] = {
+    "ordinary values": Inputs.ordinary,
+    "zero blocks": Inputs.zeros,
+    "tiny values": Inputs.tiny,
+    "huge values": Inputs.huge,
+    "negative outliers": Inputs.negative_outliers,
+    "midpoints": Inputs.midpoints,
+    "ragged rows": Inputs.ragged_rows,
+    "ragged columns": Inputs.ragged_columns,
+    "long rows": Inputs.long_rows,
+}
