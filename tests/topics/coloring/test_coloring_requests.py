@@ -149,7 +149,7 @@ def test_a_dump_that_does_not_say_its_flags_is_not_called_clean(tmp_path):
     folder = copied("0.11.2", tmp_path)
     result = coloring.audit(only(folder))[0]
     assert result.verdict == "skipped" and ".debug_options" in result.detail
-    options = f"{coloring.USER_BUFFERS}: true\r\n"
+    options = f"xla_dump_hlo_as_proto: true\r{coloring.USER_BUFFERS}: true\r\n"
     (folder / "module_0000.loop.debug_options").write_text(options, "utf-8-sig")
     assert "5 ops with user buffers" in coloring.audit(only(folder))[0].detail
     sample = only(folder)

@@ -29,6 +29,7 @@ class DumpedFlags:
 
 def read_flags(text: str) -> DumpedFlags | None:
     """None if `text` names none of XLA's flags, as when the dump has neither file."""
+    text = "\n".join(text.splitlines())
     settings = {name: value for name, value in _FIELD.findall(text) if name.startswith("xla_")}
     filters = tuple(dict(_FIELD.findall(fields)) for fields in _FILTER.findall(text))
     return DumpedFlags(settings, filters) if re.search(r"(?m)^[ \t]*xla_\w+", text) else None
