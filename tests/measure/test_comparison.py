@@ -167,6 +167,7 @@ NANS = np.full(3, math.nan)
         (lambda: (frame(a=[2**60], b=[0.5]), frame(a=[2**60 + 1], b=[0.5])), "wrong"),
         (lambda: (frame(a=["x", None], b=[1, 2]), frame(a=["y", None], b=[1, 2])), "wrong"),
         (lambda: (frame(a=["x", None], b=[1, 2]), frame(a=["x", None], b=[1, 2.0])), "pass"),
+        (lambda: [pd.Series([2**60 + n, None], dtype="Int64") for n in (0, 1)], "wrong"),
         (lambda: (frame(a=[1.0], b=[2.0]), np.array([[1.0, 2.0]])), "pass"),
         (lambda: ([complex(math.nan, 1), 1j], [complex(5, math.nan), 1j]), "wrong"),
         (lambda: ([complex(math.nan, 1), 1j], [complex(math.nan, 1), 1j]), "pass"),

@@ -33,8 +33,15 @@ ENV = {**os.environ, "ADDED": "1"}
 ENV["LATER"] = "2"
 KEY = os.environ["DEMO_SETTING"]
 CODE = int(os.getenv("DEMO_CODE"))
-ENCODED = base64.b64encode(KEY.encode())
-LOGIN = Login("Bearer " + KEY[:-2])
+try:
+    ENCODED = base64.b64encode(KEY.encode())
+except NameError:
+    ENCODED = b""
+
+def log_in():
+    return Login("Bearer " + os.environ["DEMO_SETTING"][:-2])
+
+LOGIN = log_in()
 
 def case(short=os.environ["DEMO_USER"]):
     sizes = [len(each) for each in (ENV["DEMO_USER"], KEY, ENCODED, LOGIN.header, ONCE, short)]

@@ -207,9 +207,10 @@ def _walk_labelled(
             f"{path or 'the result'} has other row labels, or another order of rows"
         )
     elif expected.ndim == 1:
+        # pandas would turn nullable integers into floats, so its own dtypes go value by value.
         ours, theirs = (
             each.to_numpy()
-            if each.to_numpy().dtype.kind in "biufc"
+            if isinstance(each.dtype, np.dtype) and each.dtype.kind in "biufc"
             else each.astype(object).where(each.notna(), None).tolist()
             for each in (actual, expected)
         )

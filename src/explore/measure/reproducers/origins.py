@@ -1,14 +1,19 @@
-"""Where a function or a class comes from: its module, its closure, and what it wraps."""
+"""Where a value comes from: a module, a closure, a decorated function or the environment."""
 
+import ast
 import contextlib
 import functools
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from explore.measure.reproducers import syntax
+
 _EXPORTERS = ("torch", "torch.nn.functional", "numpy")  # of names that are defined elsewhere
+_ENVIRONMENT_READERS = {"environ", "environb", "getenv", "getenvb", "expandvars"}
 
 
 def unwrapped(value: Any) -> Any:
@@ -50,6 +55,31 @@ def is_installed(module: str) -> bool:
     loaded = sys.modules.get(package)
     file = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", [])), "")
     return _is_in_environment(file)
+
+
+def environment_assignment(
+    name: str, variables: Mapping[str, Any], seen: set[str] | None = None
+) -> ast.expr | None:
+    """A global's assignment if it reads the environment, itself or through the user's globals."""
+    seen = set() if seen is None else seen
+    seen.add(name)
+
+    def is_tainted(other: str) -> bool:
+        fn = unwrapped(variables.get(other))
+        if isinstance(fn, FunctionType) and not is_installed(fn.__module__ or ""):
+            return bool(_ENVIRONMENT_READERS & set(fn.__code__.co_names))
+        return other not in seen and bool(environment_assignment(other, variables, seen))
+
+    with contextlib.suppress(SyntaxError):  # a cell's `await` is not valid at the top of a file
+        for assigned in syntax.possibly_assigned(name, variables):
+            if reads_environment(assigned) or any(map(is_tainted, syntax.outer_names(assigned))):
+                return assigned
+    return None
+
+
+def reads_environment(node: ast.AST) -> bool:
+    words = {getattr(part, "attr", None) or getattr(part, "id", None) for part in ast.walk(node)}
+    return bool(words & _ENVIRONMENT_READERS)
 
 
 @functools.cache

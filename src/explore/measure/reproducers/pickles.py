@@ -8,7 +8,7 @@ from typing import Any
 
 from explore import secrets
 from explore.measure.nesting import leaves
-from explore.measure.reproducers import syntax
+from explore.measure.reproducers.origins import environment_assignment
 from explore.measure.reproducers.tensors import Write, compressed
 
 # Lenient, since a copy of the whole environment names variables that the reader will not have.
@@ -53,7 +53,7 @@ def _derived_globals() -> dict[str | bytes, str]:
     return {
         text: name
         for name, value in list(variables.items())
-        if not name.startswith("_") and syntax.comes_from_environment(name, variables)
+        if not name.startswith("_") and environment_assignment(name, variables)
         for _, text in leaves(value)
         if isinstance(text, str | bytes) and len(text) >= secrets.SHORTEST_VALUE
     }

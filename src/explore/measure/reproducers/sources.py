@@ -20,7 +20,14 @@ from explore import secrets
 from explore.measure.nesting import leaves
 from explore.measure.reproducers import syntax
 from explore.measure.reproducers.literals import literal
-from explore.measure.reproducers.origins import closure_of, home_of, is_installed, unwrapped
+from explore.measure.reproducers.origins import (
+    closure_of,
+    environment_assignment,
+    home_of,
+    is_installed,
+    reads_environment,
+    unwrapped,
+)
 from explore.measure.reproducers.tensors import MOST_VALUES
 
 _MOST_DEFINITIONS = 60  # past these, the user's own modules are imported too
@@ -121,22 +128,25 @@ class Source:
             is_shared = known and not isinstance(value, int | float | str | tuple | None)
             return self._assign(name, value, known if is_shared else text)
 
-        def as_assigned(is_withheld: bool = False) -> str:
+        def as_assigned() -> str:
             node = syntax.find_assigned(wanted, variables)
             if node is None or variables.get(wanted) is not value:
                 raise _Unwritable
             self._bound[name] = value
             text = ast.unparse(self._linked(node, variables, {}))
-            if is_withheld:
-                return self._assign(name, value, f"{text}  # from the environment, so not copied")
             self.notes.append(
                 f"{name} is made again by its assignment. Its random values, and any later "
                 "change to it, are not carried over."
             )
             return self._assign(name, value, text)
 
-        if _is_computed_from_environment(wanted, value, variables):
-            return self._attempt(lambda: as_assigned(True)) or self._give_up(value, name)
+        def from_environment() -> str:
+            self._bound[name] = value
+            text = ast.unparse(self._linked(reading, variables, {}))
+            return self._assign(name, value, f"{text}  # from the environment, so not copied")
+
+        if reading := _withheld(wanted, value, variables):
+            return self._attempt(from_environment) or self._give_up(value, name)
         return self._attempt(as_data) or self._attempt(as_assigned) or self._give_up(value, name)
 
     def _assign(self, name: str, value: Any, text: str | None) -> str:
@@ -200,7 +210,7 @@ class Source:
         for written, values in slots:
             for index, default in enumerate(values):
                 is_kept = written[index] is None or isinstance(written[index], ast.Constant)
-                if not is_kept and not syntax.reads_environment(written[index]):
+                if not is_kept and not reads_environment(written[index]):
                     written[index] = ast.Name(f"__default_{len(defaults)}__", ast.Load())
                     defaults[written[index].id] = default
         linked = self._linked(node, fn.__globals__, closure_of(fn), defaults)
@@ -297,15 +307,14 @@ class _Lifted(ast.NodeTransformer):
         return super().generic_visit(node)
 
 
-def _is_computed_from_environment(name: str, value: Any, variables: Mapping[str, Any]) -> bool:
-    """Whether this global holds text or numbers that its assignment took from the environment."""
-    if variables.get(name) is not value or not syntax.comes_from_environment(name, variables):
-        return False
+def _withheld(name: str, value: Any, variables: Mapping[str, Any]) -> ast.expr | None:
+    """The assignment of a global that holds text or numbers computed from the environment."""
+    if variables.get(name) is not value or not (node := environment_assignment(name, variables)):
+        return None
     if type(value) is dict and secrets.is_copy_of_environment(list(value.items())):
-        return False  # `literal` writes such a copy, with the entries that were set afterwards
-    return any(
-        isinstance(leaf, str | bytes | int | float | os.PathLike) for _, leaf in leaves(value)
-    )
+        return None  # `literal` writes such a copy, with the entries that were set afterwards
+    plain = (str, bytes, int, float, os.PathLike)
+    return node if any(isinstance(leaf, plain) for _, leaf in leaves(value)) else None
 
 
 def _joined(above: str, below: str) -> str:

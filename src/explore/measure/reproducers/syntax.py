@@ -1,12 +1,11 @@
 """Finding the statement that made a function, a class or a variable, in a file or in a cell."""
 
 import ast
-import contextlib
 import copy
 import functools
 import linecache
 import symtable
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, cast
 
@@ -63,33 +62,34 @@ def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
     return None
 
 
-def comes_from_environment(name: str, variables: Mapping[str, Any]) -> bool:
-    """Whether a global's assignment reads the environment, itself or through other globals."""
-    names = [name]
-    for each in names:
-        with contextlib.suppress(SyntaxError):  # a cell's `await` is no top-level statement
-            if assigned := find_assigned(each, variables):
-                if reads_environment(assigned):
-                    return True
-                names += [read for read in outer_names(assigned) if read not in names]
-    return False
-
-
-def reads_environment(node: ast.AST) -> bool:
-    words = {getattr(part, "attr", None) or getattr(part, "id", None) for part in ast.walk(node)}
-    return bool(words & {"environ", "environb", "getenv", "getenvb", "expandvars"})
-
-
 def _assignments(name: str, variables: Mapping[str, Any]) -> Iterator[ast.expr]:
     for text in _texts(variables):
-        for statement in reversed(_parse(text).body if name in text else []):
-            if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
-                continue
-            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-            pairs = [(target, statement.value)]
-            if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
-                pairs = list(zip(target.elts, statement.value.elts, strict=False))
-            yield from (right for left, right in pairs if getattr(left, "id", None) == name)
+        yield from _assigned(name, _parse(text).body if name in text else [])
+
+
+def _assigned(name: str, statements: Sequence[ast.AST]) -> Iterator[ast.expr]:
+    """What these statements assign to `name`, the last first."""
+    for statement in reversed(statements):
+        if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
+            continue
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+        pairs = [(target, statement.value)]
+        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+            pairs = list(zip(target.elts, statement.value.elts, strict=False))
+        yield from (right for left, right in pairs if getattr(left, "id", None) == name)
+
+
+def possibly_assigned(name: str, variables: Mapping[str, Any]) -> Iterator[ast.expr]:
+    """The expressions that a global may have been given, counting those under `if` or `try`."""
+    if latest := find_assigned(name, variables):
+        yield latest
+    for text in _texts(variables):
+        body = _parse(text).body if name in text else []
+        blocks = [node for node in body if isinstance(node, ast.If | ast.Try | ast.With)]
+        conditional = list(_assigned(name, [part for node in blocks for part in ast.walk(node)]))
+        yield from map(copy.deepcopy, conditional)
+        if conditional or any(_assigned(name, body)):
+            return
 
 
 class _Substitution(ast.NodeTransformer):
