@@ -24,9 +24,10 @@ EXTRAS := $(if $(HOST_PYTHON),$(HOST_EXTRAS),$(if $(GPU),$(GPU_EXTRAS),$(OWN_EXT
 reports: $(READY)
 	$(RUN) explore run --file reports/weekly.yaml $(ARGS)
 
-# The variable puts this environment's kernel before any other that is called python3.
+# JUPYTER_PREFER_ENV_PATH puts this environment's kernel before any other that is called python3.
 lab: $(READY)
-	PATH="$$PWD/.venv/bin:$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(RUN) jupyterlab \
+	JUPYTER_CONFIG_PATH="$${JUPYTER_CONFIG_PATH:+$$JUPYTER_CONFIG_PATH:}$$PWD/tools/lab" \
+		PATH="$$PWD/.venv/bin:$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(RUN) jupyterlab \
 		--LabApp.default_url=/lab/tree/notebooks/start_here.ipynb $(AS_ROOT) $(ARGS)
 
 # Idle OpenMP threads would spin on the core that the other worker needs.

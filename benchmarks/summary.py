@@ -24,12 +24,13 @@ def publisher(out: Path, weeks: int):
         sample.notebooks[0], status="finished", failure=None, results=results, cells=[0] * 200
     )
     for week in range(weeks):
-        started = sample.started + timedelta(weeks=week)
+        started = sample.started - timedelta(weeks=weeks - week)
         executions = [replace(one, name=f"notebook_{n}") for n in range(5)]
         folder = out / "runs" / f"{started:%Y-%m-%d}"
         run = store.Run(folder, started, None, store.Series("weekly"), [], executions)
         folder.mkdir(parents=True)
         run.save()
+        (folder / "index.html").touch()  # as if it had been published
     return lambda: site.publish(run, out)[1]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 
@@ -95,6 +96,8 @@ def test_a_first_session(tmp_path, browser):
         run_the_tour(page)
         filter_and_open_evidence(page)
         save_and_leave_git_clean(page, folder)
+        make_a_page_in_the_terminal(page, folder)
+        follow_the_report(page, address)
         page.goto(f"{address}lab/tree/long.ipynb?reset")
         interrupt_a_sweep(page, folder)
 
@@ -111,15 +114,50 @@ def run_the_tour(page):
 def filter_and_open_evidence(page):
     naive = page.locator(".explore-results").first
     naive.scroll_into_view_if_needed()
-    naive.get_by_label("verdict").select_option(index=1)
-    naive.get_by_label("dtype").select_option("float32 (6)")
-    naive.get_by_label("length").select_option("1000 (6)")
-    row = naive.locator("tr.case:visible")
+    naive.get_by_label("Search the cases").press_sequentially("wrong float32 1000")
+    row = naive.locator(".live .case")
     assert row.count() == 1
     assert "length=1000, dtype=float32, scale=100.0" in row.inner_text()
-    assert "def naive" not in row.inner_text()
-    row.get_by_text("reproducer", exact=True).click()
-    assert "def naive(x):" in row.inner_text()
+    row.locator("summary").click()
+    with page.expect_download() as saved:
+        row.get_by_role("button", name="Download").click()
+    assert "def naive(x):" in saved.value.path().read_text()
+
+
+def make_a_page_in_the_terminal(page, folder):
+    """With the tour's own commands, in the terminal of the Launcher."""
+    tour = "".join(cell.source for cell in notebooks.load("start_here").document.cells)
+    commands = re.findall(r"(?m)^(explore (?:new|run) \S*my_kernel\S*)", tour)
+    assert len(commands) == 2
+    choose(page, "File", "launcher:create")
+    page.locator(".jp-LauncherCard", has_text="Terminal").click()
+    page.locator(".xterm-screen").click()
+    page.wait_for_timeout(1000)  # what is typed before the socket opens is dropped
+    page.keyboard.type(f"{' && '.join(commands)}; echo $? > status\n")
+    wait_for(lambda: page.wait_for_timeout(50) or list(folder.glob("**/status")), PATIENCE)
+    wait_for(lambda: (folder / "status").read_text())
+    assert (folder / "status").read_text() == "0\n"
+
+
+def follow_the_report(page, address):
+    """In Lab's own viewer, which runs no script, and then in a tab of its own."""
+    page.goto(f"{address}lab/tree/reports/index.html?reset")
+    viewer = page.frame_locator(".jp-HTMLViewer iframe")
+    viewer.get_by_role("link", name="my_kernel", exact=True).click()
+    viewer.get_by_role("heading", name="Every case").wait_for()
+
+    page.goto(f"{address}files/reports/index.html")
+    page.get_by_role("link", name="All runs").click()
+    page.get_by_role("link", name="UTC").click()
+    page.get_by_role("link", name="my_kernel", exact=True).click()
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="CSV").click()
+    assert "my_kernel/values" in saved.value.path().read_text()
+    assert page.goto(f"{address}files/Makefile").status == 403  # other files are guarded as before
+    stranger = page.context.browser.new_page()
+    stranger.goto(f"{address}files/reports/index.html")
+    assert "/login" in stranger.url
+    stranger.close()
 
 
 def save_and_leave_git_clean(page, folder):

@@ -22,7 +22,8 @@ from explore.results.verdicts import FINDINGS
 from explore.words import plural
 
 MAX_STREAM_CHARACTERS = 40_000
-_FINDINGS_IN_VIEW = 4  # under a record of many cases
+_MOST_CASES_IN_VIEW = 12
+_FINDINGS_IN_VIEW = 4  # under a record of more cases than that
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
 _OMITTED = Markup('<p class="note">This output needs scripts. Open the executed notebook.</p>')
 
@@ -56,7 +57,7 @@ def _record(embedded: Any) -> Markup:
     shown = display.worst_first(results)
     parts = [Markup("<p><b>{}</b></p>").format(headline) if headline else ""]
     parts.append(display.overview(results, linked=True) if results else "")
-    if len(shown) > viewer.MOST_UNSEARCHED:
+    if len(shown) > _MOST_CASES_IN_VIEW:
         shown = [result for result in shown[:_FINDINGS_IN_VIEW] if result.verdict in FINDINGS]
     parts += (f'<a class="case" href="#case-{case_id(r)}">{viewer.heading(r)}</a>' for r in shown)
     if rest := len(results) - len(shown):

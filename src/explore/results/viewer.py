@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
 STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
-MOST_UNSEARCHED = 12  # a list this short needs no search
+_MOST_UNSEARCHED = 6  # a list this short needs no search
 _MOST_PLAIN = 200  # findings, and again other cases, in the plain HTML
 _MOST_UNFOLDED_LINES = 40
 _COLOUR_BUDGET = 1_000_000  # characters in one list; colouring more would take seconds
@@ -47,7 +47,7 @@ def case_list(results: Sequence[Result], history: Mapping[str, Any] | None = Non
             rows.append(f"<p>{rest:,} more are listed where scripts run, and in the CSV.</p>")
         return "".join(rows)
 
-    if history is None and len(results) <= MOST_UNSEARCHED:
+    if history is None and len(results) <= _MOST_UNSEARCHED:
         return plain(range(len(results)))
     findings = [i for i, result in enumerate(results) if result.verdict in FINDINGS]
     others = [i for i, result in enumerate(results) if result.verdict not in FINDINGS]

@@ -1,0 +1,39 @@
+"""What `make lab` adds to your own Jupyter settings."""
+
+from jupyter_server.base.handlers import AuthenticatedFileHandler
+
+
+class ReportFiles(AuthenticatedFileHandler):
+    """Lets a reader follow the links of the report, and download from it.
+
+    Jupyter serves a page in a sandbox, from which the browser names no referrer, and then refuses
+    requests without one. That check keeps other sites from loading your files as scripts or images.
+    Following a link gives another site nothing to read. The login and the sandbox stay in force.
+    """
+
+    @property
+    def is_in_report(self):
+        path = self.path_args[0] if self.path_args else ""
+        return path.startswith("reports/") and ".." not in path.split("/")
+
+    @property
+    def content_security_policy(self):
+        policy = super().content_security_policy  # which ends with the sandbox's permissions
+        return f"{policy} allow-downloads" if "/files/reports/" in self.request.path else policy
+
+    def check_xsrf_cookie(self):
+        follows_a_link = self.request.headers.get("Sec-Fetch-Mode") == "navigate"
+        if not (follows_a_link and self.request.method == "GET" and self.is_in_report):
+            super().check_xsrf_cookie()
+
+
+# The Launcher starts a terminal in the folder that is open, which at first is notebooks/, but the
+# tour's commands are for the top of the checkout. A login shell would take .venv/bin off the PATH.
+TERMINAL = """
+[ "$(pwd -P)" = "$(cd "$JUPYTER_SERVER_ROOT/notebooks" && pwd -P)" ] && cd ..
+exec "${SHELL:-sh}"
+"""
+
+config = get_config()  # noqa: F821 (Jupyter provides it)
+config.ContentsManager.files_handler_class = ReportFiles
+config.ServerApp.terminado_settings = {"shell_command": ["sh", "-c", TERMINAL]}
