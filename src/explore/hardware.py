@@ -8,6 +8,7 @@ import argparse
 import importlib
 import inspect
 import json
+import math
 import os
 import shlex
 import signal
@@ -28,6 +29,7 @@ from explore.results.collection import to_payload
 _TOPICS = Path(__file__).with_name("topics")
 _KEY_PACKAGES = ("torch", "triton", "cupy", "jaxlib", "torch-xla", "apache-tvm")
 _LOG_CHARACTERS = 4000
+_SHARE_OF_THE_REST = 0.6
 _START = "import explore.hardware; explore.hardware._child()"
 
 
@@ -45,37 +47,55 @@ def main(arguments: Sequence[str]) -> int:
         "--kernels", type=Path, help="a folder of allreduce.save, for a host without TVM"
     )
     parser.add_argument("--timeout", type=float, default=900, help="seconds for each topic")
+    parser.add_argument(
+        "--budget", type=float, default=math.inf, help="seconds for all of them together"
+    )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module of your own, whose checks() yields Results",
+    )
     given = parser.parse_args(arguments)
     if given.kernels and not given.kernels.exists():
         parser.error(f"there is no folder {given.kernels}")
-    if not 0 < given.timeout < 1e6:
-        parser.error("--timeout is a positive number of seconds")
+    if not (0 < given.timeout < 1e6 and given.budget > 0):
+        parser.error("--timeout and --budget are positive numbers of seconds")
     if given.file.is_dir() or not os.access(given.file.parent, os.W_OK):
         parser.error(f"{given.file} cannot be written")
 
     results: list[Result] = []
     command, started, broken = shlex.join([*parser.prog.split(), *arguments]), time.monotonic(), 0
-    chosen = list(dict.fromkeys(given.topic or topics))
-    for topic in chosen:
-        found, trouble = _run_apart(topic, given.kernels, given.timeout)
+    chosen = {topic: f"explore.topics.{topic}.hardware" for topic in given.topic or topics}
+    chosen |= {module: module for module in given.also}
+    for done, (topic, module) in enumerate(chosen.items(), 1):
+        # A topic that hangs must leave time for those after it.
+        left = given.budget - (time.monotonic() - started)
+        limit = min(given.timeout, left * (_SHARE_OF_THE_REST if done < len(chosen) else 1))
+        began = time.monotonic()
+        found, trouble = _run_apart(topic, module, given.kernels, limit)
         results += [*found, *filter(None, [trouble])]
         broken += bool(trouble)
-        _save(given.file, results, command, time.monotonic() - started, topic == chosen[-1])
-        print(f"{topic}: {display.counts_text(found)}{f'; {trouble.detail}' if trouble else ''}")
+        _save(given.file, results, command, time.monotonic() - started, done == len(chosen))
+        took = f"{time.monotonic() - began:.0f} s"
+        ending = f"; {trouble.detail}" if trouble else ""
+        print(f"{topic} ({took}): {display.counts_text(found)}{ending}")
         for why in dict.fromkeys(r.detail for r in found if r.verdict == "skipped"):
-            print(f"  skipped: {why}", flush=True)
+            print(f"  skipped: {why}")
+        sys.stdout.flush()
     ran = sum(result.evidence == "accelerator" for result in results)
     print(f"{ran:,} of {len(results):,} cases ran on an accelerator. Saved in {given.file}.")
     return 1 if broken else 0
 
 
 def _run_apart(
-    topic: str, kernels: Path | None, timeout: float
+    topic: str, module: str, kernels: Path | None, timeout: float
 ) -> tuple[list[Result], Result | None]:
     """What it yielded, and a Result for its death if it died: a faulty kernel ends a process."""
     start = f"import sys; sys.path[:] = {sys.path!r}; {_START}"
     with tempfile.NamedTemporaryFile("w+") as lines, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-X", "faulthandler", "-c", start, topic, lines.name]
+        command = [sys.executable, "-X", "faulthandler", "-c", start, module, lines.name]
         command += [str(kernels)] if kernels else []
         child = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -91,7 +111,7 @@ def _run_apart(
         said = log.read().decode(errors="replace").strip()[-_LOG_CHARACTERS:]
     if status == 0:
         return found, None
-    again = f"import explore.topics.{topic}.hardware as hardware\n\nprint(*hardware.checks())\n"
+    again = f"import {module} as hardware\n\nprint(*hardware.checks())\n"
     last_line = said.rpartition("\n")[2] if status == 1 else ""
     return found, Result(
         check=f"{topic}/hardware",
@@ -99,7 +119,7 @@ def _run_apart(
         backend="python",
         evidence="none",
         verdict="timeout" if status is None else "error" if status == 1 else "crash",
-        detail=f"stopped after {timeout:g} s"
+        detail=f"stopped after {timeout:.3g} s"
         if status is None
         else last_line or f"it {how_it_ended(status)}",
         artifacts={"log": said, "reproducer": again},
@@ -107,8 +127,8 @@ def _run_apart(
 
 
 def _child() -> None:
-    topic, path, *kernels = sys.argv[1:]
-    checks = importlib.import_module(f"explore.topics.{topic}.hardware").checks
+    module, path, *kernels = sys.argv[1:]
+    checks = importlib.import_module(module).checks
     takes_kernels = kernels and "kernels" in inspect.signature(checks).parameters
     with Path(path).open("w") as lines:
         for result in checks(kernels=Path(kernels[0])) if takes_kernels else checks():

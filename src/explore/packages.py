@@ -16,6 +16,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 DISTRIBUTION = "accel-explore"
+_CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def key(name: str) -> str:
@@ -64,14 +65,16 @@ def install_command(names: Sequence[str], extra: str | None = None) -> str:
         installer = [sys.executable, "-m", "pip", "install"]
     else:
         installer = ["uv", "pip", "install", "--python", sys.executable]
-    return shlex.join([*installer, *(_ourselves_with(extra) if extra else names)])
+    # A copy of the source alone, as in the hardware bundle, has no extras to install.
+    has_extras = find(DISTRIBUTION) or (_CHECKOUT / "pyproject.toml").exists() or not names
+    return shlex.join([*installer, *(_ourselves_with(extra) if extra and has_extras else names)])
 
 
 def _ourselves_with(extra: str) -> list[str]:
     """By the path or URL that it came from, since an index may know the name as someone else's."""
     ours = find(DISTRIBUTION)
     origin = json.loads((ours and ours.read_text("direct_url.json")) or "{}")
-    url = origin.get("url", Path(__file__).resolve().parents[2].as_uri())
+    url = origin.get("url", _CHECKOUT.as_uri())
     if vcs := origin.get("vcs_info"):
         url = url.replace("file:///", "file://localhost/")  # pip before 24 insists on a host
         return [f"{DISTRIBUTION}[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]

@@ -37,6 +37,7 @@ class Hazard:
     message: str
     other_line: int | None = None  # the earlier access of a race; the use of an undefined value
     file: str | None = None  # the file that `line` is in, unless that is the kernel's own
+    space: str | None = None  # of a race: "shared" or "global"
 
     def __str__(self) -> str:
         return f"line {self.line}{f' of {self.file}' if self.file else ''}: {self.message}"

@@ -163,7 +163,9 @@ def record(
             f"{wave.grid.name(other)} {did.value[1]} on {where(log.accesses[when])}, "
             + ("and nothing orders the two blocks" if apart else "with no barrier between")
         )
-        log.report("race", message, threads[at], other, other=log.accesses[when])
+        log.report(
+            "race", message, threads[at], other, other=log.accesses[when], space=buffer.space
+        )
 
 
 def exchange_signals(wave: Wave, part: Part, reads: bool, writes: Any) -> None:

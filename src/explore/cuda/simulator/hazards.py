@@ -76,6 +76,7 @@ class Log:
         *threads: int,
         at: Step | None = None,
         other: Step | None = None,
+        space: str | None = None,
     ) -> None:
         """Note a hazard, once for each kind and line."""
         step = at or self.step
@@ -83,7 +84,7 @@ class Log:
         witnesses = tuple(self.grid.place(int(thread)) for thread in threads)
         other_line = other.place.line if other else None
         hazard = Hazard(kind, line, witnesses, _caller(step, "in the call on {}, ") + message,
-                        other_line, file or None)  # fmt: skip
+                        other_line, file or None, space)  # fmt: skip
         self.hazards.setdefault((kind, file, line), hazard)
 
     def undefined(self, threads: Array, why: Why) -> Array:

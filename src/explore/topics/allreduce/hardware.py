@@ -1,16 +1,22 @@
-"""TVM's kernels on each GPU runtime of this host. Tested against mocks only."""
+"""TVM's kernels on each GPU runtime of this host, and the simulator against an NVIDIA GPU."""
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from explore import cuda, host
+from explore.cuda import agreement, launcher, nvrtc
 from explore.errors import InputError
 from explore.results import Result
 from explore.topics.allreduce.checks import RUNTIMES, check
 from explore.topics.allreduce.compiler import generate
 from explore.topics.allreduce.edits import mend
-from explore.topics.allreduce.kernels import Kernel
+from explore.topics.allreduce.kernels import Kernel, case_of
+from explore.topics.allreduce.reference import inputs
 from explore.topics.allreduce.source_files import load
 from explore.topics.allreduce.sweeps import generate_all
 
@@ -39,6 +45,29 @@ def checks(kernels: Path | None = None) -> Iterator[Result]:
         if target == "cuda":  # an edit of Metal source would need Xcode
             mended = [edit for kernel in chosen if (edit := mend(kernel)) != kernel]
             yield from check(mended, name="mended", executors="device")
+            yield from against_the_simulator(chosen)
+
+
+def against_the_simulator(kernels: list[Kernel]) -> Iterator[Result]:
+    """Each kernel's PTX on both. The racy ones and their mended twins also meet the sanitizer."""
+    if why := nvrtc.absent():
+        yield Result("allreduce/same_values", {}, "cupy:cuda", "none", "skipped", detail=why)
+        return
+    racy = [kernel for kernel in kernels if mend(kernel) != kernel]
+    tools = ("racecheck", "synccheck")
+    work = [(kernel, False, tools if kernel in racy else ()) for kernel in kernels]
+    work += [(mend(kernel), True, tools) for kernel in racy]
+    with ThreadPoolExecutor(host.cores()) as pool:
+        subjects = list(pool.map(lambda job: _subject(*job), work))
+    yield from agreement.compare_all("allreduce", subjects)
+
+
+def _subject(kernel: Kernel, is_mended: bool, tools: tuple[str, ...]) -> agreement.Subject:
+    signed = inputs(kernel, 0)[1]
+    arguments = signed, np.zeros(signed.shape[:-1], np.float32)
+    call = launcher.prepare(cuda.compile(kernel.source), arguments, 1, kernel.shape[::-1], 0, {})
+    case = {**case_of(kernel.shape, kernel.op, kernel.target), "mended": is_mended}
+    return agreement.Subject(case, call, {"rtol": 0, "atol": 0}, tools)
 
 
 def _kernels(target: str, saved: list[Kernel] | None) -> list[Kernel]:

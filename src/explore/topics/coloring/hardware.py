@@ -1,4 +1,4 @@
-"""The original programs, executed on CUDA GPUs. This has never run on one."""
+"""The original programs on this host's JAX: compiled, then executed on its NVIDIA GPUs."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,8 @@ _TIMEOUT = 60.0
 
 def checks() -> Iterator[Result]:
     gpus, why_none = _gpus()
+    if gpus:
+        yield from xla_tests.compile_originals()
     for program, ranks in _RUNS:
         if gpus >= ranks:
             yield xla_tests.execute_original(program, ranks, "cuda", _TIMEOUT)

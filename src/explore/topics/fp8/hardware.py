@@ -1,4 +1,4 @@
-"""The topic's GPU paths: its FP8 products, and its casts of tensors that live on the GPU."""
+"""The topic's GPU paths: FP8 products, casts, a quantizer and a model that live on the GPU."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from explore import host
+from explore import host, packages
 from explore.measure import compare, sweep
 from explore.measure.comparison import Comparison
 from explore.measure.reproducers.scripts import script
 from explore.measure.reproducers.sources import Source
-from explore.results import Result
+from explore.results import Result, Results
 from explore.results.result import FINDINGS
 from explore.topics import fp8
 from explore.topics.fp8.checks import gpu_obstacle, products_on
@@ -24,6 +24,32 @@ def checks() -> Iterator[Result]:
     for recipe in ("default", "all_e5m2"):
         yield from products_on(tensors, recipe, {"cuda": obstacle})
     yield from casts_on("cuda", host.obstacle("cuda"))
+    if not host.obstacle("cuda"):
+        yield from fp8.diagnose(quantize_rows, device="cuda")
+        if not packages.missing(["transformers"]):
+            yield from tiny_model_on("cuda")
+
+
+def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A right quantizer, made of torch's own operators."""
+    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return (x.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+
+def tiny_model_on(device: str) -> Results:
+    """`rank_model` on random weights, which shows that it runs there and nothing about FP8."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    model = transformers.LlamaForCausalLM(config).to(device)
+    return fp8.rank_model(model, torch.randint(256, (384,)), name="a tiny random Llama")
 
 
 def casts_on(device: str, obstacle: str | None) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""The rotary kernel and `rotate` on each accelerator of this host. It has never run on one."""
+"""The rotary kernel and `rotate` on each accelerator of this host."""
 
 import functools
 import importlib.util
@@ -45,6 +45,9 @@ def _on_gpu(device: str) -> Iterator[Result]:
     yield from rotary.check(rotary.apply_rotary, device=device)
     yield from rotary.diagnose(_rope, name="rotate", device=device)
     if device == "cuda":
+        if not packages.missing(["transformers"]):
+            for architecture in ("llama", "phi3", "qwen2_vl"):
+                yield from rotary.diagnose_model(architecture, device=device)
         yield from rotary.time_workload("large", device=device)
         yield from gpu_speed.against_a_copy()
         yield from gpu_speed.against_do_bench()

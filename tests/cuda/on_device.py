@@ -1,0 +1,74 @@
+"""The tests' kernels and every instruction form, on the simulator and on a GPU.
+
+The hardware bundle runs this: `python -m explore.hardware FILE --also on_device`.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+from instruction_probes import THREADS, probes
+from specimens import SPECIMENS
+
+from explore import Result, host
+from explore.cuda import agreement, launcher, nvrtc
+from explore.measure.sweeps import failed
+
+
+def checks():
+    if why := nvrtc.absent():
+        yield Result("cuda/same_values", {}, "cupy:cuda", "none", "skipped", detail=why)
+        return
+    yield from instructions()
+    subjects = []
+    for specimen in SPECIMENS:
+        try:
+            subjects.append(subject(specimen))
+        except Exception as error:
+            case = {"kernel": specimen.name}
+            yield failed(Result("cuda/same_values", case, "nvrtc", "none", "skipped"), error)
+    yield from agreement.compare_all("cuda", subjects)
+
+
+def subject(specimen):
+    constants = dict(specimen.options)
+    shape = [
+        constants.pop(key, 0 if key == "shared" else None) for key in ("grid", "block", "shared")
+    ]
+    call = launcher.prepare(specimen.kernel(), specimen.arguments(), *shape, constants)
+    twins = [each for each in SPECIMENS if each.name.split(",")[0] == specimen.name.split(",")[0]]
+    strays = [each for each in twins if each.hazards & {"bounds", "alignment"}]
+    # A stray access ends the launch, so the other tools would have nothing to watch.
+    tools = [] if specimen in strays else ["racecheck", "synccheck"]
+    if strays:
+        tools.append("memcheck")
+    return agreement.Subject({"kernel": specimen.name}, call, specimen.tolerance, tools)
+
+
+def instructions():
+    template = Result("cuda/instruction", {}, "cupy:cuda", "none", "skipped")
+    if why := host.obstacle("cuda", "cupy"):
+        return [replace(template, detail=why)]
+    with ThreadPoolExecutor(4) as pool:  # the driver compiles one while the simulator runs another
+        return list(pool.map(lambda probe: instruction(template, probe), probes()))
+
+
+def instruction(template, probe):
+    template = replace(template, case={"form": f"{probe.opcode} {probe.fixed}".strip()})
+    inputs = probe.inputs()
+    try:
+        ours, theirs = probe.run(inputs, "cpu"), probe.run(inputs, "cuda")
+    except Exception as error:
+        return failed(template, error)
+    ran = replace(template, evidence="accelerator", verdict="pass")
+    differing = np.flatnonzero(probe.mismatches(ours, theirs))
+    if not differing.size:
+        return replace(ran, detail="within its stated error" if probe.bound else "bit for bit")
+    examples = [
+        "{} gives {}, and on the GPU {}".format(
+            *(" ".join(map(hex, rows[:, thread])) for rows in (inputs, ours, theirs))
+        )
+        for thread in differing[:: 1 + len(differing) // 24]
+    ]
+    detail = f"{len(differing)} of {THREADS} differ: {examples[0]}"
+    return replace(ran, verdict="wrong", detail=detail, artifacts={"inputs": "\n".join(examples)})
