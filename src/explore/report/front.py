@@ -74,7 +74,7 @@ def _state(name: str | None, runs: list[Digest], history: History, fresh: Summar
         return State(name, None, doubts)
     if fresh and fresh.run.id == shown.id:
         return State(name, fresh, doubts)
-    return State(name, summarize(store.load(shown.folder), history, since_of(shown)), doubts)
+    return State(name, summarize(store.load(shown.folder), history, _since_of(shown)), doubts)
 
 
 def _urgency(state: State) -> tuple[object, ...]:
@@ -103,7 +103,7 @@ def concerns_of(run: Digest) -> list[str] | None:
     return None
 
 
-def since_of(run: Digest) -> Since:
+def _since_of(run: Digest) -> Since:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, InputError):
         state = json.loads((run.folder / _STATE_FILE).read_bytes())
         if state["since_run"]:

@@ -41,8 +41,9 @@ def render_all(out: Path, since: Since = None) -> tuple[int, Sequence[str]]:
     history = read_history(out)
     newest = history.newest(out)
     for digest in history.runs:
-        asked = since if since and digest is newest else front.since_of(digest)
-        summary = _write_run(store.load(digest.folder), history, asked)
+        summary = _write_run(
+            store.load(digest.folder), history, since if digest is newest else None
+        )
     write_front(out, summary)
     return len(history.runs), [lost.why for lost in history.unreadable]
 

@@ -47,13 +47,10 @@ def relative_to(project: str | None, text: str) -> str:
     """`text` with each path inside the folder `project` written from that folder."""
     if not project or project == "/":
         return text
-    folder = "|".join(map(re.escape, {project, html.escape(project), html.escape(project, False)}))
-    return re.sub(rf"(?:{folder})/(?=[\w.])", _unless_inner, text)
-
-
-def _unless_inner(found: re.Match[str]) -> str:
-    """Nothing, unless the match is only the middle of a longer path or address."""
-    return found[0] if re.match(r"[\w./-]", found.string[found.start() - 1 : found.start()]) else ""
+    spellings = {project, html.escape(project), html.escape(project, quote=False)}
+    folder = "|".join(re.escape(spelling.removeprefix("/")) for spelling in spellings)
+    # Not in the middle of a longer path, of an address, or of an image's base64.
+    return re.sub(rf"/(?<![\w./+-]/)(?:{folder})/(?=[\w.])", "", text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
