@@ -31,6 +31,7 @@ def on_xla(x):
     return x.device.type == "xla"
 
 
+@pytest.mark.quick
 def test_a_wrong_element_deep_in_the_outputs():
     def fn(x):
         y = x.clone()
@@ -157,7 +158,7 @@ def test_with_a_mock_of_neuron_trace_is_torch_neuronx():
 
 def test_without_torch_xla_each_case_is_a_skip_that_says_how(monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", lambda **query: [])
-    monkeypatch.setattr(host, "devices", lambda: {"neuron": "AWS Neuron", "cpu": "a CPU"})
+    monkeypatch.setattr(host, "pick_device", lambda name, among: "neuron")
     monkeypatch.setattr(host, "obstacle", lambda kind, library: None)
     results = split.check(torch.sin, data(1), modes=["lazy", "trace"], functionalization=False)
     assert [r.backend for r in results] == ["torch-xla:NEURON", "torch-neuronx:NEURON"]

@@ -49,9 +49,14 @@ def test_the_original_case():
         assert "explore" not in result.artifacts["reproducer"]
 
 
+@pytest.fixture(scope="module")
+def survey():
+    return split.survey(device="cpu")
+
+
 @pytest.mark.parametrize("name", OFF)
-def test_the_survey(name):
-    results = split.survey(name, device="cpu", modes=THREE_MODES)
+def test_the_survey(name, survey):
+    results = survey.where(check=f"split/{name}", mode=list(THREE_MODES))
     assert letters(results) == "RRR" + OFF[name]
     for result in results:
         assert ("import torch, torch_xla" in result.artifacts.get("reproducer", "")) == (
@@ -59,14 +64,24 @@ def test_the_survey(name):
         )
 
 
-def test_functionalization_does_not_save_a_slice_written_after_a_graph_break():
-    results = split.survey(["write_slice_after_break"], device="cpu", modes=THREE_MODES)
+def test_functionalization_does_not_save_a_slice_written_after_a_graph_break(survey):
+    results = survey.where(check="split/write_slice_after_break", mode=list(THREE_MODES))
     assert letters(results) == "RRW" + "RRW"
     assert {result.cause for result in results} == {None}
 
 
-def test_export_turns_safe_forms_into_the_unsafe_one():
-    assert letters(split.survey(["chunk", "split_by_int"], device="cpu", modes="export")) == "RWRW"
+def test_export_turns_safe_forms_into_the_unsafe_one(survey):
+    assert (
+        letters(survey.where(check=["split/chunk", "split/split_by_int"], mode="export")) == "RWRW"
+    )
+
+
+def test_a_probe_ends_in_a_shared_process_as_it_does_alone(survey):
+    probe = split.PROBES["expand_then_write_base"]
+    x = torch.randn(probe.shape, generator=torch.Generator().manual_seed(0))
+    alone = split.check(probe.fn, x, device="cpu", functionalization=False)
+    shared = survey.where(check="split/expand_then_write_base", functionalization=False)
+    assert [(r.verdict, r.detail) for r in shared] == [(r.verdict, r.detail) for r in alone]
 
 
 def test_batch_norm_keeps_the_biased_variance():

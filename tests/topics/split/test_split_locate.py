@@ -256,3 +256,116 @@ def test_repeated_writes_do_not_grow_the_graph(capsys):
 
     assert locate(fn, data(3, 4)) is None
     assert capsys.readouterr().out.endswith("matches the CPU to rounding.\n")
+
+
+class Chunks(nn.Module):
+    def forward(self, x):
+        q, k, v = x.chunk(3, -1)
+        return q * k + v
+
+
+def test_a_fault_that_only_export_has(capsys):
+    model, x = nn.Sequential(nn.Linear(4, 12), nn.Sequential(Chunks())), data(3, 4)
+    assert locate(model, x) is None
+    fault = locate(model, x, mode="export")
+    assert (fault.op, fault.module, fault.module_class) == (
+        "aten::split_with_sizes",
+        "1.0",
+        "Chunks",
+    )
+    assert (fault.line, "split_with_sizes" in fault.reproducer) == (
+        "q, k, v = x.chunk(3, -1)",
+        True,
+    )
+    assert locate(model, x, mode="export", functionalization=True) is None
+    with pytest.raises(InputError, match="Unknown mode 'eager'"):
+        locate(model, x, mode="eager")
+
+
+def test_a_fault_under_compile():
+    fault = locate(*transformer(), mode="compile")
+    assert (fault.op, fault.module, fault.filename) == ("aten::split_with_sizes", "1.1", __file__)
+    assert fault.line == "q, k, v = self.qkv(x).split([16, 8, 8], dim=-1)"
+
+
+def write_to_a_copy(x):
+    x[0].add_(1)
+    y = x.t().contiguous()
+    y.zero_()
+    return x
+
+
+def fill_through_unfold(x):
+    y = x * 2
+    y[0].add_(1)
+    y.view(-1).unfold(0, 2, 3).fill_(5)
+    return y
+
+
+def write_to_an_expanded_slice(x):
+    rows = (x[0] * 1).expand(3, -1)
+    rows[:, 1:] += 100
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("fn", "line", "said"),
+    [
+        (write_to_a_copy, "y.zero_()", "also changes input[0]"),
+        (fill_through_unfold, "y.view(-1).unfold(0, 2, 3).fill_(5)", "leaves wrong values"),
+        (
+            write_to_an_expanded_slice,
+            "rows[:, 1:] += 100",
+            "CPU refuses this call, and XLA accepts",
+        ),
+    ],
+)
+def test_a_write_is_named_with_functionalization_on(fn, line, said):
+    fault = locate(fn, data(3, 4), functionalization=True)
+    assert (fault.line, said in fault.detail) == (line, True), fault
+
+
+def test_equal_draws_are_wrong_and_other_draws_are_not():
+    x = -data(32).abs()
+    on, off = split.check(nn.RReLU(), x, device="cpu", modes="lazy")
+    assert (on.verdict, off.verdict, "the same number" in off.detail) == ("measured", "wrong", True)
+    assert locate(nn.RReLU(), x).op == "aten::rrelu_with_noise"
+
+
+def test_every_distinct_fault_is_listed_once_and_nothing_downstream_is_blamed():
+    def fn(x):
+        for _ in range(2):
+            x = x / x.norm(float("inf"))
+        block = torch.block_diag(x[:1]).exp()
+        doubled = x * 2
+        rows = doubled[:1].expand(5, 4)
+        doubled.add_(1)
+        return x.amax() + 1, block, (rows * 3).sin()
+
+    faults = split.locate_all(fn, data(3, 4), device="cpu")
+    names = ["norm.ScalarOpt_dim", "block_diag", "amax", "add_.Tensor"]
+    assert [fault.op.removeprefix("aten::") for fault in faults] == names
+    assert all(fault.reproducer for fault in faults)
+
+
+def test_an_op_that_crashes_is_listed_and_the_search_goes_on():
+    def plant():
+        torch.library.impl("aten::erf", "XLA", lambda x: os.abort())
+
+    faults = split.locate_all(lambda x: x.erf().amax(), data(3, 4), device="cpu", prepare=plant)
+    assert [(fault.op, "SIGABRT" in fault.detail) for fault in faults] == [
+        ("aten::erf", True),
+        ("aten::amax", False),
+    ]
+
+
+@pytest.mark.needs("transformers")
+def test_an_op_that_raises_in_a_transformers_model_has_its_module():
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    model = MixtralModel(config).eval().requires_grad_(False)
+    fault, *_ = split.locate_all(model, torch.arange(6)[None], device="cpu", functionalization=True)
+    assert (fault.op, fault.module) == ("aten::histc", "layers.0.mlp.experts")
+    assert "torch.histc(" in fault.line and "it raises" in fault.detail

@@ -10,14 +10,14 @@ import pytest
 import torch
 from torch import nn
 
-from explore import host
 from explore.topics import split
-from explore.topics.split import checks, hardware, probes
-from explore.topics.split.program import capture
+from explore.topics.split import processes
 from explore.topics.split.reproducers import script_parts
 from explore.topics.split.settings import Settings
 
 pytestmark = pytest.mark.needs("torch_xla")
+
+CURE = ('FUNCTIONALIZATION"] = "1"', 'FUNCTIONALIZATION"] = "0"')
 
 
 def data(*shape):
@@ -28,6 +28,12 @@ def one(fn, *inputs, **options):
     options = {"device": "cpu", "modes": "lazy", "functionalization": False, **options}
     (result,) = split.check(fn, *inputs, **options)
     return result
+
+
+def failure(script):
+    """The error with which a script fails in a new process, or None if it runs to its end."""
+    answer = processes.run_alone("", lambda: exec(script, {}), Settings("CPU"), 60)
+    return answer.failure and answer.detail
 
 
 def reproducer(fn, *inputs, **options):
@@ -47,10 +53,9 @@ def test_a_modules_script_fails_in_a_new_process_and_only_by_the_bug():
     script = reproducer(Cutter(), data(3, 4), kwargs={"scale": 2})
     assert "explore" not in script and "class Cutter(nn.Module)" in script
     assert "torch-xla 2." in script and ".backward()" in script
-    cured = script.replace('FUNCTIONALIZATION"] = "1"', 'FUNCTIONALIZATION"] = "0"')
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Tensor-likes are not close" in done.stderr
-    assert not checks.ask(capture(abs, (), {}), Settings("CPU"), 60, "fails", cured)
+    assert failure(script.replace(*CURE)) is None
 
 
 def test_torchs_own_layers_are_written_from_their_repr():
@@ -75,21 +80,49 @@ def test_a_fault_that_random_data_hides_takes_its_own_data_along():
         exec(script, {})
 
 
+class Sized(nn.Module):
+    def __init__(self, width, parts):
+        super().__init__()
+        self.fused, self.sizes = nn.Linear(width, 12), [12 - parts, parts]
+        self.scale = nn.Parameter(torch.ones(40, 1, 1))
+        self.register_buffer("shift", torch.arange(12.0))
+
+    def forward(self, x):
+        return (self.fused(x) * self.scale + self.shift).split(self.sizes, -1)
+
+
+def test_a_module_with_constructor_arguments_has_a_short_plain_script():
+    script = reproducer(nn.Sequential(Sized(512, parts=4)), data(3, 512))
+    assert len(script) < 2500 and "b64decode" not in script and "explore" not in script
+    assert "sizes=[8, 4]" in script and "in_features=512" in script and "torch-xla 2." in script
+    assert failure(script.replace(*CURE)) is None
+
+
+@pytest.mark.needs("transformers")
+def test_a_transformers_model_is_written_by_its_configuration():
+    import transformers
+
+    sizes = {"vocab_size": 32, "n_embd": 16, "n_head": 2, "n_layer": 1}
+    config = transformers.GPTBigCodeConfig(**sizes, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPTBigCodeForCausalLM(config).eval().requires_grad_(False)
+    script = reproducer(model, torch.arange(12).reshape(2, 6))
+    assert len(script) < 2500 and "GPTBigCodeConfig(vocab_size=32" in script
+    assert f"transformers {transformers.__version__}" in script
+    assert failure(script.replace(*CURE)) is None
+
+
 @pytest.mark.parametrize(("limit", "said"), [(1 << 20, "the real ones"), (100, "too large")])
 def test_a_model_that_cannot_be_built_again_is_pickled(limit, said, monkeypatch):
-    class Sized(nn.Module):
-        def __init__(self, width):
-            super().__init__()
-            self.fused = nn.Linear(width, 12)
-
-        def forward(self, x):
-            return self.fused(x).split([8, 4], -1)
-
     monkeypatch.setattr(script_parts, "MAX_EMBEDDED_BYTES", limit)
-    script = reproducer(Sized(4), data(3, 4))
+    monkeypatch.setenv("SPLIT_TEST_TOKEN", "not-for-publication")
+    model = Sized(4, parts=4)
+    model.counter, model.token = iter([1]), "not-for-publication"  # an iterator has no source
+    script = reproducer(model, data(3, 4))
     assert "# class Sized(nn.Module):" in script and said in script.replace("\n#", "")
+    variables = {}
     with pytest.raises(AssertionError, match="values differ"):
-        exec(script, {})
+        exec(script, variables)
+    assert b"not-for-publication" not in variables["pickled"]
 
 
 LIBRARY = """
@@ -125,36 +158,3 @@ def test_tensors_in_an_imported_modules_globals_are_moved(tmp_path, monkeypatch)
     layer.fault = 1
     assert "gradient of SCALE" in one(layer, data(3, 2)).detail
     assert (library.SCALE.grad, library._cache) == (None, {})
-
-
-def test_the_hardware_checks_use_the_device_that_is_present(monkeypatch):
-    """Against a mock, in which the CPU stands in for the TPU."""
-    asked = []
-
-    def survey(names, device):
-        asked.append(device)
-        return split.survey(names, device="cpu", modes="lazy")
-
-    monkeypatch.setattr(host, "devices", lambda: {"tpu": "TPU v5e", "cpu": "a CPU"})
-    monkeypatch.setattr(probes, "survey", survey)
-    monkeypatch.setattr(hardware, "tpu_obstacle", lambda: None)
-    on, off, *rest = hardware.checks()
-    assert (asked, on.verdict, off.verdict) == (["tpu"], "pass", "wrong")
-    assert {(r.check, r.verdict, "NEURON" in r.backend) for r in rest} == {
-        (on.check, "skipped", True)
-    }
-
-
-def test_the_hardware_checks_on_a_host_with_few_packages():
-    script = """
-import importlib.metadata, sys
-absent = "torch_xla cloudpickle IPython matplotlib pydantic click"
-sys.modules.update(dict.fromkeys(absent.split()))
-from explore.topics.split import hardware
-importlib.metadata.distributions = lambda **query: []
-hardware.host.devices = lambda: {"tpu": "a TPU", "cuda": "a GPU", "cpu": "a CPU"}
-print(sorted({(r.verdict, r.detail[:18]) for r in hardware.checks()}))
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    expected = [("skipped", "Not installed: lib"), ("skipped", "There is no Neuron")]
-    assert done.stdout == f"{expected}\n", done.stderr

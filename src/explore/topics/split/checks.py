@@ -1,31 +1,23 @@
-"""The caller's side: turn a function into cases, and send each to a process of its own."""
+"""`check`, `survey` and `observe`: run a function on torch-xla, and compare it with the CPU."""
 
-import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from explore import host, packages, validate
-from explore.errors import InputError, one_of
+from explore import validate
 from explore.measure.comparison import require_tolerances
-from explore.measure.progress import progress
 from explore.measure.sweeps import Job, function_name, run_apart
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
+from explore.topics.split import cases, processes
+from explore.topics.split.cases import MODES, TIMEOUT
 from explore.topics.split.probes import PROBES
+from explore.topics.split.processes import in_worker
 from explore.topics.split.program import Call, Program, as_call, capture
 from explore.topics.split.reproducers.case_script import CaseScripts, with_script, with_standalone
 from explore.topics.split.settings import Observation, Settings
-
-MODES = ("lazy", "eager", "compile", "trace", "export")
-TIMEOUT = 600.0
-_DEVICES = ("tpu", "neuron", "cpu")
-_STEPS = {"observe": "running", "step": "stepping through the ops", "fails": "trying a reproducer"}
-# Seconds to import, which every case would otherwise pay.
-_SLOW_IMPORTS = {"transformers": "transformers.modeling_layers"}
 
 
 def check(
@@ -42,20 +34,36 @@ def check(
     prepare: Callable[[], object] | None = None,
     timeout: float | None = TIMEOUT,
 ) -> Results:
-    """Run `fn(*inputs, **kwargs)` on torch-xla against CPU eager, one process a case.
+    """Run `fn(*inputs, **kwargs)` on torch-xla, and compare it with CPU eager.
 
-    `fn` is a function or an `nn.Module`. Compared are its outputs, every tensor that it writes to,
-    and the gradient of every tensor that requires one. The check is called `split/<name>`, and
-    its case keys are `functionalization` and `mode`. A finding has the artifact `reproducer`.
+    This compares the outputs, every tensor that is written to, and the gradient of every tensor
+    that requires one. Each case runs in a separate process, on copies of your tensors.
 
-    `prepare` runs in each case's process after the reference, to install a workaround or a kernel.
-    `fullgraph` goes to `torch.compile`. `timeout` is in seconds for each case.
+    Args:
+        fn: A function or an `nn.Module`.
+        inputs: Its arguments, with their tensors on the CPU.
+        name: The check is called `split/<name>`. By default this is the function's name.
+        device: "auto", "cpu", "tpu" or "neuron".
+        modes: One or several of "lazy", "eager", "compile", "trace" and "export"; by default all.
+        functionalization: True, False or both.
+        kwargs: Keyword arguments for `fn`.
+        rtol: The relative tolerance. By default it comes from the dtype, and a larger difference
+            still passes if rounding explains it. Giving `rtol` or `atol` turns that rule off.
+        atol: The absolute tolerance, likewise.
+        fullgraph: Passed to `torch.compile`.
+        prepare: Set-up code to run in each case's process, such as `split.use_slices`.
+        timeout: Seconds for each case, or None for no limit.
+
+    Returns:
+        A Result for each case, with the keys `functionalization` and `mode`. Each finding has a
+        script as its artifact `reproducer`.
     """
     require_tolerances(rtol, atol)
-    settings = Settings(device_type(device), rtol, atol, fullgraph, prepare)
+    settings = Settings(cases.device_type(device), rtol, atol, fullgraph, prepare)
     call = as_call(fn, inputs, kwargs)
-    calls = {str(name or function_name(call[0])): call}
-    return check_calls(calls, modes, functionalization, settings, timeout)
+    name = str(name or function_name(call[0]))
+    templates = cases.templates(name, modes, functionalization, settings.device_type)
+    return check_call(call, templates, settings, timeout)
 
 
 def survey(
@@ -66,13 +74,41 @@ def survey(
     functionalization: bool | Iterable[bool] = (True, False),
     seed: int = 0,
 ) -> Results:
-    """`check` each of the `PROBES` named, or all of them, on seeded normal data."""
-    calls: dict[str, Call] = {}
+    """Check the view programs in `PROBES`, as `check` would.
+
+    The cases share one process for each setting of functionalization, so that an accelerator's
+    runtime starts twice, and once more after each crash.
+
+    Args:
+        names: One or several keys of `PROBES`; by default all.
+        device: As for `check`.
+        modes: As for `check`.
+        functionalization: As for `check`.
+        seed: For the normal random data.
+    """
+    settings = Settings(cases.device_type(device))
+    generator, seed = torch.Generator(), validate.seed(seed)
+    unnamed = cases.templates("", modes, functionalization, settings.device_type)
+    templates, prepared = [], []
     for name in validate.names("probe", PROBES if names is None else names, PROBES):
-        x = torch.randn(PROBES[name].shape, generator=torch.Generator().manual_seed(seed))
-        calls[name] = (PROBES[name].fn, (x,), {})
-    settings = Settings(device_type(device))
-    return check_calls(calls, modes, functionalization, settings, TIMEOUT)
+        x = torch.randn(PROBES[name].shape, generator=generator.manual_seed(seed))
+        own = [replace(template, check=f"split/{name}") for template in unnamed]
+        templates += own
+        prepared += _prepare((PROBES[name].fn, (x,), {}), own, settings)
+    # Export comes last, since a failed one can leave torch-xla's settings changed.
+    prepared.sort(key=lambda case: MODES.index(str(case.template.case["mode"])))
+    groups = [
+        [case for case in prepared if case.template.case["functionalization"] is flag]
+        for flag in (True, False)
+    ]
+    batches = [[case.work(settings, shared=True) for case in group] for group in groups]
+    answers = processes.run_shared("split", batches, settings, TIMEOUT)
+    prepared = [case for group in groups for case in group]
+    judged = [
+        answer.as_failure(case.template) if answer.failure else answer.value[0]
+        for case, answer in zip(prepared, answers, strict=True)
+    ]
+    return _finish(templates, prepared, judged, settings, TIMEOUT)
 
 
 def observe(
@@ -82,172 +118,73 @@ def observe(
     mode: str = "lazy",
     device: str = "auto",
 ) -> Observation:
-    """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict."""
-    settings = Settings(device_type(device))
-    blank = one_blank("observe", mode, functionalization, settings)
+    """Run one case, and return its `.outputs` and its `.hlo` instead of a verdict.
+
+    Args:
+        fn: A function or an `nn.Module`.
+        inputs: Its arguments.
+        functionalization: True or False.
+        mode: One of the modes of `check`.
+        device: As for `check`.
+    """
+    settings = Settings(cases.device_type(device))
+    template = cases.one_template("observe", mode, functionalization, settings.device_type)
     program = capture(*as_call(fn, inputs, None))
-    seen: Observation = ask(program, settings, TIMEOUT, "observe", program, blank, settings)
-    return seen
+    work = in_worker("case.observe", program, template, settings)
+    observation: Observation = processes.run_alone(
+        "running", work, settings, TIMEOUT, program
+    ).returned()
+    return observation
 
 
-def ask(program: Program, settings: Settings, timeout: float | None, step: str, *args: Any) -> Any:
-    """Call a function of `worker.case` in its own process. Anything but a return is an error."""
-    require_torch_xla()
-    reply, answer = _run_alone(program, settings, timeout, step, *args)
-    if reply.ending != "returned":
-        raise RuntimeError(f"{reply.ending} on XLA: {reply.detail}\n{reply.log}")
-    return answer
+def check_call(
+    call: Call, templates: Sequence[Result], settings: Settings, timeout: float | None
+) -> Results:
+    """Judge one call in the cases that `templates` name, each in a process of its own."""
+    prepared = _prepare(call, templates, settings)
+    judged = run_apart(
+        templates[0].check,
+        [Job(case.template, case.work(settings, shared=False)) for case in prepared],
+        timeout=timeout,
+        **processes.launch_options(settings, (case.program for case in prepared)),
+    )
+    return _finish(templates, prepared, judged, settings, timeout)
 
 
-def _run_alone(
-    program: Program, settings: Settings, timeout: float | None, step: str, *args: Any
-) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class _PreparedCase:
+    template: Result
+    program: Program
+    scripts: CaseScripts
 
-    from explore.measure.isolation import run_isolated
-
-    with progress(_STEPS[step], 1):
-        ((_, reply, answer),) = run_isolated(
-            [functools.partial(_in_case, step, *args)],
-            timeout=timeout,
-            preload=_preload([program]),
-            variables=_variables(settings),
-        )
-    return reply, answer
+    def work(self, settings: Settings, shared: bool) -> processes.Work:
+        script = self.scripts.standalone(self.template)
+        return in_worker("case.judge", self.program, self.template, settings, script, shared)
 
 
-def check_calls(
-    calls: Mapping[str, Call],
-    modes: str | Iterable[str] | None,
-    functionalization: bool | Iterable[bool],
+def _prepare(call: Call, templates: Sequence[Result], settings: Settings) -> list[_PreparedCase]:
+    """The cases that can run here."""
+    if not (runnable := list(filter(cases.can_run, templates))):
+        return []
+    program = capture(*call)
+    scripts = CaseScripts(call, program, settings)
+    return [_PreparedCase(template, program, scripts) for template in runnable]
+
+
+def _finish(
+    templates: Sequence[Result],
+    prepared: Sequence[_PreparedCase],
+    judged: Sequence[Result],
     settings: Settings,
     timeout: float | None,
 ) -> Results:
-    """Each call's cases, by its name. A finding gets its cause and its reproducer."""
-    unnamed = blanks("", modes, functionalization, settings)
-    cases = {name: [replace(case, check=_check(name)) for case in unnamed] for name in calls}
-    if why := _missing():
-        return Results(replace(case, detail=why) for each in cases.values() for case in each)
-    work = []
-    for name, call in calls.items():
-        program = capture(*call)
-        scripts = CaseScripts(call, program, settings)
-        work += [(program, case, scripts) for case in cases[name]]
-    drafted = [(program, case, scripts.standalone(case)) for program, case, scripts in work]
-    results = []
-    for result, (program, case, scripts) in zip(run(drafted, settings, timeout), work, strict=True):
-        if result.verdict in FINDINGS and "reproducer" not in result.artifacts:
-            # A case that died could not try its own script.
-            draft = scripts.standalone(case) if result.verdict == "crash" else None
-            if (
-                draft
-                and _run_alone(program, settings, timeout, "fails", draft)[0].ending == "crash"
-            ):
-                result = with_standalone(result, draft)
-            else:
-                result = with_script(result, scripts.through_check(result, timeout))
-        results.append(result)
-    return _with_causes(Results(results))
-
-
-def run(
-    cases: Sequence[tuple[Program, Result, str | None]], settings: Settings, timeout: float | None
-) -> Results:
-    """Judge each program as its blank Result says. If it fails, so may the script beside it."""
-    names = {blank.check for _, blank, _ in cases}
-    return run_apart(
-        names.pop() if len(names) == 1 else "split",
-        [
-            Job(blank, functools.partial(_in_case, "judge", program, blank, settings, script))
-            for program, blank, script in cases
-        ],
-        timeout=timeout,
-        jobs=None if settings.device_type == "CPU" else 1,  # one process owns an accelerator
-        preload=_preload(program for program, _, _ in cases),
-        variables=_variables(settings),
-    )
-
-
-def device_type(device: str) -> str:
-    return host.pick_device(device, among=_DEVICES).upper()
-
-
-def _in_case(step: str, *args: Any) -> Any:
-    from explore.topics.split.worker import case
-
-    return getattr(case, step)(*args)
-
-
-def _preload(programs: Iterable[Program]) -> list[str]:
-    used = {package for program in programs for package in program.packages}
-    slow = [module for package, module in _SLOW_IMPORTS.items() if package in used]
-    return [
-        "explore.topics.split.worker.case",
-        *(module for module in slow if module in sys.modules),
-    ]
-
-
-def require_torch_xla() -> None:
-    if why := _missing():
-        raise RuntimeError(why)
-
-
-def _missing() -> str | None:
-    return packages.missing(["torch-xla", "cloudpickle"], "xla")
-
-
-def _variables(settings: Settings) -> dict[str, str]:
-    # Always named: left to choose, torch-xla falls back to the CPU with only a warning.
-    return {"PJRT_DEVICE": settings.device_type}
-
-
-def blanks(
-    name: str,
-    modes: str | Iterable[str] | None,
-    functionalization: bool | Iterable[bool],
-    settings: Settings,
-) -> list[Result]:
-    chosen = validate.names("mode", MODES if modes is None else modes, MODES)
-    flags: Sequence[Any] = (
-        list(dict.fromkeys(functionalization))
-        if isinstance(functionalization, Iterable)
-        else [functionalization]
-    )
-    if not flags or any(flag not in (True, False) for flag in flags):
-        raise InputError(f"functionalization is True, False or both, not {functionalization!r}.")
-    return [
-        Result(
-            _check(name),
-            {"functionalization": bool(flag), "mode": mode},
-            _backend(mode, settings.device_type),
-            "none",
-            "skipped",
-        )
-        for flag in flags
-        for mode in chosen
-    ]
-
-
-def one_blank(name: str, mode: str, functionalization: bool, settings: Settings) -> Result:
-    if functionalization not in (True, False):
-        raise InputError(f"functionalization is True or False here, not {functionalization!r}.")
-    one_of("mode", mode, MODES)
-    return blanks(name, mode, functionalization, settings)[0]
-
-
-def _check(name: str) -> str:
-    return name if name.startswith("split/") else f"split/{name}"
-
-
-def _backend(mode: str, device_type: str) -> str:
-    if mode != "trace":
-        return f"torch-xla:{device_type}"
-    if device_type == "NEURON":
-        return "torch-neuronx:NEURON"
-    return f"torch-xla:{device_type} (StableHLO replay)"
-
-
-def _with_causes(results: Results) -> Results:
-    """Blame the flag for a finding whose twin, with functionalization on, passed."""
+    """The results in the order of `templates`, each finding with its reproducer and its cause."""
+    finished = {
+        id(case.template): _with_reproducer(result, case, settings, timeout)
+        for case, result in zip(prepared, judged, strict=True)
+    }
+    results = Results(finished.get(id(template), template) for template in templates)
+    # The flag is to blame if the same case passes with functionalization on.
     cured = {
         (r.check, r.case["mode"]) for r in results.where(functionalization=True, verdict="pass")
     }
@@ -257,3 +194,17 @@ def _with_causes(results: Results) -> Results:
         else result
         for result in results
     )
+
+
+def _with_reproducer(
+    result: Result, case: _PreparedCase, settings: Settings, timeout: float | None
+) -> Result:
+    if result.verdict not in FINDINGS or "reproducer" in result.artifacts:
+        return result
+    # A case that died could not try its own script.
+    if result.verdict == "crash" and (script := case.scripts.standalone(case.template)):
+        work = in_worker("case.run_script", script)
+        ending = processes.run_alone("trying a reproducer", work, settings, timeout, case.program)
+        if ending.script_verdict() == "crash":
+            return with_standalone(result, script)
+    return with_script(result, case.scripts.through_check(result, timeout))

@@ -51,7 +51,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Fault(Place):
-    """The first op whose result on XLA departs from the CPU's."""
+    """An op whose result on XLA departs from the CPU's, or that raises on one side only."""
 
     op: str  # such as "aten::split_with_sizes"
     position: int  # among the ops that ran on XLA, from 1
@@ -61,7 +61,7 @@ class Fault(Place):
     reproducer: str | None = None  # a script that was run, and failed
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the reproducer to a file."""
+        """Write the reproducer to the file `path`."""
         if self.reproducer is None:
             raise ValueError(f"There is no reproducer: {self.op} did not fail by itself.")
         write_atomically(Path(path), self.reproducer)
@@ -87,11 +87,19 @@ def _listed(name: str, layouts: tuple[Layout, ...], most: int = 6) -> list[tuple
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """A fault whose reproducers have not been tried yet."""
+
+    fault: Fault
+    scripts: tuple[str, ...] = ()  # the shortest first
+
+
+@dataclass(frozen=True)
 class Walk:
     """What stepping through a program showed."""
 
     ops: int
     uncompared: tuple[str, ...]  # ops that draw random numbers, or that the CPU cannot run
-    fault: Fault | None = None
-    slight: bool = False  # the fault is a loss of precision, and no op is plainly wrong
-    scripts: tuple[str, ...] = ()  # reproducers to try, the shortest first
+    suspects: tuple[Suspect, ...] = ()
+    only_imprecise: bool = False  # no op is plainly wrong, and the suspect is the least precise one
+    cut_short: str = ""  # the error that ended a search for every fault

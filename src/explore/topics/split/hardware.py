@@ -1,37 +1,45 @@
-"""A grouped-query split in every mode, on TPU and on Neuron. This has never run on either."""
+"""A grouped-query split and a matmul, on TPU and on Neuron. This has never run on either."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from explore import host, packages
 from explore.results import Result
+from explore.topics.split import cases
 from explore.topics.split import checks as split_checks
-from explore.topics.split.settings import Settings
 
 _PROBE = "grouped_query"
+_MATMUL = "fp32_matmul"  # shows whether the device is judged at its own matmul precision
 
 
 def checks() -> Iterator[Result]:
+    """The split in every mode and the matmul in lazy mode, or skips that say what is missing."""
     for device, obstacle in (("tpu", tpu_obstacle), ("neuron", neuron_obstacle)):
         if why := obstacle():
-            cases = split_checks.blanks(_PROBE, None, (True, False), Settings(device.upper()))
-            yield from (replace(case, detail=why) for case in cases)
-        else:
-            yield from split_checks.survey([_PROBE], device=device)
+            templates = cases.templates(_PROBE, None, (True, False), device.upper())
+            templates += cases.templates(_MATMUL, "lazy", True, device.upper())
+            yield from (replace(t, detail=why) if t.verdict == "skipped" else t for t in templates)
+            continue
+        yield from split_checks.survey([_PROBE], device=device)
+        a, b = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))
+        yield from split_checks.check(
+            torch.mm, a, b, name=_MATMUL, device=device, modes="lazy", functionalization=True
+        )
 
 
 def tpu_obstacle() -> str | None:
-    """What keeps torch-xla from a TPU. `explore doctor` asks this too."""
-    if "tpu" not in host.devices():
-        return "There is no TPU here. Run this on a Cloud TPU VM."
-    if packages.missing(["libtpu"]):
-        return "Not installed: libtpu. For torch-xla's own release: pip install 'torch-xla[tpu]'"
-    return None
+    """What keeps torch-xla from a TPU, or None. `explore doctor` asks this too."""
+    return host.obstacle("tpu")
 
 
 def neuron_obstacle() -> str | None:
-    if "neuron" not in host.devices():
-        return "There is no Neuron device here. Run this on a Trainium or Inferentia instance."
-    if packages.missing(["torch-neuronx"]):
-        return "Not installed: torch-neuronx. Install AWS's Neuron SDK, which brings its torch-xla."
-    return None
+    """What keeps torch-xla from a Neuron device, or None. `explore doctor` asks this too."""
+    is_native = packages.find("torch-neuronx") and not packages.find("torch-xla")
+    if is_native and "neuron" in host.devices():
+        return (
+            "This torch-neuronx is the native backend, which does not use torch-xla. "
+            "Install torch-neuronx 2.9, the last release that does."
+        )
+    return host.obstacle("neuron")

@@ -1,68 +1,160 @@
-"""From a wrong model to its first wrong op: the caller's side."""
+"""`locate` and `locate_all`: from a wrong model to the ops that are at fault."""
 
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from explore.errors import InputError
+from explore.errors import InputError, one_of
 from explore.measure.sweeps import function_name
-from explore.topics.split import checks
-from explore.topics.split.fault import Fault, Walk
-from explore.topics.split.program import as_call, capture
-from explore.topics.split.settings import NO_REFERENCE, Settings
+from explore.results import Result
+from explore.topics.split import cases, checks, processes
+from explore.topics.split.fault import Fault, Suspect, Walk
+from explore.topics.split.processes import in_worker
+from explore.topics.split.program import Call, Program, as_call, capture
+from explore.topics.split.settings import NO_REFERENCE, Search, Settings
+
+_MODES = ("lazy", "compile", "export")
 
 
 def locate(
     fn: Callable[..., Any],
     *inputs: Any,
     functionalization: bool = False,
+    mode: str = "lazy",
     device: str = "auto",
     kwargs: Mapping[str, Any] | None = None,
     prepare: Callable[[], object] | None = None,
-    timeout: float | None = checks.TIMEOUT,
+    timeout: float | None = cases.TIMEOUT,
 ) -> Fault | None:
     """The first op of `fn(*inputs, **kwargs)`, forward or backward, that XLA gets wrong.
 
-    The arguments are those of `check`, and the mode is lazy. If no single op is wrong, this prints
-    a line that says so, and returns None.
+    If no single op is wrong, this prints a line that says so, and returns None.
+
+    Args:
+        fn: A function or an `nn.Module`.
+        inputs: Its arguments, with their tensors on the CPU.
+        functionalization: True or False.
+        mode: "lazy", "compile" or "export".
+        device: "auto", "cpu", "tpu" or "neuron".
+        kwargs: Keyword arguments for `fn`.
+        prepare: Set-up code to run first, in the process that runs `fn`.
+        timeout: Seconds for each run of `fn`, or None for no limit.
     """
-    settings = Settings(checks.device_type(device), prepare=prepare)
-    blank = checks.one_blank(function_name(fn), "lazy", functionalization, settings)
-    checks.require_torch_xla()
-    program = capture(*as_call(fn, inputs, kwargs))
-    (whole,) = checks.run([(program, blank, None)], settings, timeout)
-    if whole.verdict == "skipped":  # a sweep keeps an interrupt to itself
+    settings = Settings(cases.device_type(device), prepare=prepare)
+    faults = _search(as_call(fn, inputs, kwargs), mode, functionalization, settings, timeout, False)
+    return faults[0] if faults else None
+
+
+def locate_all(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    functionalization: bool = False,
+    mode: str = "lazy",
+    device: str = "auto",
+    kwargs: Mapping[str, Any] | None = None,
+    prepare: Callable[[], object] | None = None,
+    timeout: float | None = cases.TIMEOUT,
+) -> list[Fault]:
+    """Every distinct op of `fn(*inputs, **kwargs)` that XLA gets wrong, or that raises there.
+
+    After each fault the run goes on with the CPU's value. An op that fails on the same source line
+    in several layers is listed once. If the list is empty, this prints a line that says why.
+
+    Args:
+        fn: A function or an `nn.Module`.
+        inputs: Its arguments, with their tensors on the CPU.
+        functionalization: True or False.
+        mode: "lazy", "compile" or "export".
+        device: "auto", "cpu", "tpu" or "neuron".
+        kwargs: Keyword arguments for `fn`.
+        prepare: Set-up code to run first, in the process that runs `fn`.
+        timeout: Seconds for each run of `fn`, or None for no limit.
+    """
+    settings = Settings(cases.device_type(device), prepare=prepare)
+    return _search(as_call(fn, inputs, kwargs), mode, functionalization, settings, timeout, True)
+
+
+def _search(
+    call: Call,
+    mode: str,
+    functionalization: bool,
+    settings: Settings,
+    timeout: float | None,
+    go_on: bool,
+) -> list[Fault]:
+    one_of("mode", mode, _MODES)
+    name = function_name(call[0])
+    template = cases.one_template(name, mode, functionalization, settings.device_type)
+    (whole,) = checks.check_call(call, [template], settings, timeout)
+    if whole.verdict == "skipped":  # a sweep catches an interrupt, and skips what is left
         raise KeyboardInterrupt
-    if whole.detail.startswith(NO_REFERENCE):
+    if whole.detail.startswith(NO_REFERENCE) or whole.verdict == "unsupported":
         raise InputError(f"Nothing to locate: {whole.detail}")
-    walk: Walk = checks.ask(program, settings, timeout, "step", program, whole, settings)
+    walk = _walk(capture(*call), whole, settings, timeout, go_on)
 
     # A loss of precision is a fault only if the result as a whole suffers from it.
-    matters = whole.verdict == "wrong" if walk.slight else whole.verdict != "pass"
-    if walk.fault and matters:
-        unprepared = replace(settings, prepare=None)
-        for script in walk.scripts:
-            if checks.ask(program, unprepared, timeout, "fails", script):
-                return replace(walk.fault, reproducer=script)
-        return walk.fault
-    print(_why_none(walk, whole.verdict, whole.detail))
-    return None
+    matters = whole.verdict == "wrong" if walk.only_imprecise else whole.verdict != "pass"
+    if not (walk.suspects and matters):
+        print(_why_none(walk, whole))
+        return []
+    if walk.cut_short:
+        print(f"The list may be incomplete. The run could not go on past {walk.cut_short}")
+    return [_with_reproducer(suspect, whole, settings, timeout) for suspect in walk.suspects]
 
 
-def _why_none(walk: Walk, verdict: str, detail: str) -> str:
-    if (fault := walk.fault) and not walk.slight:
+def _walk(
+    program: Program, whole: Result, settings: Settings, timeout: float | None, go_on: bool
+) -> Walk:
+    """Step through the program. If an op kills the process, start again and leave that op out."""
+    with tempfile.TemporaryDirectory(prefix="explore-") as folder:
+        last_site = Path(folder, "site")
+        search = Search(go_on, last_site)
+        while True:
+            last_site.write_text("")
+            work = in_worker("fault_search.walk", program, whole, settings, search)
+            answer = processes.run_alone(
+                "stepping through the ops", work, settings, timeout, program
+            )
+            site = last_site.read_text()
+            if answer.failure != "crash" or not site or site in search.crashes:
+                walk: Walk = answer.returned()
+                return walk
+            search.crashes[site] = answer.detail
+
+
+def _with_reproducer(
+    suspect: Suspect, whole: Result, settings: Settings, timeout: float | None
+) -> Fault:
+    """The first of the suspect's scripts that passes on the CPU and then fails."""
+    for script in suspect.scripts:
+        work = in_worker("case.run_script", script)
+        ending = processes.run_alone("trying a reproducer", work, settings, timeout)
+        if ending.script_verdict() in ("wrong", "error", "crash"):
+            return replace(suspect.fault, reproducer=script)
+    # A fault that is not in one op is shown by the script of the whole program, if that is plain.
+    script = whole.artifacts.get("reproducer", "")
+    if not suspect.scripts and "import torch, torch_xla" in script:
+        return replace(suspect.fault, reproducer=script)
+    return suspect.fault
+
+
+def _why_none(walk: Walk, whole: Result) -> str:
+    if walk.suspects and not walk.only_imprecise:
+        fault = walk.suspects[0].fault
         return (
             f"The result is right on these inputs. {fault.op} ({fault._where()}) departs from "
             "the CPU, but that does not show in any output or gradient."
         )
-    said = f"No single op is wrong: of {walk.ops:,} run on XLA, each matches the CPU to rounding"
+    text = f"No single op is wrong: of {walk.ops:,} run on XLA, each matches the CPU to rounding"
     if walk.uncompared:
-        said += f", except that {', '.join(walk.uncompared)} could not be compared"
-    if verdict in ("pass", "measured"):
-        return f"{said}."
-    if verdict != "wrong":
-        return f"{said}. Yet the run as a whole ends in {verdict}: {detail}"
-    return (
-        f"{said}. Yet the result as a whole is wrong ({detail}). Look at how the ops are "
-        "fused, and for code that depends on the device."
-    )
+        text += f", except that {', '.join(walk.uncompared)} could not be compared"
+    if whole.verdict in ("pass", "measured"):
+        return f"{text}."
+    if whole.verdict != "wrong":
+        return f"{text}. Yet the run as a whole ends in {whole.verdict}: {whole.detail}"
+    suspects = "how the ops are fused, and for code that depends on the device"
+    if whole.case["mode"] == "compile":
+        suspects = f"writes to tensors that were made outside their graph, at {suspects}"
+    return f"{text}. Yet the result as a whole is wrong ({whole.detail}). Look at {suspects}."

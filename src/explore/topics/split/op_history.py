@@ -1,7 +1,7 @@
 """The ops that ran on XLA, without their data, and which of them bear on a fault."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -39,6 +39,11 @@ class Step:
     position: int = 0
     written: list[Ref] = field(default_factory=list)
     made: list[Ref | None] = field(default_factory=list)  # its flattened results
+
+    @property
+    def site(self) -> str:
+        """The op and its source line, which are the same in each layer that runs that line."""
+        return f"{self.op} {replace(self.place, module='')}"
 
     @property
     def inputs(self) -> list[Ref]:

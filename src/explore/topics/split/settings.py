@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 NO_REFERENCE = "it raises in CPU eager too, so there is no reference"
+ONLY_XLA_ACCEPTS = "the CPU refuses this program, and XLA accepts it and returns values"
+PASSED_ON_CPU = "The reproducer has run on the CPU."  # in the log, in case it then crashes
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,18 @@ class Observation:
 
     outputs: tuple[torch.Tensor, ...]
     hlo: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Search:
+    """How `locate` steps through a program."""
+
+    go_on: bool = False  # past a fault, with the CPU's value
+    last_site: Path | None = (
+        None  # each op is named in this file before it runs, in case it crashes
+    )
+    crashes: dict[str, str] = field(default_factory=dict)  # sites not to run, and how each ended
+
+
+class NeedsNewProcess(Exception):
+    """What earlier cases left in this process keeps the next case from running in it."""

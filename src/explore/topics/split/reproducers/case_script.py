@@ -4,7 +4,6 @@ The one to have needs only torch and torch-xla, and makes its own data. It count
 been seen to fail. Otherwise the script calls `split.check`, on the program as it was given.
 """
 
-import collections
 import functools
 import inspect
 import re
@@ -18,39 +17,22 @@ import torch
 from torch import nn
 
 from explore.measure.reproducers.literals import arguments, literal
+from explore.measure.reproducers.pickles import pickled
 from explore.measure.reproducers.scripts import script
 from explore.measure.reproducers.sources import Source, comment
 from explore.results import Result
 from explore.topics.split.op_history import describe
 from explore.topics.split.program import Call, Program, Slot
-from explore.topics.split.reproducers import script_parts
+from explore.topics.split.reproducers import module_source, script_parts
 from explore.topics.split.settings import Settings
 
-_LEAST_TOLERANCE = 0.05  # so that a script on other data cannot fail by rounding alone
+# So that a script on other data cannot fail by rounding alone. An accelerator may multiply in bf16.
+_LEAST_TOLERANCE_ON_CPU, _LEAST_TOLERANCE = 0.005, 0.05
 _MOST_BYTES = 64 << 20  # past this, trying a script could cost its case the time or the memory
 
-# What turns a function into one that runs in a mode. A lazy run is the graph that a trace records.
-_WRAPPERS = {
-    "compile": """\
-def in_mode(fn):
-    return torch.compile(fn, backend="openxla", fullgraph={fullgraph}, dynamic=False)""",
-    "export": """\
-def in_mode(fn):
-    from torch_xla.stablehlo import exported_program_to_stablehlo as lower
-
-    class Exported(torch.nn.Module):
-        def forward(self, *inputs):
-            return fn(*[t.clone() for t in inputs])
-
-    return lambda *inputs: lower(torch.export.export(Exported(), inputs, strict=False))(*inputs)""",
-    "neuron": """\
-def in_mode(fn):
-    import torch_neuronx
-
-    return lambda *inputs: torch_neuronx.trace(fn, inputs)(*inputs)""",
-}
 _OWN_NAMES = re.compile(
-    r"(?m)^(?:def |class )?(?:run|in_mode|outputs|results|expected|actual|(?:t|module)\d+)\b"
+    r"(?m)^(?:def |class )?"
+    r"(?:run|in_mode|assemble|outputs|results|expected|actual|(?:t|module)\d+)\b"
 )
 
 
@@ -69,8 +51,8 @@ class CaseScripts:
         if self._settings.prepare or not (draft := self._draft):
             return None
         mode, device_type = str(case.case["mode"]), self._settings.device_type
-        kind = "neuron" if (mode, device_type) == ("trace", "NEURON") else mode
-        takes_cpu_tensors = kind in ("export", "neuron")
+        wrapper = script_parts.mode_wrapper(mode, device_type, self._settings.fullgraph)
+        takes_cpu_tensors = script_parts.takes_cpu_tensors(mode, device_type)
         fn = f'(in_mode({draft.fn}) if device == "xla" else {draft.fn})'
         body = [
             "torch.manual_seed(0)",
@@ -78,7 +60,7 @@ class CaseScripts:
                 line.replace(".to(device)", "") if takes_cpu_tensors else line
                 for line in draft.lines
             ),
-            f"outputs = {fn if kind in _WRAPPERS else draft.fn}({draft.arguments})",
+            f"outputs = {fn if wrapper else draft.fn}({draft.arguments})",
             "results = [t for t in tree_leaves(outputs) if torch.is_tensor(t)]",
         ]
         trains = any(slot.requires_grad for slot in self._program.slots) and not takes_cpu_tensors
@@ -92,16 +74,20 @@ class CaseScripts:
             body.append(f"results += {given}")
         body += ["torch_xla.sync()", "return [t.detach().cpu() for t in results]"]
         opening = [
-            script_parts.opening(bool(case.case["functionalization"]), device_type),
+            script_parts.opening(
+                bool(case.case["functionalization"]), device_type, packages=draft.source.packages()
+            ),
             "from torch.utils._pytree import tree_leaves",
             *(["torch_xla.experimental.eager_mode(True)"] if mode == "eager" else []),
             *(["torch_xla.device()  # before the first backward pass"] if trains else []),
         ]
-        slack = max([_LEAST_TOLERANCE, *map(_slack, self._program.slots)])
+        least = _LEAST_TOLERANCE_ON_CPU if device_type == "CPU" else _LEAST_TOLERANCE
+        slack = max([least, *map(_slack, self._program.slots)])
         parts = [
             "\n".join(opening),
             str(draft.source).removeprefix("import torch\n").strip(),
-            _WRAPPERS.get(kind, "").format(fullgraph=self._settings.fullgraph),
+            module_source.ASSEMBLE if any("assemble(" in line for line in draft.lines) else "",
+            wrapper,
             "def run(device):\n" + textwrap.indent("\n".join(body), "    "),
             'expected = run("cpu")\nactual = run("xla")\n'
             f"torch.testing.assert_close(actual, expected, rtol={slack:.2g}, atol={slack:.2g}, "
@@ -128,11 +114,13 @@ class CaseScripts:
             "prepare": settings.prepare,
             "timeout": timeout if result.verdict == "timeout" else None,
         }
-        given += [f"kwargs={keywords}"] * bool(kwargs)
+        if kwargs:
+            given.append(f"kwargs={keywords}")
         given += [f"{name}={source.write(v)}" for name, v in options.items() if v is not None]
+        check = f"{source.write(sys.modules['explore.topics.split'])}.check"
         ending = [
             f"# With {script_parts.releases()}.",
-            f"(result,) = {source.write(sys.modules[__package__])}.check({', '.join(given)})",
+            f"(result,) = {check}({', '.join(given)})",
             f"assert result.verdict != {result.verdict!r}, result.detail",
         ]
         return script(result, source, [*lines, *ending])
@@ -173,7 +161,7 @@ class CaseScripts:
             *(f"    {_slot_source(slot, exact)},  {comment(slot.name)}" for slot in slots),
             "]",
             "class Loader(pickle.Unpickler):\n    persistent_load = tensors.__getitem__",
-            f"pickled = {script_parts.unpacking(self._program.pickled)}",
+            f"pickled = {pickled(self._program.pickled, script_parts.expression)}",
             "(fn, inputs, kwargs), _ = Loader(io.BytesIO(pickled)).load()",
         ]
 
@@ -218,32 +206,24 @@ class _Draft:
             self.tensors.append(name)
             self.count += 1
             return name
-        weights = [weight for _, weight in value.named_parameters(remove_duplicate=False)]
+        weights = list(value.parameters())
         dtypes = {weight.dtype for weight in weights} or {torch.float32}
-        if len(dtypes) > 1 or len(set(weights)) < len(weights):  # moving unties weights
+        if len(dtypes) > 1:
             raise _Unwritable
         settings = "".join(f".to({dtype})" for dtype in dtypes - {torch.float32})
         settings += ".eval()" * (not value.training)
         settings += ".requires_grad_(False)" * (not any(w.requires_grad for w in weights))
-        self.lines.append(f"{name} = {self._constructor(value)}{settings}.to(device)")
+        built = module_source.constructor(value, self.source)
+        self.lines.append(f"{name} = {built}{settings}.to(device)")
+        first_path: dict[int, str] = {}
+        for path, weight in value.named_parameters(remove_duplicate=False):
+            if first_path.setdefault(id(weight), path) != path:  # moving a module unties weights
+                owner, _, attribute = path.rpartition(".")
+                tied = f"{name}.get_parameter({first_path[id(weight)]!r})"
+                self.lines.append(f"{name}.get_submodule({owner!r}).{attribute} = {tied}")
         self.tensors += [f"*{name}.parameters()", f"*{name}.buffers()"]
         self.count += len([*value.parameters(), *value.buffers()])
         return name
-
-    def _constructor(self, module: nn.Module) -> str:
-        """A module does not keep its arguments. Those of torch's own layers are in their repr."""
-        kind, children = type(module), dict(module.named_children())
-        if kind is nn.Sequential:
-            layers = {name: self._constructor(child) for name, child in children.items()}
-            if all(name.isdigit() for name in layers):
-                return f"torch.nn.Sequential({', '.join(layers.values())})"
-            named = arguments((), layers, str)
-            return f"torch.nn.Sequential({self.source.write(collections.OrderedDict)}({named}))"
-        if kind is getattr(nn, kind.__name__, None) and not children:
-            return f"torch.nn.{module!r}"
-        if kind.__init__ is nn.Module.__init__ or not inspect.signature(kind).parameters:
-            return f"{self.source.write(kind)}()"
-        raise _Unwritable
 
 
 def _slack(slot: Slot) -> float:
@@ -253,11 +233,11 @@ def _slack(slot: Slot) -> float:
 
 def _slot_source(slot: Slot, exact: bool) -> str:
     value = slot.value
-    kept = exact or value.numel() <= script_parts.MOST_LITERALS
-    text = script_parts.tensor_source(describe(value), value if kept else None)
-    if not kept and value.is_floating_point():
-        spread, middle = (t.nan_to_num(0, 0, 0).item() for t in torch.std_mean(value.float()))
-        text = f"({text} * {spread:.3g} + {middle:.3g})"
+    text = (
+        script_parts.tensor_source(describe(value), value)
+        if exact
+        else script_parts.tensor_like(value)
+    )
     if slot.is_parameter:
         return f"torch.nn.Parameter({text}, {slot.requires_grad})"
     return text + ".requires_grad_()" * slot.requires_grad + ".clone()" * (not slot.is_leaf)

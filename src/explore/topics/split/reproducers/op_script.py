@@ -59,7 +59,8 @@ def run(device):
     return [t.cpu() for t in [{returned}]]
 
 expected = run("cpu")
-torch.testing.assert_close(run("xla"), expected, {limits})
+actual = run("xla")
+torch.testing.assert_close(actual, expected, {limits})
 """
 
 

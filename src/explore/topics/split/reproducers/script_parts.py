@@ -1,56 +1,103 @@
 """What every reproducer shares: its opening lines, and tensors as source."""
 
-import base64
-import importlib.metadata
 import math
 import sys
 import sysconfig
-import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from explore.measure.reproducers.sources import Source
-from explore.topics.split.op_history import Ref
+from explore.measure.reproducers.tensors import tensor
+from explore.packages import find
+from explore.topics.split.op_history import Ref, describe
+from explore.words import listed
 
 MAX_EMBEDDED_BYTES = 1 << 20
 MOST_LITERALS = 32
 
+# What turns a function into one that runs in a mode. A lazy run is the graph that a trace records.
+_WRAPPERS = {
+    "compile": """\
+def in_mode(fn):
+    return torch.compile(fn, backend="openxla", fullgraph={fullgraph}, dynamic=False)""",
+    "export": """\
+def in_mode(fn):
+    from torch_xla.stablehlo import exported_program_to_stablehlo as lower
 
-def releases() -> str:
-    return " and ".join(f"{p} {importlib.metadata.version(p)}" for p in ("torch", "torch-xla"))
+    class Exported(torch.nn.Module):
+        def forward(self, *inputs):
+            return fn(*[t.clone() for t in inputs])
+
+    return lambda *inputs: lower(torch.export.export(Exported(), inputs, strict=False))(*inputs)""",
+    "neuron": """\
+def in_mode(fn):
+    import torch_neuronx
+
+    return lambda *inputs: torch_neuronx.trace(fn, inputs)(*inputs)""",
+}
 
 
-def opening(functionalization: bool, device_type: str, modules: str = "os") -> str:
+def releases(packages: Iterable[str] = ()) -> str:
+    """The versions of torch and torch-xla, and of those `packages` that have one."""
+    named = dict.fromkeys(["torch", "torch-xla", *packages])
+    installed = {name: find(name) for name in named if name != "torch_xla"}
+    return listed(f"{name} {package.version}" for name, package in installed.items() if package)
+
+
+def mode_wrapper(mode: str, device_type: str, fullgraph: bool = False) -> str:
+    """The definition of `in_mode`, or an empty string if the mode needs none."""
+    kind = "neuron" if (mode, device_type) == ("trace", "NEURON") else mode
+    return _WRAPPERS.get(kind, "").format(fullgraph=fullgraph)
+
+
+def takes_cpu_tensors(mode: str, device_type: str) -> bool:
+    return mode == "export" or (mode, device_type) == ("trace", "NEURON")
+
+
+def opening(
+    functionalization: bool, device_type: str, modules: str = "os", packages: Iterable[str] = ()
+) -> str:
     """The lines that start torch-xla as a case does."""
     return f"""\
-# Fails with {releases()}.
+# Fails with {releases(packages)}.
 import {modules}
 os.environ["PJRT_DEVICE"] = "{device_type}"
 os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "{int(not functionalization)}"
 {_libpython()}import torch, torch_xla"""
 
 
-def unpacking(raw: bytes) -> str:
-    """An expression for these bytes. It needs base64 and zlib."""
-    return f'zlib.decompress(base64.b64decode("{base64.b64encode(zlib.compress(raw)).decode()}"))'
+def expression(value: object) -> str:
+    """An expression for a number, a list, a dtype, or a module that the script imports itself."""
+    return Source().write(value)
 
 
 def tensor_source(ref: Ref, value: torch.Tensor | None) -> str:
     """An expression for `value`, or without it for random values of the same kind."""
     dtype, shape = ref.layout.dtype, list(ref.layout.shape)
     typed = "" if dtype == torch.float32 else f", dtype={dtype}"
+    if value is not None and not 0 < value.numel() <= MOST_LITERALS:
+        return tensor(value, expression, MOST_LITERALS)
     if not math.prod(shape):
         return f"torch.zeros({shape}{typed})"
-    if value is not None and value.numel() > MOST_LITERALS:
-        raw = value.resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-        return f"torch.frombuffer(bytearray({unpacking(raw)}), dtype={dtype}).reshape({shape})"
     if (literal := ref.values if value is None else value.tolist()) is not None:
-        return f"torch.tensor({Source().write(literal)}{typed})"
+        return f"torch.tensor({expression(literal)}{typed})"
     if dtype.is_floating_point or dtype.is_complex:
         return f"torch.randn({shape}{typed})"
     low, high = ref.bounds
     return f"torch.randint({low}, {high + 1}, {shape}{typed})"
+
+
+def tensor_like(value: torch.Tensor) -> str:
+    """An expression for a small tensor itself, or else for random values of its mean and spread."""
+    if value.numel() <= MOST_LITERALS:
+        return tensor_source(describe(value), value)
+    text = tensor_source(describe(value), None)
+    if not value.is_floating_point():
+        return text
+    spread, middle = (t.nan_to_num(0, 0, 0).item() for t in torch.std_mean(value.float()))
+    return f"({text} * {spread:.3g} + {middle:.3g})"
 
 
 def _libpython() -> str:

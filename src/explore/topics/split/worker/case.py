@@ -1,131 +1,190 @@
-"""One case, inside its own process: run the reference, run the mode, and judge the difference."""
+"""One case, inside torch-xla's process: run the reference, run the mode, and judge the two."""
 
 import contextlib
 import functools
 import gc
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from explore import secrets
 from explore.errors import one_line
 from explore.measure.comparison import error_metrics
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
-from explore.results.result import FINDINGS
-from explore.topics.split.fault import Walk
+from explore.results.result import FINDINGS, Verdict
 from explore.topics.split.program import Program
 from explore.topics.split.reproducers.case_script import with_standalone
-from explore.topics.split.settings import NO_REFERENCE, Observation, Settings
-from explore.topics.split.worker import modes, xla
-from explore.topics.split.worker.fault_search import walk
+from explore.topics.split.settings import (
+    NO_REFERENCE,
+    ONLY_XLA_ACCEPTS,
+    PASSED_ON_CPU,
+    Observation,
+    Settings,
+)
+from explore.topics.split.worker import draws, modes, precision, xla
 from explore.topics.split.worker.modes import Outcome
-from explore.topics.split.worker.verdict import rule
+from explore.topics.split.worker.verdict import compare_runs
 
 
-def judge(program: Program, blank: Result, settings: Settings, script: str | None) -> list[Result]:
-    """`script` becomes a finding's reproducer if it fails in the same way."""
-    with _runtime(blank, settings) as saved_hlo:
-        result = _judged(program, blank, settings, saved_hlo)
-        shown = script and result.verdict in FINDINGS and _shows(script, result)
-    return [with_standalone(result, script) if script and shown else result]
+@dataclass(frozen=True)
+class Judged:
+    """A case's result, with what XLA returned if it got that far."""
+
+    result: Result
+    actual: Outcome | None = None
 
 
-def _judged(
-    program: Program, blank: Result, settings: Settings, saved_hlo: Callable[[], str]
-) -> Result:
+def judge(
+    program: Program, template: Result, settings: Settings, script: str | None, shared: bool
+) -> list[Result]:
+    """Judge one case. `script` becomes a finding's reproducer if it fails in the same way.
+
+    `shared` tells that other cases run in this process, before and after.
+    """
+    with runtime(template, settings) as saved_hlo:
+        try:
+            expected = modes.reference(program)
+        except Exception as error:
+            result = _without_reference(program, template, settings, error)
+        else:
+            result = against(program, expected, template, settings, saved_hlo, shared).result
+        # A comparison with the CPU fails for any random op, so it would not show this fault.
+        is_repeatable = draws.EQUAL_DRAWS not in result.detail
+        if script and result.verdict in FINDINGS and is_repeatable and _shows(script, result):
+            result = with_standalone(result, script)
+    if shared and result.verdict == "error":
+        xla.forget_failure()
+    return [result]
+
+
+def against(
+    program: Program,
+    expected: Outcome,
+    template: Result,
+    settings: Settings,
+    saved_hlo: Callable[[], str],
+    shared: bool,
+) -> Judged:
+    """Run `program` on XLA in the template's mode, and judge it against the CPU's `expected`."""
+    template = replace(template, evidence=xla.evidence())
     try:
-        expected = modes.reference(program)
-    except Exception as error:
-        return replace(failed(blank, error), detail=f"{NO_REFERENCE}: {one_line(error)}")
-    blank = replace(blank, evidence=xla.evidence())
-    try:
-        actual = _run_mode(program, expected, blank, settings)
+        actual = _run_mode(program, expected, template, settings)
     except modes.Unsupported as error:
-        return replace(blank, verdict="unsupported", evidence="none", detail=str(error))
+        return Judged(replace(template, verdict="unsupported", evidence="none", detail=str(error)))
     except Exception as error:
-        return failed(blank, error)
+        return Judged(failed(template, error))
     graph = {"stablehlo": actual.stablehlo} if actual.stablehlo else {"hlo": saved_hlo()}
-
-    ruling = rule(program, actual, expected, settings)
     fallbacks = xla.fallbacks()
-    if ruling.verdict == "pass" and not (actual.on_xla or xla.compiles()):
+    # A graph that an earlier case compiled counts as it would in a process of its own.
+    compiles = xla.compiles() + (xla.cache_hits() if shared else 0)
+
+    judgement = compare_runs(program, actual, expected, settings)
+    if judgement.verdict == "pass" and not (actual.on_xla or compiles):
         why = "nothing ran on XLA. Pass the data as tensors, and keep it on their device"
-        ruling = replace(ruling, verdict="measured", summary=why)
-    notes = [ruling.summary, *actual.notes]
+        judgement = replace(judgement, verdict="measured", summary=why)
+    notes = [secrets.masked(judgement.summary), *actual.notes]
     if fallbacks:
         notes.append(f"fell back to the CPU, so XLA was not tested on: {', '.join(fallbacks)}")
-    counts = {
-        "compiles": Metric(xla.compiles(), better="lower"),
+    metrics = error_metrics(judgement.overall) | {
+        "compiles": Metric(compiles, better="lower"),
         "cpu_fallbacks": Metric(len(fallbacks), better="lower"),
     }
-    evidence = graph | {"what differs": ruling.differences} if ruling.verdict == "wrong" else {}
-    return replace(
-        blank,
-        verdict=ruling.verdict,
-        metrics=error_metrics(ruling.overall) | counts,
+    if (matmuls := precision.in_force()).setting:
+        notes.append(
+            f"ran with {matmuls.setting}, which keeps {matmuls.bits} bits of fp32 operands"
+        )
+        metrics["matmul_bits"] = Metric(matmuls.bits, "bits")
+    artifacts = graph | {"what differs": secrets.masked(judgement.differences)}
+    result = replace(
+        template,
+        verdict=judgement.verdict,
+        metrics=metrics,
         detail="; ".join(notes),
-        artifacts={name: text for name, text in evidence.items() if text},
+        artifacts={
+            k: text for k, text in artifacts.items() if text and judgement.verdict == "wrong"
+        },
     )
+    return Judged(result, actual)
+
+
+def _without_reference(
+    program: Program, template: Result, settings: Settings, error: Exception
+) -> Result:
+    """The CPU has raised `error`. It matters whether XLA refuses the program too."""
+    result = failed(template, error)
+    try:
+        _run_mode(program, Outcome({}, {}), template, settings)
+    except Exception:
+        return replace(result, detail=f"{NO_REFERENCE}: {one_line(error)}")
+    return replace(result, evidence=xla.evidence(), detail=f"{ONLY_XLA_ACCEPTS}: {one_line(error)}")
 
 
 def _shows(script: str, finding: Result) -> bool:
-    """Tried in the case's own process, where XLA has the graph compiled already."""
+    """Try a reproducer in the case's own process, where XLA has the graph compiled already."""
     gc.collect()  # the case's tensors, which the script's sync would compute again
+    verdict, error = run_script(script)
+    return verdict == finding.verdict and (verdict == "wrong" or finding.detail.endswith(error))
+
+
+def run_script(script: str) -> tuple[Verdict | None, str]:
+    """How a reproducer fails on XLA, and its error. None if it passes, or fails on the CPU."""
+    on_cpu, separator, on_xla = script.rpartition('\nactual = run("xla")')
     variables: dict[str, object] = {}
     try:
-        exec(script, variables)
+        exec(on_cpu, variables)
+        print(PASSED_ON_CPU, flush=True)
+        exec(separator + on_xla, variables)
     except Exception as error:
-        if finding.verdict == "wrong":
-            return "actual" in variables
-        return finding.detail.endswith(one_line(error))
-    return False
+        if "expected" in variables:
+            return "wrong" if "actual" in variables else "error", one_line(error)
+    finally:
+        variables.clear()  # its functions and their globals hold each other, and its tensors
+    return None, ""
 
 
-def observe(program: Program, blank: Result, settings: Settings) -> Observation:
-    with _runtime(blank, settings) as saved_hlo:
-        actual = _run_mode(program, modes.reference(program), blank, settings)
+def observe(program: Program, template: Result, settings: Settings) -> Observation:
+    with runtime(template, settings) as saved_hlo:
+        actual = _run_mode(program, modes.reference(program), template, settings)
         tensors = tuple(v for v in actual.outputs.values() if isinstance(v, torch.Tensor))
         return Observation(tensors, actual.stablehlo or saved_hlo())
 
 
-def step(program: Program, whole: Result, settings: Settings) -> Walk:
-    with _runtime(whole, settings, save_hlo=False):
-        if settings.prepare:
-            settings.prepare()
-        return walk(program, bool(whole.case["functionalization"]), whole.verdict == "error")
-
-
-def fails(script: str) -> bool:
-    """Whether a reproducer gets through its run on the CPU, and then fails."""
-    variables: dict[str, object] = {}
-    try:
-        exec(script, variables)
-    except Exception:
-        return "expected" in variables
-    return False
-
-
 @contextlib.contextmanager
-def _runtime(
-    blank: Result, settings: Settings, save_hlo: bool = True
+def runtime(
+    template: Result, settings: Settings, save_hlo: bool = True
 ) -> Iterator[Callable[[], str]]:
     """Start XLA as the case asks. Yields the call that reads the HLO executed so far.
 
     This comes before the reference, because autograd counts the devices at its first backward
     pass, and crashes on one that starts later.
     """
-    with tempfile.TemporaryDirectory(prefix="explore-") as folder:
-        graph_file = Path(folder, "graphs")
-        xla.configure(bool(blank.case["functionalization"]), graph_file if save_hlo else None)
-        if (found := xla.device_type()) != settings.device_type:
-            raise RuntimeError(f"torch-xla started on {found}, not on {settings.device_type}")
+    graph_file = _graph_folder() / "graphs" if save_hlo else None
+    xla.configure(bool(template.case["functionalization"]), graph_file)
+    if (started_on := xla.device_type()) != settings.device_type:
+        raise RuntimeError(f"torch-xla started on {started_on}, not on {settings.device_type}")
+    if not graph_file:
+        yield str
+        return
+    graph_file.parent.mkdir(mode=0o700)
+    try:
         yield functools.partial(xla.saved_hlo, graph_file)
+    finally:
+        shutil.rmtree(graph_file.parent)
 
 
-def _run_mode(program: Program, expected: Outcome, blank: Result, settings: Settings) -> Outcome:
+@functools.cache
+def _graph_folder() -> Path:
+    """torch-xla reads the name once, so all cases of a process use the same one."""
+    with tempfile.TemporaryDirectory(prefix="explore-") as folder:
+        return Path(folder)
+
+
+def _run_mode(program: Program, expected: Outcome, template: Result, settings: Settings) -> Outcome:
     if settings.prepare:
         settings.prepare()
-    return modes.RUNNERS[str(blank.case["mode"])](program, expected, settings.fullgraph)
+    return modes.RUNNERS[str(template.case["mode"])](program, expected, settings.fullgraph)

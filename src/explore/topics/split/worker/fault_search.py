@@ -1,4 +1,4 @@
-"""One `locate`, inside its own process: step through the program, and word what was found."""
+"""One `locate`, inside its own process: step through the program, and describe what was found."""
 
 import contextlib
 import math
@@ -6,51 +6,106 @@ from collections.abc import Iterator
 
 import torch
 
-from explore.topics.split.fault import Fault, Walk
+from explore.errors import one_line
+from explore.results import Result
+from explore.topics.split.fault import Fault, Suspect, Walk
 from explore.topics.split.op_history import Ref, Step, leading_to
 from explore.topics.split.program import Program
 from explore.topics.split.reproducers import op_script, script_parts
-from explore.topics.split.worker import modes, xla
+from explore.topics.split.settings import ONLY_XLA_ACCEPTS, Search, Settings
+from explore.topics.split.worker import case, graphs, modes, writes, xla
 from explore.topics.split.worker.source_lines import Places
 from explore.topics.split.worker.stepper import Finding, Found, Stepper
 
 
-def walk(program: Program, functionalization: bool, raises: bool) -> Walk:
-    """`raises` tells that the program is known to raise on XLA, in an op or outside any."""
-    roots, tensors = program.tensors("xla")
-    call = program.bind(tensors)
-    stepper = Stepper(Places(call))
+def walk(program: Program, whole: Result, settings: Settings, search: Search) -> Walk:
+    """Search a program whose verdict as a whole is `whole`."""
+    with case.runtime(whole, settings, save_hlo=False):
+        if settings.prepare:
+            settings.prepare()
+        if whole.detail.startswith(ONLY_XLA_ACCEPTS):
+            refused = writes.refused_call(program)
+            return Walk(0, (), (Suspect(refused),) if refused else ())
+        stepper = _step_through(program, whole, search)
+        functionalization = bool(whole.case["functionalization"])
+        findings = stepper.findings or list(filter(None, [stepper.least_precise]))
+        suspects = [
+            Suspect(
+                _fault(f), tuple(dict.fromkeys(_scripts(f, stepper.history, functionalization)))
+            )
+            for f in findings
+        ]
+        only_imprecise = bool(findings) and not stepper.findings
+        if (
+            whole.verdict == "wrong"
+            and stepper.mode == "lazy"
+            and (search.go_on or not stepper.findings)
+        ):
+            known = {(f.step.place.filename, f.step.place.lineno) for f in stepper.findings}
+            write = writes.misdirected_write(program)
+            if write and (write.filename, write.lineno) not in known:
+                suspects = [*suspects[: len(stepper.findings)], Suspect(write)]
+                only_imprecise = False
+        uncompared = tuple(stepper.uncompared)
+        return Walk(stepper.ops, uncompared, tuple(suspects), only_imprecise, stepper.cut_short)
+
+
+def first_op(program: Program, template: Result) -> str:
+    """The name of the first op that is plainly wrong, or an empty string."""
+    with contextlib.suppress(Exception):
+        return str(_step_through(program, template, Search()).findings[0].step.op.name())
+    return ""
+
+
+def _step_through(program: Program, whole: Result, search: Search) -> Stepper:
+    mode = str(whole.case["mode"])
+    stepper = Stepper(mode if mode in ("compile", "export") else "lazy", search)
     try:
-        with stepper:
-            outputs, kept, _ = modes.invoke(call)
-            gradients = modes.backward(outputs, roots)
-        if not stepper.finding:
-            results = [*outputs.values(), *tensors, *kept.values(), *gradients.values()]
-            with contextlib.suppress(Found):
-                stepper.finish(filter(torch.is_tensor, results))
+        if mode == "compile":
+            graphs.step_compiled(program, stepper)
+        elif mode == "export":
+            graphs.step_exported(program, stepper)
+        else:
+            _step_lazily(program, stepper)
     except Exception as error:  # `Found`, what the program has made of it, or an op's own
         if stepper.raised and stepper.raised[0] in (error, error.__cause__, error.__context__):
-            stepper.finding = stepper.finding or stepper.raised[1]
-        if not stepper.finding and not raises:
+            stepper.note(stepper.raised[1])
+        if not stepper.findings and whole.verdict not in ("error", "crash"):
             raise
-    if not (finding := stepper.finding or stepper.least_precise):
-        return Walk(stepper.ops, tuple(stepper.uncompared))
+        stepper.cut_short = one_line(error) if search.go_on else ""
+    return stepper
+
+
+def _step_lazily(program: Program, stepper: Stepper) -> None:
+    roots, tensors = program.tensors("xla")
+    call = program.bind(tensors)
+    stepper.here = Places(call).here
+    with stepper:
+        outputs, kept, _ = modes.invoke(call)
+        gradients = modes.backward(outputs, roots)
+    if stepper.is_searching:
+        results = [*outputs.values(), *tensors, *kept.values(), *gradients.values()]
+        with contextlib.suppress(Found):
+            stepper.finish(filter(torch.is_tensor, results))
+
+
+def _fault(finding: Finding) -> Fault:
     step = finding.step
-    fault = Fault(
+    return Fault(
         **vars(step.place),
         op=step.op.name(),
         position=step.position,
-        detail=finding.departure.detail,
+        detail=finding.difference.detail,
         inputs=tuple(ref.layout for ref in step.inputs),
         outputs=tuple(ref.layout for ref in [*step.written, *step.made] if ref),
     )
-    scripts = tuple(dict.fromkeys(_scripts(finding, stepper.history, functionalization)))
-    return Walk(stepper.ops, tuple(stepper.uncompared), fault, not stepper.finding, scripts)
 
 
 def _scripts(finding: Finding, history: list[Step], functionalization: bool) -> Iterator[str]:
     """The op alone, then with the views and writes before it; on random data, then on its own."""
-    step, error = finding.step, finding.departure.max_abs
+    if not finding.is_repeatable:
+        return
+    step, error = finding.step, finding.difference.max_abs
     shown = finding.shown or [*step.written, *filter(None, step.made)]
     # Half of the error that was seen, so that the script cannot fail by rounding alone.
     own = error / 2 if 0 < error < math.inf else 1.0
@@ -64,7 +119,7 @@ def _scripts(finding: Finding, history: list[Step], functionalization: bool) -> 
         at = attempts[0].index(step)
         attempts.append([*attempts[0][:at], Step("sync"), *attempts[0][at:]])
     trials: list[tuple[list[Step], dict[Ref, torch.Tensor]]]
-    trials = [(steps, {}) for steps in attempts] if finding.departure.plain else []
+    trials = [(steps, {}) for steps in attempts] if finding.difference.plain else []
     if 0 < sum(t.nbytes for t in finding.values.values()) <= script_parts.MAX_EMBEDDED_BYTES:
         trials.append(([step], finding.values))
     for steps, values in trials:

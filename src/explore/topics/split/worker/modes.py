@@ -1,5 +1,6 @@
 """The ways to run a program: on the CPU as the reference, and in each mode of torch-xla."""
 
+import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -59,6 +60,7 @@ def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
     def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(fn, backend="openxla", fullgraph=fullgraph, dynamic=False)
 
+    torch._dynamo.reset()  # or what an earlier case compiled would be used again
     outcome = _call(program, "xla", wrap)
     if not xla.dynamo_graphs():
         note = "torch.compile handed XLA no graph, so this ran lazily"
@@ -67,7 +69,7 @@ def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
 
 
 def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    flat = _Flattened(program, expected, on_xla=True)
+    flat = Flattened(program, expected, on_xla=True)
     if xla.device_type() == "NEURON":
         try:
             import torch_neuronx
@@ -87,19 +89,21 @@ def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
 
 
 def export(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    flat = _Flattened(program, expected, on_xla=False)
+    flat = Flattened(program, expected, on_xla=False)
+    run, text = xla.lower(exported_program(flat))
+    return flat.outcome(run(*flat.inputs()), text)
 
+
+def exported_program(flat: "Flattened") -> torch.export.ExportedProgram:
     class Exportable(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             return flat.run(*tensors)
 
     try:
-        exported = torch.export.export(Exportable(), flat.inputs(), strict=False)
+        return torch.export.export(Exportable(), flat.inputs(), strict=False)
     except Exception as error:
         why = str(error).strip().partition("\n")[0][:200]
         raise Unsupported(f"torch.export cannot capture the function: {why}") from error
-    run, text = xla.lower(exported)
-    return flat.outcome(run(*flat.inputs()), text)
 
 
 RUNNERS = {"lazy": lazy, "eager": eager, "compile": compiled, "trace": trace, "export": export}
@@ -183,19 +187,26 @@ def _on_cpu(values: dict[Any, Any]) -> dict[Any, Any]:
     return {k: v.detach().cpu() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
 
 
-class _Flattened:
+class Flattened:
     """The program as tracers want it: tensors in, tensors out, and no writes to its inputs.
 
     A tensor that the reference changed is copied first, and its last value is one more output.
     """
 
-    def __init__(self, program: Program, expected: Outcome, on_xla: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        expected: Outcome,
+        on_xla: bool,
+        watcher: Callable[[Call], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self._watcher = watcher  # makes the context that the call runs in
         self._on_xla = on_xla  # where the tracer runs it; a tensor elsewhere is a constant
         self._program = program
         self._written = [
             position
             for position, slot in enumerate(program.slots)
-            if not identical(slot.value, expected.after[position])
+            if not identical(slot.value, expected.after.get(position, slot.value))
         ]
         self._names: list[str] = []
         self._kept: list[str] = []
@@ -208,7 +219,9 @@ class _Flattened:
     def run(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = [t.clone() if i in self._written else t for i, t in enumerate(given)]
         on_xla = xla.is_xla(given[0]) if given else self._on_xla
-        outputs, kept, self._notes = invoke(self._program.bind(tensors))
+        call = self._program.bind(tensors)
+        with self._watcher(call):
+            outputs, kept, self._notes = invoke(call)
         self._names, self._kept = (
             [name for name, v in values.items() if torch.is_tensor(v) and xla.is_xla(v) == on_xla]
             for values in (outputs, kept)

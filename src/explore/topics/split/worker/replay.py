@@ -1,5 +1,6 @@
 """One op again on the CPU: what it should have given, in its own dtype and in fp64."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from explore.topics.split.op_arguments import flattened, mapped, named_arguments
 from explore.topics.split.program import widened
-from explore.topics.split.worker.op_difference import Departure, departure
+from explore.topics.split.worker import draws
+from explore.topics.split.worker.op_difference import Difference, difference
+from explore.topics.split.worker.precision import Precision
 from explore.topics.split.worker.rounding import nudged
-from explore.topics.split.worker.unspecified import EMPTIES, RANKINGS
+from explore.topics.split.worker.unspecified import EMPTIES, RANKINGS, SIGNED_FACTORS
 from explore.topics.split.worker.xla import is_xla
 
 
@@ -21,8 +24,10 @@ class Replay:
     An op's results are the tensors that it writes to, and then whatever else it returns.
     """
 
-    def __init__(self, op: Any, args: Any, kwargs: Any, twins: Mapping[int, Tensor]) -> None:
-        self._op, self._arguments = op, (args, kwargs)
+    def __init__(
+        self, op: Any, args: Any, kwargs: Any, twins: Mapping[int, Tensor], precision: Precision
+    ) -> None:
+        self._op, self._arguments, self._precision = op, (args, kwargs), precision
         self._named = named_arguments(op, args, kwargs)
         names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
         if op.name() == "aten::native_batch_norm" and self._named["training"]:
@@ -38,14 +43,31 @@ class Replay:
             self.expected = self._run({**twins, **unshared})
         except Exception:  # only XLA has it; or it is misused, and will raise there as well
             self.expected = None
-        if not torch.equal(state, torch.get_rng_state()):
+        self.is_random = not torch.equal(state, torch.get_rng_state())
+        if self.is_random:
             self.expected = None
             torch.set_rng_state(state)
 
     def results(self, returned: Any) -> list[Any]:
         return _results(self.written, returned)
 
-    def departures(self, actual: list[Any]) -> dict[int, Departure]:
+    def equal_draws(self) -> str | None:
+        """For a random op: what is wrong, if it draws one number for all of its values on XLA."""
+        args, kwargs = mapped(lambda t: self.before[id(t)], self._arguments, only=Tensor)
+        return draws.all_equal(self._op, args, kwargs)
+
+    def substitute(self) -> list[Any] | None:
+        """Results to go on with in place of XLA's, or None if the CPU cannot give any."""
+        if self.expected is not None:
+            return mapped(torch.clone, self.expected, only=Tensor)  # type: ignore[no-any-return]
+        # An op that falls back to the CPU raises if that has no kernel for its integers.
+        with contextlib.suppress(Exception):
+            results = self._run({key: t.double() for key, t in self.before.items()})
+            dtype = next(iter(self.before.values())).dtype
+            return mapped(lambda t: t.to(dtype), results, only=Tensor)  # type: ignore[no-any-return]
+        return None
+
+    def differences(self, actual: list[Any]) -> dict[int, Difference]:
         """Those of XLA's results that are not right, by position."""
         if self.expected is None or self._op.overloadpacket in EMPTIES:
             return {}
@@ -60,10 +82,12 @@ class Replay:
             f"output[{n}]" if returned > 1 else "output" for n in range(returned)
         ]
         found = {}
-        for index, (ours, theirs) in enumerate(pairs):
-            if torch.is_tensor(ours) and torch.is_tensor(theirs):
+        for index, (on_xla, on_cpu) in enumerate(pairs):
+            if index in SIGNED_FACTORS.get(self._op.overloadpacket, ()):
+                continue
+            if torch.is_tensor(on_xla) and torch.is_tensor(on_cpu):
                 exact = None if self._op.is_view else functools.partial(self._exact, index)
-                found[index] = departure(labels[index], ours, theirs, exact)
+                found[index] = difference(labels[index], on_xla, on_cpu, exact)
         return {index: what for index, what in found.items() if what}
 
     def _picks(self, values: Tensor, indices: Tensor) -> bool:
@@ -72,7 +96,7 @@ class Replay:
         if not x.ndim or not ((indices >= 0) & (indices < x.size(dim))).all():
             return False
         distinct = bool(indices.sort(dim).values.diff(dim=dim).all())
-        return distinct and not departure("", x.gather(dim, indices), values, None)
+        return distinct and not difference("", x.gather(dim, indices), values, None)
 
     def _exact(self, index: int) -> tuple[Tensor, Tensor]:
         exact, nearby = self._in_fp64
@@ -96,6 +120,7 @@ class Replay:
             return torch.device("cpu") if is_xla(value) else value
 
         args, kwargs = mapped(moved, self._arguments)
+        args = self._precision.operands(self._op, args)
         try:
             returned = self._op(*args, **kwargs)
         except RuntimeError:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from explore.topics.split.program import Program, widened
-from explore.topics.split.worker import modes
+from explore.topics.split.worker import modes, precision
 from explore.topics.split.worker.modes import Values, identical
 
 ROUNDING_FACTOR = 4.0  # XLA may be this many times further from fp64 than the CPU is
@@ -41,13 +41,19 @@ def _runs(program: Program, expected: Values) -> Iterator[tuple[Values, Values]]
 
     One run is one draw of the CPU's error, which for a loss can be zero by chance.
     """
+    device = precision.in_force()
+
+    def on_cpu(program: Program) -> Values:
+        with device.imitated():
+            return modes.reference(program).by_name(program)
+
     with contextlib.suppress(Exception):  # with no fp64 run, the tolerance has the last word
-        yield expected, _in_fp64(program)
+        yield expected if device.bits == precision.FP32_BITS else on_cpu(program), _in_fp64(program)
         generator = torch.Generator().manual_seed(0)
         for _ in range(_NUDGED_RUNS):
             slots = (replace(s, value=nudged(s.value, generator)) for s in program.slots)
             nearby = replace(program, slots=tuple(slots))
-            yield modes.reference(nearby).by_name(nearby), _in_fp64(nearby)
+            yield on_cpu(nearby), _in_fp64(nearby)
 
 
 def nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -34,7 +34,7 @@ class Places:
         self._last = Place()
 
     def here(self) -> Place:
-        place = self._from_stack()
+        place = self.from_stack()
         node: Any = torch._C._current_autograd_node()
         if node:
             origin = self._of_node.get(node._sequence_nr(), Place())
@@ -48,7 +48,7 @@ class Places:
         self._next_node, self._last = made.stop, place
         return place
 
-    def _from_stack(self) -> Place:
+    def from_stack(self) -> Place:
         source = in_torch = module = None
         for frame in _frames():
             code = frame.f_code
@@ -58,7 +58,7 @@ class Places:
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, torch.nn.Module):
                     module = owner
-            if source is None and _is_users(code.co_filename):
+            if source is None and is_users(code.co_filename):
                 source = frame
             if source and module is not None:
                 break
@@ -78,18 +78,18 @@ def _frames() -> Iterator[FrameType]:
     """From the inside out, as far as the call into the program or into the backward pass."""
     frame = inspect.currentframe()
     # Not our own: reading their locals would make a cycle, and keep the op's tensors alive.
-    while frame and frame.f_code.co_name != "__torch_dispatch__":
+    while frame and frame.f_code.co_name not in ("__torch_dispatch__", "__torch_function__"):
         frame = frame.f_back
     frame = frame and frame.f_back
     while frame and frame.f_code.co_name != "_engine_run_backward":
-        if frame.f_code.co_name == "invoke" and not _is_users(frame.f_code.co_filename):
+        if frame.f_code.co_name == "invoke" and not is_users(frame.f_code.co_filename):
             return
         yield frame
         frame = frame.f_back
 
 
 @functools.cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     path = Path(filename)
     if filename.startswith("<frozen") or path.parent == Path(sysconfig.get_path("stdlib")):
         return False

@@ -4,22 +4,23 @@ After each op the twins take XLA's values. So both sides always start from the s
 never adds up, and an input that no longer equals its twin has been hurt by a write elsewhere.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore.errors import one_line
+from explore.topics.split.fault import Place
 from explore.topics.split.op_arguments import flattened, mapped
 from explore.topics.split.op_history import Ref, Step, describe
-from explore.topics.split.worker import xla
+from explore.topics.split.settings import Search
+from explore.topics.split.worker import precision, xla
 from explore.topics.split.worker.modes import identical
-from explore.topics.split.worker.op_difference import Departure, departure
+from explore.topics.split.worker.op_difference import Difference, difference
 from explore.topics.split.worker.replay import Replay
-from explore.topics.split.worker.source_lines import Places
 from explore.topics.split.worker.twins import Twin, Twins, lost_write
 from explore.topics.split.worker.xla import is_xla
 
@@ -27,37 +28,59 @@ from explore.topics.split.worker.xla import is_xla
 @dataclass(frozen=True)
 class Finding:
     step: Step
-    departure: Departure
+    difference: Difference
     shown: list[Ref]  # the tensors that show it
     values: dict[Ref, Tensor] = field(default_factory=dict)  # the op's inputs, if they matter
+    is_repeatable: bool = True  # a random op differs from the CPU even when it is right
 
 
 class Found(Exception):
     """Unwinds the program at its first wrong op."""
 
 
+class _Crashes(Exception):
+    """Stands in for an op that killed the process in an earlier run."""
+
+
 class Stepper(TorchDispatchMode):
-    def __init__(self, places: Places) -> None:
+    """Compares each op that runs inside this context, and keeps its `findings`."""
+
+    def __init__(self, mode: str, search: Search) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.mode, self._search = mode, search
+        self.here: Callable[[], Place] = Place  # tells where the op now running comes from
+        self.cut_short = ""
         self.history: list[Step] = []
         self.ops = 0
         self.uncompared: dict[str, None] = {}
-        self.finding: Finding | None = None
+        self.findings: list[Finding] = []
         self.least_precise: Finding | None = None
         self.raised: tuple[Exception, Finding] | None = None
-        self._places, self._twins = places, Twins()
+        self._twins, self._precision = Twins(), precision.in_force()
         self._syncs = xla.syncs()
         self._last_write: Step | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         on_xla = any(map(is_xla, flattened((args, kwargs))))
-        if self.finding or not on_xla or op.name() == "aten::_propagate_xla_data":
+        if not self.is_searching or not on_xla or op.name() == "aten::_propagate_xla_data":
             return op(*args, **kwargs)
         if self._syncs != (syncs := xla.syncs()):
             self._syncs = syncs
             self.history.append(Step("sync", position=self.ops))
         return self._step(op, args, kwargs)
+
+    @property
+    def is_searching(self) -> bool:
+        return self._search.go_on or not self.findings
+
+    def note(self, finding: Finding) -> None:
+        """Keep a finding, unless the same op on the same line has one already."""
+        if self.is_searching and all(f.step.site != finding.step.site for f in self.findings):
+            self.findings.append(finding)
+
+    def forget_tensors(self) -> None:
+        self._twins = Twins()
 
     def finish(self, results: Iterable[Tensor]) -> None:
         """Look at what the program leaves behind, which no further op will read."""
@@ -65,7 +88,7 @@ class Stepper(TorchDispatchMode):
             if twin := self._twins.get(tensor):
                 self._verify(tensor, twin)
                 if twin.doubt:
-                    self._stop(twin.doubt)
+                    self._report(twin.doubt)
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = {id(t): t for t in flattened((args, kwargs)) if isinstance(t, Tensor)}
@@ -73,7 +96,8 @@ class Stepper(TorchDispatchMode):
         refs = {
             k: inputs[k].ref if is_xla(t) else describe(t, on_xla=False) for k, t in tensors.items()
         }
-        replay = Replay(op, args, kwargs, tensors | {k: twin.value for k, twin in inputs.items()})
+        on_cpu = tensors | {key: twin.value for key, twin in inputs.items()}
+        replay = Replay(op, args, kwargs, on_cpu, self._precision)
         values = {refs[key]: value for key, value in replay.before.items()}
         described = mapped(lambda t: refs[id(t)], (args, kwargs), only=Tensor)
         self.ops += 1
@@ -82,43 +106,71 @@ class Stepper(TorchDispatchMode):
             op,
             args=described[0],
             kwargs=described[1],
-            place=self._places.here(),
+            place=self.here(),
             position=self.ops,
             written=[refs[id(t)] for t in replay.written],
         )
         self.history.append(step)
+        self._announce(step.site)
         try:
+            if step.site in self._search.crashes:
+                raise _Crashes(f"it crashes: {self._search.crashes[step.site]}")
             returned = op(*args, **kwargs)
             results = replay.results(returned)
             if op.is_view:
                 self._add_views(step, results, replay.expected, inputs.get(id(args[0])))
             actual = [self._twins.read(t) if is_xla(t) else t for t in results]
+            self._announce("")
         except Exception as error:
             fresh = (replay.expected or [])[len(step.written) :]
             step.made = [describe(t) if torch.is_tensor(t) else None for t in fresh]
-            raising = Departure(f"it raises {one_line(error)}", 0.0)
-            self.raised = error, Finding(step, raising, [], values)
-            raise  # the program may catch it
+            ending = str(error) if isinstance(error, _Crashes) else f"it raises {one_line(error)}"
+            self.raised = error, Finding(step, Difference(ending, 0.0), [], values)
+            if not self._search.go_on or (right := replay.substitute()) is None:
+                raise  # the program may catch it
+            self.note(self.raised[1])
+            return self._substituted(op, replay.written, right)
 
-        departures = replay.departures(actual)
+        differences = replay.differences(actual)
+        right = replay.substitute() if differences and self._search.go_on else None
         made = self._adopt(step, results, actual)
         if replay.expected is None:
+            if replay.is_random and (stuck := replay.equal_draws()):
+                self._report(Finding(step, Difference(stuck, 0.0), [], is_repeatable=False))
             self.uncompared[op.name()] = None
             return returned
         doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
-        for index, found in departures.items():
+        for index, found in differences.items():
             twin = made[index]
             finding = Finding(step, found, [twin.ref] if twin else [], values)
             # A side result, such as saved statistics, may follow the backend's own convention.
             aside = index > len(step.written) and len(op._schema.returns) > 1
             if not found.plain:
-                if not self.least_precise or found.excess > self.least_precise.departure.excess:
+                if not self.least_precise or found.excess > self.least_precise.difference.excess:
                     self.least_precise = finding
             elif twin and (aside or (doubt and op.is_view)):
                 twin.value, twin.doubt = replay.expected[index], finding if aside else doubt
             else:
-                self._stop(doubt or finding)
+                self._report(doubt or finding)
+                return self._substituted(op, replay.written, right or [])
         return returned
+
+    def _announce(self, site: str) -> None:
+        if self._search.last_site:
+            self._search.last_site.write_text(site)
+
+    def _substituted(self, op: Any, written: list[Tensor], right: list[Any]) -> Any:
+        """What `op` should have returned, on XLA. The tensors that it writes to are mended too."""
+        for tensor, value in zip(written, right, strict=False):
+            tensor.copy_(value.to(tensor.device))
+            if twin := self._twins.get(tensor):
+                twin.value.copy_(value)
+        fresh = mapped(lambda t: t.contiguous().to("xla"), right[len(written) :], only=Tensor)
+        declared = op._schema.returns
+        if len(declared) == 1 and "List" in str(declared[0].type):
+            return fresh
+        returned = [*written[: len(declared) - len(fresh)], *fresh]
+        return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
 
     def _twin(self, tensor: Tensor) -> Twin:
         if twin := self._twins.get(tensor):
@@ -127,19 +179,20 @@ class Stepper(TorchDispatchMode):
         return self._twins.add(tensor, xla.peek(tensor), self.ops)
 
     def _verify(self, tensor: Tensor, twin: Twin) -> None:
-        """Stop if a write has changed `tensor` on one side only."""
+        """Report it if a write has changed `tensor` on one side only."""
         if twin.doubt or not self._last_write or self._last_write.position <= twin.agreed_at:
             return
         actual = self._twins.read(tensor)
-        if found := departure("alias", actual, twin.value, None):
+        if found := difference("alias", actual, twin.value, None):
             write = lost_write(twin, actual)
             origin = twin.origin
             other = f"the result of {origin.op.name()} ({origin.place._where()})" if origin else ""
             how = "does not reach" if write else "also changes"
             sharing = "the same memory" if write else "other memory"
             detail = f"the write {how} {other or 'an input'}, which has {sharing}: {found.detail}"
-            aliasing = Departure(detail, found.max_abs)
-            self._stop(Finding(write or self._last_write, aliasing, [twin.ref]))
+            aliasing = Difference(detail, found.max_abs)
+            twin.doubt = Finding(write or self._last_write, aliasing, [twin.ref])
+            self._report(twin.doubt)
         twin.agreed_at = self.ops
 
     def _add_views(
@@ -173,6 +226,7 @@ class Stepper(TorchDispatchMode):
             step.kind = "read"
         return made
 
-    def _stop(self, finding: Finding) -> NoReturn:
-        self.finding = finding
-        raise Found
+    def _report(self, finding: Finding) -> None:
+        self.note(finding)
+        if not self._search.go_on:
+            raise Found

@@ -1,4 +1,4 @@
-"""What PyTorch leaves open, so that two right backends may differ: draws, ties, fresh memory."""
+"""What PyTorch leaves open, so that two right backends may differ: draws, ties and signs."""
 
 import contextlib
 from typing import Any
@@ -7,13 +7,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore.measure.comparison import compare_at
-from explore.topics.split.op_arguments import named_arguments
+from explore.topics.split.op_arguments import mapped, named_arguments
 from explore.topics.split.program import Program
 from explore.topics.split.worker import modes
 from explore.topics.split.worker.modes import Values
 
+OpCall = tuple[Any, Any, Any]  # an op, its arguments and its keyword arguments
+
 _aten = torch.ops.aten
 RANKINGS = (_aten.sort, _aten.topk)
+# The factors whose signs are arbitrary, by their positions in the op's results.
+SIGNED_FACTORS = {_aten._linalg_svd: (0, 2), _aten._linalg_eigh: (1,), _aten.linalg_qr: (0, 1)}
 EMPTIES = (
     _aten.empty,
     _aten.empty_like,
@@ -23,8 +27,13 @@ EMPTIES = (
 )
 
 
-def reasons(program: Program, expected: Values, names: list[str]) -> dict[str, str]:
-    """For each of `names` that has no one right value, why. Found by running the CPU again."""
+def reasons(
+    program: Program, expected: Values, names: list[str]
+) -> tuple[dict[str, str], list[OpCall]]:
+    """For each of `names` that has no one right value, why; and a call of each random op.
+
+    This is why_open by running the program again on the CPU.
+    """
 
     def run(watcher: contextlib.AbstractContextManager[Any]) -> Values:
         with watcher:
@@ -40,13 +49,13 @@ def reasons(program: Program, expected: Values, names: list[str]) -> dict[str, s
             f"it draws random numbers ({', '.join(plain.draws)}), and XLA's differ from the "
             "CPU's. For dropout, call .eval() first"
         )
-        return dict.fromkeys(names, why)
+        return dict.fromkeys(names, why), list(plain.draws.values())
     varying = changed(run(contextlib.nullcontext()), expected)
-    found = dict.fromkeys(varying, "it gives other values each time, on the CPU too")
+    why_open = dict.fromkeys(varying, "it gives other values each time, on the CPU too")
     for prefer in ("first", "last") if plain.choices else ():
         for name in set(changed(run(_Watcher(prefer)), watched)) - set(varying):
-            found[name] = f"{name} depends on {' or '.join(plain.choices)}, which is unspecified"
-    return found
+            why_open[name] = f"{name} depends on {' or '.join(plain.choices)}, which is unspecified"
+    return why_open, []
 
 
 class _Watcher(TorchDispatchMode):
@@ -54,7 +63,7 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, prefer: str | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.draws: dict[str, None] = {}
+        self.draws: dict[str, OpCall] = {}
         self.choices: dict[str, None] = {}
         self._prefer = prefer
 
@@ -63,13 +72,19 @@ class _Watcher(TorchDispatchMode):
         named = named_arguments(op, args, kwargs)
         generator = named.get("generator") or torch.default_generator
         before = generator.get_state()
+        is_seeded = torch.Tag.nondeterministic_seeded in op.tags
+        given = mapped(torch.clone, (args, kwargs), torch.Tensor) if is_seeded else (args, kwargs)
         returned = op(*args, **kwargs)
         if not torch.equal(before, generator.get_state()):
-            self.draws[op.name()] = None
+            self.draws.setdefault(op.name(), (op, *given))
         elif op.overloadpacket in EMPTIES:
             self.choices["the contents of an empty tensor"] = None
             if self._prefer:
                 returned.fill_(self._prefer == "last")
+        elif op.overloadpacket in SIGNED_FACTORS:
+            self.choices["the signs of a factorization's vectors"] = None
+            for position in SIGNED_FACTORS[op.overloadpacket] if self._prefer else ():
+                returned[position].neg_()
         elif op.overloadpacket in RANKINGS and not named.get("stable") and args[0].ndim:
             self.choices["the order of ties in a sort or topk"] = None
             if self._prefer:

@@ -9,20 +9,22 @@ from explore.measure.comparison import Comparison, compare_at, merge
 from explore.results.result import Verdict
 from explore.topics.split.program import Program
 from explore.topics.split.settings import Settings
-from explore.topics.split.worker import rounding, unspecified
+from explore.topics.split.worker import draws, rounding, unspecified
 from explore.topics.split.worker.modes import Outcome, identical
 from explore.words import some
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Judgement:
     verdict: Verdict
     overall: Comparison
     summary: str
     differences: str = ""  # a line for each wrong tensor, if there are several
 
 
-def rule(program: Program, actual: Outcome, expected: Outcome, settings: Settings) -> Ruling:
+def compare_runs(
+    program: Program, actual: Outcome, expected: Outcome, settings: Settings
+) -> Judgement:
     """Compare each output, each tensor that either side wrote to or kept, and each gradient."""
     written = {
         position: value
@@ -32,23 +34,26 @@ def rule(program: Program, actual: Outcome, expected: Outcome, settings: Setting
     }
     # Python decides what is kept, and may go by the device: a cache for each, say.
     kept = {name: value for name, value in actual.kept.items() if name in expected.kept}
-    ours = replace(actual, after=written, kept=kept).by_name(program)
-    theirs = expected.by_name(program)
+    on_xla = replace(actual, after=written, kept=kept).by_name(program)
+    on_cpu = expected.by_name(program)
     parts = {
-        name: _compare(name, ours.get(name), theirs.get(name), settings)
-        for name in dict.fromkeys([*expected.outputs, *ours])
+        name: _compare(name, on_xla.get(name), on_cpu.get(name), settings)
+        for name in dict.fromkeys([*expected.outputs, *on_xla])
     }
     overall = merge(list(parts.values()))
     if overall.ok:
-        why = _why_vacuous([theirs.get(name) for name in parts])
-        return Ruling("measured" if why else "pass", overall, why or repr(overall))
+        why = _why_vacuous([on_cpu.get(name) for name in parts])
+        return Judgement("measured" if why else "pass", overall, why or repr(overall))
 
     differing = [name for name, part in parts.items() if not part]
-    open_ended = unspecified.reasons(program, theirs, differing)
-    judged = {name: ours.get(name) for name in differing if name not in open_ended}
+    open_ended, random_calls = unspecified.reasons(program, on_cpu, differing)
+    for call in random_calls:
+        if stuck := draws.all_equal(*call):
+            return Judgement("wrong", overall, stuck)
+    judged = {name: on_xla.get(name) for name in differing if name not in open_ended}
     standings: dict[str, rounding.Standing] = dict.fromkeys(judged, "wrong")
     if judged and settings.rtol is None and settings.atol is None:
-        standings = rounding.standings(program, judged, theirs)
+        standings = rounding.standings(program, judged, on_cpu)
 
     def having(wanted: rounding.Standing) -> list[str]:
         return [name for name, standing in standings.items() if standing == wanted]
@@ -58,7 +63,7 @@ def rule(program: Program, actual: Outcome, expected: Outcome, settings: Setting
     if wrong := having("wrong"):
         also = f"; also wrong: {some(wrong[1:], 3)}" if wrong[1:] else ""
         lines = "\n".join(f"{name}: {parts[name]!r}" for name in wrong) if also else ""
-        return Ruling("wrong", overall, repr(parts[wrong[0]]) + also, lines)
+        return Judgement("wrong", overall, repr(parts[wrong[0]]) + also, lines)
     doubts = list(open_ended.values())
     if undecided := having("undecided"):
         far = f"over {rounding.TRUSTED_ERROR:.0%} from fp64"
@@ -66,9 +71,9 @@ def rule(program: Program, actual: Outcome, expected: Outcome, settings: Setting
     if flipped := having("flipped"):
         doubts.append(f"rounding changes {some(flipped, 3)} on the CPU too. Try a wider dtype")
     if doubts:
-        return Ruling("measured", overall, f"not comparable: {doubts[0]}")
+        return Judgement("measured", overall, f"not comparable: {doubts[0]}")
     why = f"past the dtype's tolerance, but about as near fp64 as the CPU: {some(excused, 3)}"
-    return Ruling("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
+    return Judgement("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
 
 
 def _compare(name: str, actual: Any, expected: Any, settings: Settings) -> Comparison:

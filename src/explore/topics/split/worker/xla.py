@@ -1,21 +1,25 @@
 """The only module that imports torch-xla. It is loaded in isolated cases, never by the caller.
 
 Private calls, seen on torch-xla 2.9.0: `_XLAC._run_stablehlo`, `_xla_get_tensor_id`,
-`_xla_get_cpu_tensors` and `_get_tensors_xla_device_data_node`, and torch's for functional tensors.
+`_xla_get_cpu_tensors`, `_get_tensors_xla_device_data_node` and `_xla_get_mat_mul_precision`;
+`stablehlo._run_decompositions`; and torch's for functional tensors.
 """
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from explore.results.result import Evidence
+from explore.topics.split.settings import NeedsNewProcess
 
 # torch-xla links to libpython, which conda's Python neither loads nor puts on the search path.
 with contextlib.suppress(OSError):
@@ -29,17 +33,52 @@ from torch_xla.debug import metrics
 
 Flat = Callable[..., tuple[torch.Tensor, ...]]
 _HLO_MODULE = re.compile(r"^HloModule .*?^ENTRY .*?^}$", re.MULTILINE | re.DOTALL)
+_functionalization: bool | None = None  # as the last case in this process had it
 
 
 def configure(functionalization: bool, graph_file: Path | None) -> None:
-    """Call before the first XLA tensor exists: live tensors keep the wrapping they were given."""
+    """Set torch-xla up for a case, whatever the case before it did.
+
+    torch-xla reads the flag at each call, but a live tensor keeps the wrapping that it was given.
+    So the flag changes only while no XLA tensor exists.
+    """
+    global _functionalization
+    if _functionalization not in (None, functionalization) and _has_live_tensors():
+        raise NeedsNewProcess
+    _functionalization = functionalization
     os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "0" if functionalization else "1"
+    torch_xla.experimental.eager_mode(False)
     if graph_file:
         os.environ["XLA_SAVE_TENSORS_FILE"] = str(graph_file)
         os.environ["XLA_SAVE_TENSORS_FMT"] = "hlo"
     if torch._is_functional_tensor(torch.zeros(1).to("xla")) != functionalization:
         raise RuntimeError("this torch-xla does not obey XLA_DISABLE_FUNCTIONALIZATION")
     metrics.clear_all()
+
+
+def _has_live_tensors() -> bool:
+    def any_alive() -> bool:
+        return any(
+            issubclass(type(held), torch.Tensor) and held.is_xla for held in gc.get_objects()
+        )
+
+    if any_alive():
+        gc.collect()
+        if any_alive():
+            return True
+    gc.freeze()  # so that the next search looks only at what is new
+    return False
+
+
+def forget_failure() -> None:
+    """The runtime keeps an error from its own thread, and would raise it in the next case."""
+    gc.collect()
+    with contextlib.suppress(RuntimeError):
+        (torch.zeros(1).to("xla") + 1).cpu()
+
+
+def matmul_precision() -> str:
+    return str(torch_xla._XLAC._xla_get_mat_mul_precision())
 
 
 def saved_hlo(graph_file: Path) -> str:
@@ -91,9 +130,14 @@ def compiles() -> int:
     return _samples("CompileTime", "EagerOpCompileTime")
 
 
+def cache_hits() -> int:
+    """The graphs that needed no compile, since this process had compiled them before."""
+    return int(metrics.counter_value("CachedCompile") or 0)
+
+
 def has_computed() -> bool:
     """Whether any value has been computed or read back, and not merely recorded."""
-    return bool(compiles() or _samples("TransferFromDeviceTime"))
+    return bool(compiles() or cache_hits() or _samples("TransferFromDeviceTime"))
 
 
 def dynamo_graphs() -> int:
@@ -123,6 +167,11 @@ def trace(fn: Flat, examples: Sequence[torch.Tensor]) -> tuple[Flat, str]:
         return tuple(torch_xla._XLAC._run_stablehlo(bytecode, arguments))
 
     return replay, xla_model.get_stablehlo(outputs)
+
+
+def decomposed(exported: torch.export.ExportedProgram) -> Any:
+    """An exported program with the ops that torch-xla would lower."""
+    return stablehlo._run_decompositions(exported)
 
 
 def lower(exported: torch.export.ExportedProgram) -> tuple[Flat, str]:

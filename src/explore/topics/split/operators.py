@@ -1,0 +1,164 @@
+"""`survey_ops`: which of PyTorch's operators does this backend get wrong?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from explore import packages, validate
+from explore.errors import InputError
+from explore.results import Metric, Result, Results
+from explore.results.result import FINDINGS, VERDICTS, Plain
+from explore.topics.split import cases, findings, processes
+from explore.topics.split.findings import Case
+from explore.topics.split.settings import Settings
+from explore.topics.split.snippets import OpSamples, Snippet, Trial
+from explore.words import dtype_name, plural
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "int32", "int64", "bool")
+
+
+def survey_ops(
+    ops: str | Iterable[str] | None = None,
+    *,
+    dtypes: str | torch.dtype | Iterable[str | torch.dtype] = "float32",
+    modes: str | Iterable[str] = "lazy",
+    functionalization: bool | Iterable[bool] = (True, False),
+    samples: int | None = 4,
+    device: str = "auto",
+    timeout: float = 120.0,
+) -> Results:
+    """Run PyTorch's own test samples of each operator on torch-xla, and compare with the CPU.
+
+    Only the forward pass is run. Each finding is shrunk, and then confirmed by running its
+    reproducer alone in a new process.
+
+    Args:
+        ops: One or several OpInfo names, such as "amax", "norm.inf" or "nn.functional.gelu".
+            By default, every op that the CPU supports in the dtype.
+        dtypes: One or several, as names or as torch dtypes.
+        modes: One or several of the modes of `check`.
+        functionalization: True, False or both.
+        samples: How many samples of each op to run, or None for all of them. The choice is fixed,
+            and takes the different forms of the call first.
+        device: "auto", "cpu", "tpu" or "neuron".
+        timeout: Seconds for each sample.
+
+    Returns:
+        A Result for each case, with the keys `op`, `dtype`, `mode` and `functionalization`. The
+        check is `split/ops_<family>`. An op that falls back to the CPU is `unsupported`. Findings
+        that have one cause have the same `cause`.
+    """
+    settings = Settings(cases.device_type(device))
+    templates = cases.templates("ops", modes, functionalization, settings.device_type)
+    given = dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else [dtypes]
+    dtype_names = validate.names("dtype", map(dtype_name, given), _DTYPES)
+    most = None if samples is None else validate.whole_number("samples", samples, 1)
+    timeout = validate.timeout(timeout)
+    names = None if ops is None else [ops] if isinstance(ops, str) else list(dict.fromkeys(ops))
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise InputError(f"ops is one or several OpInfo names, or None for all, not {ops!r}.")
+
+    snippets: list[OpSamples] | InputError
+    if why := packages.missing(["expecttest"]):
+        templates = [replace(template, detail=template.detail or why) for template in templates]
+    if any(map(cases.can_run, templates)):
+        work = processes.in_worker("op_samples.snippets", names, dtype_names, most)
+        snippets = processes.run_alone("making the samples", work, settings, None).returned()
+    else:
+        snippets = [
+            OpSamples(op, "other", dtype, []) for op in names or ["all"] for dtype in dtype_names
+        ]
+    if isinstance(snippets, InputError):
+        raise snippets
+    return survey_snippets(snippets, templates, settings, timeout)
+
+
+def survey_snippets(
+    snippets: list[OpSamples],
+    templates: Sequence[Result],
+    settings: Settings,
+    timeout: float,
+) -> Results:
+    """The survey itself, given the samples of each op and dtype."""
+    named: list[Result] = []
+    work: list[Case] = []
+    for own in snippets:
+        keys: dict[str, Plain] = {"op": own.op, "dtype": own.dtype}
+        of_op = [replace(t, check=f"{t.check}_{own.family}", case=keys | t.case) for t in templates]
+        named += of_op
+        work += [Case(snippet, t) for snippet in own.snippets for t in of_op if cases.can_run(t)]
+    trials: dict[int, list[Trial]] = {id(template): [] for template in named}
+    # Of the samples of a case that fail in the same way, the smallest stands for all.
+    smallest: dict[tuple[int, str], tuple[Case, Trial]] = {}
+    for case, trial in zip(work, findings.judge("operators", work, settings, timeout), strict=True):
+        trials[id(case.template)].append(trial)
+        if trial.result.verdict in FINDINGS:
+            key = id(case.template), trial.symptom
+            smallest[key] = min(smallest.get(key, (case, trial)), (case, trial), key=_size)
+    confirmed = findings.confirm(list(smallest.values()), _cause, settings, timeout)
+    failures: dict[int, list[Result]] = {id(template): [] for template in named}
+    for (template_id, _), result in zip(smallest, confirmed, strict=True):
+        failures[template_id].append(result)
+    return Results(
+        _summary(t, [each.result for each in trials[id(t)]], failures[id(t)]) for t in named
+    )
+
+
+def _size(failure: tuple[Case, Trial]) -> tuple[bool, int]:
+    """An ordinary tensor is a better example than a scalar or an empty one, however small."""
+    sizes = [tensor.numel() for tensor in failure[0].snippet.inputs.values()]
+    return max(sizes) < 2 or min(sizes) == 0, sum(sizes)
+
+
+def _cause(snippet: Snippet, trial: Trial) -> str:
+    """Ops share a cause if they raise the same error, or if the same ATen op fails inside them."""
+    if trial.result.verdict == "error":
+        return trial.symptom
+    op = trial.op.removeprefix("aten::").partition(".")[0] or trial.result.case["op"]
+    return f"{op}: {trial.symptom}"
+
+
+def _summary(template: Result, samples: list[Result], failures: list[Result]) -> Result:
+    """One Result from those of a case's samples. `failures` are the ones that were confirmed."""
+    if not samples:
+        why = "PyTorch has no dense sample of this op that the CPU runs in this dtype"
+        return replace(template, detail=template.detail or why)
+
+    def having(metric: str) -> list[Result]:
+        return [s for s in samples if metric in s.metrics and s.metrics[metric].value]
+
+    fallbacks = having("cpu_fallbacks")
+    failing = [sample for sample in samples if sample.verdict in FINDINGS]
+    right = [s for s in samples if s.verdict == "pass" and not s.metrics["cpu_fallbacks"].value]
+    counts = {"samples": len(samples), "right": len(right), "failing": len(failing)}
+    metrics = {name: Metric(count) for name, count in counts.items()}
+    metrics |= {name: m for s in right for name, m in s.metrics.items() if name == "matmul_bits"}
+    out_of = f"of {plural(len(samples), 'sample')}"
+
+    if failures:
+        worst, *others = sorted(failures, key=lambda result: VERDICTS.index(result.verdict))
+        also = {
+            f"also {other.cause}": other.artifacts["reproducer"]
+            for other in others
+            if other.cause not in (None, worst.cause)
+        }
+        detail = f"{len(failing)} {out_of} failed. The simplest: {worst.detail}"
+        detail += "".join(f"; {name}" for name in also)
+        return replace(worst, metrics=metrics, detail=detail, artifacts=worst.artifacts | also)
+    interrupted = [s for s in samples if s.detail == processes.INTERRUPTED.detail]
+    undecided = [s for s in having("mismatches") if s.verdict == "measured" and s not in fallbacks]
+    if interrupted or undecided:
+        shown = (interrupted or undecided)[0]
+        return replace(
+            shown, metrics=metrics, detail=f"{len(right)} {out_of} right; {shown.detail}"
+        )
+    if fallbacks and not any(sample.metrics["compiles"].value for sample in right):
+        fell_back = "fell back" + fallbacks[0].detail.partition("fell back")[2]
+        return replace(template, verdict="unsupported", metrics=metrics, detail=fell_back)
+    if not right:
+        return replace(min(samples, key=lambda s: s.verdict == "skipped"), metrics=metrics)
+    detail = f"{len(right)} {out_of} right"
+    if len(right) < len(samples):
+        detail += "; the others fell back to the CPU" if fallbacks else "; the others prove nothing"
+    return replace(right[0], metrics=metrics, detail=detail)

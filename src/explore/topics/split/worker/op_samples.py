@@ -1,0 +1,126 @@
+"""PyTorch's own samples of each operator, as snippets.
+
+This is the only module that uses the private OpInfo database, `op_db`, as seen on torch 2.9.
+Importing that changes global settings of torch, so it gets a process that runs no case.
+"""
+
+import contextlib
+import itertools
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from explore.errors import InputError, nearest
+from explore.measure.reproducers.literals import arguments, literal
+from explore.measure.reproducers.sources import Source
+from explore.topics.split.op_arguments import flattened
+from explore.topics.split.snippets import OpSamples, Snippet
+
+_CANDIDATES = 64  # of an op's samples, from which a few are chosen
+_FAMILIES = {
+    "UnaryUfuncInfo": "elementwise",
+    "BinaryUfuncInfo": "elementwise",
+    "ReductionOpInfo": "reductions",
+}
+_TENSOR_NAMES = "xyzuvwabcdefgh"
+
+
+def snippets(
+    names: Sequence[str] | None, dtypes: Sequence[str], most: int | None
+) -> list[OpSamples] | InputError:
+    """At most `most` samples for each op and dtype. Sparse ones are left out, as XLA has none.
+
+    An error about a name is returned, so that the caller can raise it as it is.
+    """
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    known = {info.full_name: info for info in op_db if not info.name.startswith("jiterator")}
+    for name in names or ():
+        if name not in known:
+            return InputError(f"PyTorch has no OpInfo called {name!r}.{nearest(name, known)}")
+    chosen = []
+    for name, dtype in itertools.product(names or sorted(known), dtypes):
+        own = list(itertools.islice(_of_op(known[name], getattr(torch, dtype), most), most))
+        if own or names:
+            chosen.append(OpSamples(name, _family(known[name]), dtype, own))
+    return chosen
+
+
+def _family(info: Any) -> str:
+    """The op's module in torch, or else the kind of op that the database says it is."""
+    module = info.name.partition(".")[0]
+    if module in ("nn", "linalg", "fft", "special", "masked", "signal"):
+        return str(module)
+    return _FAMILIES.get(type(info).__name__, "other")
+
+
+def _of_op(info: Any, dtype: torch.dtype, most: int | None) -> Iterator[Snippet]:
+    if dtype not in info.supported_dtypes("cpu"):
+        return
+    source = Source()
+    function = _function(info, source)
+    limit = None if most is None else max(most, _CANDIDATES)
+    samples = list(itertools.islice(info.sample_inputs("cpu", dtype), limit))
+    for sample in _varied_first(samples):
+        snippet = _snippet(function, source.copy(), sample)
+        if all(tensor.layout == torch.strided for tensor in snippet.inputs.values()):
+            yield snippet
+
+
+def _function(info: Any, source: Source) -> str:
+    """An expression for the op: its public name, or else the wrapper that the database has."""
+    for owner in ("torch", "torch.Tensor"):
+        path = f"{owner}.{info.name}"
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(path.removeprefix("torch."))(torch) is info.op:
+                return path
+    return source.write(info.op)
+
+
+def _varied_first(samples: list[Any]) -> list[Any]:
+    """One sample of each form of the call, then a second of each, and so on.
+
+    The form is the types of the arguments. Within a form, scalars and empty tensors come last.
+    """
+    forms: dict[str, list[Any]] = {}
+    for sample in sorted(samples, key=_is_degenerate):
+        types = [type(value) for value in sample.args]
+        keywords = {name: type(value) for name, value in sample.kwargs.items()}
+        forms.setdefault(f"{types} {keywords}", []).append(sample)
+    rounds = itertools.zip_longest(*forms.values())
+    return [sample for turn in rounds for sample in turn if sample is not None]
+
+
+def _is_degenerate(sample: Any) -> bool:
+    return any(torch.is_tensor(value) and value.numel() < 2 for value in flattened(sample.input))
+
+
+def _object(value: Any, source: Source) -> str:
+    if isinstance(value, torch.nn.PairwiseDistance):
+        return f"torch.nn.PairwiseDistance({value.norm})"
+    return "torch" if value is torch else source.write(value)
+
+
+def _snippet(function: str, source: Source, sample: Any) -> Snippet:
+    inputs: dict[str, torch.Tensor] = {}
+
+    def write(value: Any) -> str:
+        if not isinstance(value, torch.Tensor):
+            return literal(value, write) or _object(value, source)
+        name = _TENSOR_NAMES[len(inputs)] if len(inputs) < len(_TENSOR_NAMES) else f"t{len(inputs)}"
+        inputs[name] = value.detach()
+        stays_on_cpu = function == "torch.tensor_split" and name != "x"  # as PyTorch demands
+        return f"{name}.cpu()" if stays_on_cpu else name
+
+    keywords = {name: value for name, value in sample.kwargs.items() if name != "device"}
+    given = arguments((sample.input, *sample.args), keywords, write)
+    if "device" in sample.kwargs or not inputs:
+        inputs.setdefault("x", torch.zeros(()))  # a factory needs a tensor to take the device from
+    if "device" in sample.kwargs:
+        given += ", device=x.device"
+    definitions = str(source).replace("import torch\n", "").strip()
+    return Snippet(f"return {function}({given})", inputs, definitions.removesuffix("import torch"))

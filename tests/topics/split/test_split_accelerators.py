@@ -1,0 +1,141 @@
+"""TPU and Neuron, against mocks: XLA's CPU backend stands in for both. Neither has been run."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from explore import host, packages
+from explore.topics import split
+from explore.topics.split import checks, hardware, processes
+from explore.topics.split.settings import Settings
+
+pytestmark = pytest.mark.needs("torch_xla")
+
+A, B = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+def pretend(device, precision=None, flags="", fault=1.0):
+    """Name the device, and give XLA a matmul that rounds its operands to bf16, as a TPU's does."""
+
+    def mm(a, b):
+        return (a.bfloat16().float()[:, :, None] * b.bfloat16().float()).sum(1) * fault
+
+    def prepare():
+        from explore.topics.split.worker import xla
+
+        xla.device_type = lambda: device
+        os.environ["NEURON_CC_FLAGS"] = flags
+        if precision:
+            from torch_xla import backends
+
+            backends.set_mat_mul_precision(precision)
+        torch.library.impl("aten::mm", "XLA", mm)
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("prepare", "verdict", "bits", "setting"),
+    [
+        (pretend("TPU"), "pass", 8, "matmul precision 'default'"),
+        (pretend("TPU", fault=1.03), "wrong", 8, "matmul precision 'default'"),
+        (pretend("TPU", "high"), "wrong", 14, "matmul precision 'high'"),
+        (pretend("NEURON", flags="-O1 --auto-cast matmult"), "pass", 8, "--auto-cast=matmult"),
+        (pretend("NEURON", flags="--auto-cast=none"), "wrong", 24, "--auto-cast=none"),
+    ],
+)
+def test_a_matmul_is_judged_at_the_precision_in_force(prepare, verdict, bits, setting):
+    options = {"device": "cpu", "modes": "lazy", "functionalization": False, "prepare": prepare}
+    (result,) = split.check(lambda a, b: (a @ b).relu(), A.clone().requires_grad_(), B, **options)
+    assert (result.verdict, result.metrics["matmul_bits"].value) == (verdict, bits)
+    assert setting in result.detail
+
+
+def test_locate_looks_past_a_matmul_at_that_precision():
+    def fn(a, b):
+        return (a @ b).split([60, 4], -1)
+
+    faults = split.locate_all(fn, A, B, device="cpu", prepare=pretend("TPU"))
+    assert [fault.op for fault in faults] == ["aten::split_with_sizes"]
+
+
+def test_neurons_default_follows_its_compiler():
+    def bits():
+        from explore.topics.split.worker.precision import on_neuron
+
+        cases = [("", "2.21.18209.0"), ("", "2.22.12471.0"), ("--auto-cast-type=fp16", "2.20.0")]
+        return [on_neuron(*case).bits for case in cases]
+
+    assert processes.run_alone("", bits, Settings("CPU"), 60).returned() == [8, 24, 11]
+
+
+def test_neuron_is_asked_only_for_the_modes_that_it_supports(monkeypatch):
+    started = []
+    monkeypatch.setattr(host, "pick_device", lambda name, among: "neuron")
+    monkeypatch.setattr(
+        checks, "run_apart", lambda label, work, **_: started.extend(work) or [None] * len(work)
+    )
+    monkeypatch.setattr(checks, "_with_reproducer", lambda _, case, *rest: case.template)
+    results = split.check(torch.sin, A, functionalization=False)
+    refused = results.where(verdict="unsupported")
+    assert [result.case["mode"] for result in refused] == ["eager", "compile", "export"]
+    assert (len(started), "does not support torch.compile" in refused[1].detail) == (2, True)
+    with pytest.raises(RuntimeError, match="torch-neuronx does not support"):
+        split.locate(torch.sin, A, mode="compile")
+
+
+def test_the_probes_start_the_runtime_twice(monkeypatch):
+    from explore.measure import isolation
+
+    starts, run_isolated = [], isolation.run_isolated
+    monkeypatch.setattr(
+        isolation,
+        "run_isolated",
+        lambda c, **options: starts.extend(c) or run_isolated(c, **options),
+    )
+    results = split.survey(["sizes_3_1", "block_diag", "chunk"], modes=["lazy", "eager", "trace"])
+    assert (len(results), len(starts)) == (18, 2)
+
+
+def test_the_hardware_checks_use_the_device_that_is_present(monkeypatch):
+    asked = []
+    monkeypatch.setattr(host, "devices", lambda: {"tpu": "TPU v5e", "cpu": "a CPU"})
+    monkeypatch.setattr(host, "pick_device", lambda name, among: asked.append(name) or "cpu")
+    monkeypatch.setattr(hardware, "tpu_obstacle", lambda: None)
+    monkeypatch.setattr(checks, "survey", functools.partial(checks.survey, modes="lazy"))
+    on, off, matmul, *rest = hardware.checks()
+    assert (asked, on.verdict, off.verdict, matmul.verdict) == (
+        ["tpu"] * 2,
+        "pass",
+        "wrong",
+        "pass",
+    )
+    assert {(r.verdict, "NEURON" in r.backend) for r in rest} == {
+        ("skipped", True),
+        ("unsupported", True),
+    }
+
+
+def test_neurons_native_backend_is_named_as_the_obstacle(monkeypatch):
+    monkeypatch.setattr(host, "devices", lambda: {"neuron": "AWS Neuron", "cpu": "a CPU"})
+    monkeypatch.setattr(packages, "find", lambda name: name == "torch-neuronx")
+    assert "does not use torch-xla" in hardware.neuron_obstacle()
+
+
+def test_the_hardware_checks_on_a_host_with_few_packages():
+    script = """
+import importlib.metadata, sys
+absent = "torch_xla cloudpickle IPython matplotlib pydantic click"
+sys.modules.update(dict.fromkeys(absent.split()))
+from explore.topics.split import hardware
+importlib.metadata.distributions = lambda **query: []
+hardware.host.devices = lambda: {"tpu": "a TPU", "cuda": "a GPU", "cpu": "a CPU"}
+print(sorted({(r.verdict, r.detail[:18]) for r in hardware.checks() if r.verdict == "skipped"}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    expected = [("skipped", "Not installed: tor"), ("skipped", "There is no Neuron")]
+    assert done.stdout == f"{expected}\n", done.stderr
