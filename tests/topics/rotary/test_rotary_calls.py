@@ -170,13 +170,13 @@ def test_longrope(pairs, base, dtype):
         assert says(is_long).startswith(f"wrong LongRoPE factors: It {words}")
 
 
-def yarn(pairs, base, rounds=False, in_power=False, reverses=False, factor=16, length=2048):
+def yarn(pairs, base, rounds=False, in_power=False, reverses=False, factor=16, length=2048, gain=0):
     ends = [pairs * math.log(length / (turns * math.tau), base) for turns in (32, 1)]
     low, high = (math.floor(ends[0]), math.ceil(ends[1])) if rounds else ends
     ramp = ((torch.arange(pairs).double() - low) / (high - low)).clamp(0, 1)
     slow = speeds(pairs, base * factor) if in_power else speeds(pairs, base) / factor
     mixed = torch.lerp(speeds(pairs, base), slow, 1 - ramp if reverses else ramp)
-    return lambda x, p: turn(x, p[:, None] * mixed, 1 + 0.1 * math.log(16))
+    return lambda x, p: turn(x, p[:, None] * mixed, gain or 1 + 0.1 * math.log(16))
 
 
 @few
@@ -190,6 +190,7 @@ def test_yarn(pairs, base, dtype):
         ({"in_power": True}, "factor inside the power"),
         ({"rounds": True, "in_power": True}, "rounded YaRN ramp and factor inside the power"),
         ({"reverses": True}, "reversed ramp"),
+        ({"reverses": True, "gain": 1}, "reversed ramp and wrong attention factor"),
         ({"factor": 4}, "wrong scaling factor"),
         ({"length": 8192}, "wrong original length"),
     ]:
@@ -236,7 +237,7 @@ def test_faults_that_need_many_tokens_or_an_earlier_call():
     tables = {}
 
     def cached_by_shape(x, positions):
-        return plain(x, tables.setdefault(len(positions), positions).flip(0).sort()[0])
+        return plain(x, tables.setdefault(len(positions), positions))
 
     def first_1024(x, positions):
         return torch.cat([plain(x, positions)[:, :1024], x[:, 1024:]], 1)
@@ -245,7 +246,7 @@ def test_faults_that_need_many_tokens_or_an_earlier_call():
         tables["scale"] = 2 if positions.max() > 5000 else tables.get("scale", 1)
         return plain(x, positions * (tables["scale"] if positions.max() < 5000 else 1))
 
-    assert "moved by one" in diagnosed(cached_by_shape).detail
+    assert told(cached_by_shape) == "stale positions"
     assert "confined to tokens 1024 to 1030 of 1,031" in diagnosed(first_1024).detail
     assert told(damaged_by_long_input) == "depends on earlier calls"
 

@@ -1,4 +1,4 @@
-"""What the checks take from their caller, read once, with a clear error for a mistake."""
+"""Validation of the arguments that the rotary checks share."""
 
 import inspect
 import math
@@ -46,6 +46,9 @@ def read_device(device: str | torch.device, among: Sequence[str] = DEVICES) -> s
 
 
 def read_dtypes(dtypes: Any) -> list[torch.dtype]:
+    """One dtype or several, as names or as torch's. None stands for all four."""
+    if dtypes is None:
+        return list(DTYPES)
     known = {dtype_name(dtype): dtype for dtype in DTYPES}
     listed = dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else [dtypes]
     return [known[name] for name in validate.names("dtype", map(dtype_name, listed), known)]

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import packages
+from explore import packages, validate
 from explore.errors import InputError, one_line
 from explore.measure import compare, race, runtimes
 from explore.measure.comparison import error_metrics
 from explore.measure.sweeps import failed
 from explore.measure.timing import MIN_ROUNDS
 from explore.results import Result, Results
+from explore.results.result import Verdict
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     Kernel,
@@ -51,23 +52,29 @@ def run_benchmark(
 
     The case key `step` says what a Result is: a verification (`verify`, `fp64`) or a timing
     (`method`, `kernel`). A workload that is wrong is not timed.
+
+    Args:
+        path: A Python file with subclasses of `kernels.benchmark.Benchmark`.
+        kernel: A function with the signature of `apply_rotary`, or a module that has one.
+        name: The check is called `rotary/<name>`. The default is the file's name.
+        device: What `self.device` is: "auto", "cuda", "mps" or "cpu".
+        rounds: How many samples `race` takes of each contestant.
     """
     fn, path = find_kernel(kernel), Path(path).expanduser()
     device = read_device(device)
-    if rounds < MIN_ROUNDS:
-        raise ValueError(f"rounds must be {MIN_ROUNDS} or more to give an interval, not {rounds}")
+    rounds = validate.whole_number("rounds", rounds, MIN_ROUNDS)
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the path of a benchmark's Python file.")
-    blank = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
+    template = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
     if why := packages.missing(["kernels"], "models"):
-        return Results([replace(blank, detail=why)])
+        return Results([replace(template, detail=why)])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown
         from kernels.benchmark import Benchmark
     results: list[Result] = []
     with _imported(path) as module:
         for kind, workload in _workloads(module, Benchmark, path):
-            case = replace(blank, case={"benchmark": kind.__name__, "workload": workload})
+            case = replace(template, case={"benchmark": kind.__name__, "workload": workload})
             try:
                 with _seeded(kind.seed, device):
                     results += _run(kind(), workload, _Recorder(kernel, fn), case, device, rounds)
@@ -104,18 +111,18 @@ def _imported(path: Path) -> Iterator[ModuleType]:
 
 def _workloads(module: ModuleType, base: type, path: Path) -> list[tuple[Any, str]]:
     classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
-    found = [
+    workloads = [
         (kind, method.removeprefix(_PREFIX))
         for kind in classes
         if issubclass(kind, base) and kind.__module__ == module.__name__
         for method in dir(kind)
         if method.startswith(_PREFIX) and callable(getattr(kind, method))
     ]
-    if not found:
+    if not workloads:
         raise InputError(
             f"{path} defines no subclass of kernels.benchmark.Benchmark with a benchmark_ method."
         )
-    return found
+    return workloads
 
 
 @contextlib.contextmanager
@@ -178,10 +185,10 @@ class _Recorder:
 
 
 def _run(
-    instance: Any, workload: str, recorder: _Recorder, blank: Result, device: str, rounds: int
+    instance: Any, workload: str, recorder: _Recorder, template: Result, device: str, rounds: int
 ) -> list[Result]:
     def step(name: str) -> Result:
-        return replace(blank, case=blank.case | {"step": name})
+        return replace(template, case=template.case | {"step": name})
 
     instance.kernel, instance.device = recorder, device
     getattr(instance, f"setup_{workload}", instance.setup)()
@@ -194,8 +201,8 @@ def _run(
     method()
     recorder.recording, calls = False, recorder.calls
     seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
-    blank = replace(
-        blank, evidence="simulated" if triton_internals.interpreted() else runtimes.settle(seen)
+    template = replace(
+        template, evidence="simulated" if triton_internals.interpreted() else runtimes.settle(seen)
     )
 
     results = []
@@ -222,27 +229,28 @@ def _run(
     for name, contestants in races.items():
         timed = race(
             contestants,
-            check=blank.check,
+            check=template.check,
             case=step(name).case,
             setup=recorder.reset,
             rounds=rounds,
-            backend=blank.backend,
+            backend=template.backend,
         )
         ours = ("benchmark", "kernel")
         results += [
-            replace(r, evidence=blank.evidence) if r.case["contestant"] in ours else r
+            replace(r, evidence=template.evidence) if r.case["contestant"] in ours else r
             for r in timed
         ]
     return results
 
 
-def _verified(blank: Result, out: Any, reference: Any) -> Result:
-    """Both sides have rounded terms as large as the largest value, whatever their sum is."""
+def _verified(template: Result, out: Any, reference: Any) -> Result:
+    """The tolerance follows the largest value, since a small sum may come from large terms."""
     atol = None
     if isinstance(out, Tensor) and isinstance(reference, Tensor) and out.is_floating_point():
         eps = max(torch.finfo(t.dtype).eps for t in (out, reference) if t.is_floating_point())
         peak = float(reference.detach().nan_to_num(0, 0, 0).abs().max()) if reference.numel() else 0
         atol = 2 * ROUNDINGS * eps * peak
-    found = compare(out, reference, atol=atol)
-    verdict = "pass" if found.ok else "wrong"
-    return replace(blank, verdict=verdict, metrics=error_metrics(found), detail=repr(found))  # type: ignore[arg-type]
+    comparison = compare(out, reference, atol=atol)
+    verdict: Verdict = "pass" if comparison.ok else "wrong"
+    metrics = error_metrics(comparison)
+    return replace(template, verdict=verdict, metrics=metrics, detail=repr(comparison))

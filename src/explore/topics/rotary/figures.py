@@ -13,15 +13,22 @@ from torch import Tensor
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Result, Results
 from explore.results.display import chip, worst_first
+from explore.results.result import FINDINGS
 from explore.results.tables import Cell, Table
 from explore.topics.rotary.diagnosis.frequencies import ARTIFACT
 from explore.topics.rotary.workloads import FLOOR
+from explore.words import listed
 
 _GREY = "#8b939c"
 
 
 def show_pairs(cos: Tensor, sin: Tensor) -> Picture:
-    """Where four of the pairs point at each position, from tables `[seq, pairs]`."""
+    """Where four of the pairs point at each position, drawn as the hands of a clock.
+
+    Args:
+        cos: A table `[seq, pairs]`, as `cos_sin` returns it.
+        sin: The table that goes with it.
+    """
     seq, pairs = cos.shape
     if seq < 2:
         raise ValueError("show_pairs needs two positions or more, to show a turn.")
@@ -39,17 +46,21 @@ def show_pairs(cos: Tensor, sin: Tensor) -> Picture:
             axes.set(xlim=(-1.35, 1.35), ylim=(-1.35, 1.35), aspect="equal")
             axes.set_title(f"pair {pair}\n{step:.2g} rad a token", loc="center")
             axes.set_axis_off()
-    said = f"Pairs {', '.join(map(str, shown))} at positions 0 to {seq - 1}, as clock hands"
-    return Picture(figure, f"{said}. Each later pair turns more slowly.")
+    alt_text = f"Pairs {', '.join(map(str, shown))} at positions 0 to {seq - 1}, as clock hands"
+    return Picture(figure, f"{alt_text}. Each later pair turns more slowly.")
 
 
 def show_speed(results: Results) -> Picture:
-    """Bandwidth with its interval, a panel for each workload, from `time_workload`."""
+    """The bandwidth of each contestant with its interval, in a panel for each workload.
+
+    Args:
+        results: What `time_workload` returned, for one workload or several.
+    """
     timed = Results(result for result in results if "bandwidth" in result.metrics)
     workloads = list(dict.fromkeys(result.case["workload"] for result in timed))
     if not workloads:
         raise ValueError("These results hold no timing. A kernel that is wrong is not timed.")
-    said = []
+    alt_text = []
     with canvas(1.2 + 0.42 * len(timed) / len(workloads)) as figure:
         panels = figure.subplots(1, len(workloads), squeeze=False)[0]
         for axes, workload in zip(panels, workloads, strict=True):
@@ -63,23 +74,28 @@ def show_speed(results: Results) -> Picture:
                 )
                 took = replace(result.metrics["time"], interval=None)
                 axes.annotate(f"  {speed.value:.3g} GB/s, {took}", (high, y), va="center")
-                said.append(f"{workload}, {name}: {speed.value:.3g} GB/s")
+                alt_text.append(f"{workload}, {name}: {speed.value:.3g} GB/s")
             axes.set_yticks(range(len(rows)), [str(result.case["contestant"]) for result in rows])
             axes.set(title=f"{workload} workload", xlabel="x read and written (GB/s)")
             axes.set_xlim(0, 1.85 * axes.get_xlim()[1])
             axes.invert_yaxis()
-    return Picture(figure, f"Bandwidth of each contestant. {'; '.join(said)}.")
+    return Picture(figure, f"Bandwidth of each contestant. {'; '.join(alt_text)}.")
 
 
 def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
-    """Error against position, on log axes. A curve that turns NaN ends in a cross."""
-    said = []
+    """Error against position, on log axes. A curve that turns NaN ends in a cross.
+
+    Args:
+        positions: The positions, `[n]`, in tokens.
+        errors: For each curve's name, its error at each position, `[n]`.
+    """
+    alt_text = []
     with canvas(4) as figure:
         axes = figure.subplots()
         for name, error in errors.items():
             (line,) = axes.loglog(positions, error, label=name)
             finite = error.isfinite()
-            said.append(f"{name}: at most {float(error.nan_to_num(0).max()):.2g}")
+            alt_text.append(f"{name}: at most {float(error.nan_to_num(0).max()):.2g}")
             if finite.any() and not finite.all():
                 last = int(finite.nonzero().max())
                 end = float(positions[last]), float(error[last])
@@ -91,7 +107,7 @@ def show_drift(positions: Tensor, errors: Mapping[str, Tensor]) -> Picture:
         axes.margins(y=0.1)
         axes.grid(alpha=0.25)
         figure.legend(loc="outside upper center", ncols=3)
-    return Picture(figure, f"Error against position. {'; '.join(said)}.")
+    return Picture(figure, f"Error against position. {'; '.join(alt_text)}.")
 
 
 def show_frequencies(result: Result) -> Picture:
@@ -122,7 +138,11 @@ def show_frequencies(result: Result) -> Picture:
 
 
 def show_causes(diagnoses: Mapping[str, Results]) -> Table:
-    """A row for each function that `check` or `diagnose` examined: its verdict and its causes."""
+    """A table with the worst verdict and the causes for each function that was examined.
+
+    Args:
+        diagnoses: For each row's name, what `check`, `diagnose` or `diagnose_model` returned.
+    """
     if not isinstance(diagnoses, Mapping):
         raise TypeError('show_causes takes a dict of names to Results, as in {"mine": results}.')
     rows = [_causes(str(name), results) for name, results in diagnoses.items()]
@@ -132,11 +152,19 @@ def show_causes(diagnoses: Mapping[str, Results]) -> Table:
 def _causes(name: str, results: Results) -> list[str | Cell]:
     if not (ranked := worst_first(results)):
         return ["", f"{name}: no results"]
-    worst, several = ranked[0], len(ranked) > 1
-    failing = dict.fromkeys(r.cause or r.verdict for r in ranked if r.verdict != "pass")
-    causes = ", ".join(failing) or "no fault"
-    count = f"{results.counts()[worst.verdict]}&nbsp;of&nbsp;{len(ranked)}" * several
-    detail = "" if several and worst.verdict == "pass" else worst.detail
+    worst = ranked[0]
+    causes = ", ".join(dict.fromkeys(r.cause or r.verdict for r in ranked if r.verdict in FINDINGS))
+    passes = results.counts().get("pass", 0)
+    if not causes and passes == len(ranked):
+        causes = "no fault"
+    elif not causes:
+        causes = f"no fault in the {passes} of {len(ranked)} that ran" if passes else "not judged"
+    dtypes = dict.fromkeys(str(r.case["dtype"]) for r in results if "dtype" in r.case)
+    # The detail of one pass speaks for the rest only if they differ in nothing but the dtype.
+    is_telling = worst.verdict != "pass" or len(ranked) <= max(len(dtypes), 1)
+    detail = f"Run in {listed(dtypes)}. " if dtypes else ""
+    detail += worst.detail[:1].upper() + worst.detail[1:] if is_telling else ""
+    count = f"{results.counts()[worst.verdict]}&nbsp;of&nbsp;{len(ranked)}"
     return [
         Cell(worst.verdict, f"{chip(worst.verdict)}<br><small>{count}</small>"),
         Cell(

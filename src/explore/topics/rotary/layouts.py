@@ -99,14 +99,14 @@ class Case:
 
 def scenarios(layouts: list[str], shapes: list[Shape] | None) -> list[tuple[str, Shape, str]]:
     """Each layout with each kind of output. The awkward shapes go through the first layout only."""
-    found = []
+    calls = []
     near = [layout for layout in layouts if layout != FAR]
     for layout in near:
         kinds = ["in place", "separate"] + ["contiguous"] * (layout in ("halves", "interleaved"))
-        found += [(layout, shape, kind) for shape in shapes or [USUAL_SHAPE] for kind in kinds]
+        calls += [(layout, shape, kind) for shape in shapes or [USUAL_SHAPE] for kind in kinds]
     if near and not shapes:
-        found += [(near[0], s, kind) for s in AWKWARD_SHAPES for kind in ("in place", "separate")]
-    return found + [(FAR, FAR_SHAPE, "in place")] * (FAR in layouts)
+        calls += [(near[0], s, kind) for s in AWKWARD_SHAPES for kind in ("in place", "separate")]
+    return calls + [(FAR, FAR_SHAPE, "in place")] * (FAR in layouts)
 
 
 def lay_out(case: Case, device: str, seed: int) -> tuple[Operands, list[Arena]]:

@@ -13,7 +13,7 @@ from explore.topics.rotary.arguments import Kernel
 from explore.topics.rotary.kernel import triton_internals
 
 
-def attempt(blank: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Result, Any]:
+def attempt(template: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Result, Any]:
     """Call the user's code: `pass` so far, with what ran it, unless it raises."""
     triton_internals.forget_launches()
     try:
@@ -22,7 +22,7 @@ def attempt(blank: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Resul
         if first.is_cuda:
             torch.cuda.synchronize()  # a launch that fails says so only here
     except Exception as error:
-        result = failed(blank, error)
+        result = failed(template, error)
         if isinstance(error, NotImplementedError):
             return replace(result, verdict="unsupported"), None
         if "active drivers" in str(error):
@@ -30,7 +30,7 @@ def attempt(blank: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Resul
             return replace(result, detail=f"{result.detail} {hint}"), None
         return result, None
     evidence = "simulated" if triton_internals.interpreted() else runtimes.evidence_of(first)
-    return replace(blank, verdict="pass", evidence=evidence or "none"), returned
+    return replace(template, verdict="pass", evidence=evidence or "none"), returned
 
 
 def excuse_the_interpreter(result: Result, dtype: torch.dtype) -> Result:

@@ -86,6 +86,8 @@ def _shared_positions(rope: Rope, seen: Observation) -> Guesses:
 
 
 def _partial(rope: Rope, seen: Observation) -> Guesses:
+    if rope.own_frequencies is not None:  # they are those of one width
+        return
     head_dim, right = seen.x.shape[-1], rope.rotary_dim
     changed = (seen.x != seen.y).flatten(0, -2).any(0).nonzero()
     least = int(changed.max()) // 2 * 2 + 2 if len(changed) else head_dim + 2
@@ -240,7 +242,7 @@ def _fitted(key: str, rope: Rope, seen: Observation) -> list[float]:
     width, length = rope.spread_over or rope.rotary_dim, rope.length(seen)
 
     def misfit(log_value: float) -> float:
-        scaling = rope.rescaled(**{key: math.exp(log_value)}).scaling
+        scaling = replace(rope.scaling, **{key: math.exp(log_value)})  # type: ignore[arg-type]
         error = scaling.frequencies(width, length)[: len(measured)] - measured
         return float(np.abs(error / noise).sum())
 
@@ -292,12 +294,12 @@ _COMBINABLE = {  # these have no parameter to measure, so each may come with one
     "missing scaling": _no_scaling,
     "rounded YaRN ramp": _yarn_ramp(truncates=True),
     "unrounded YaRN ramp": _yarn_ramp(truncates=False),
+    "reversed ramp": _reversed_ramp,
 }
 SUSPECTS = _COMBINABLE | {
     "stale dynamic base": _stale_base,
     "wrong dynamic length": _dynamic_length,
     "factor inside the power": _factor_in_power,
-    "reversed ramp": _reversed_ramp,
     "wrong original length": _original_length,
     "wrong M-RoPE arrangement": _mrope_arrangement,
     "wrong M-RoPE sections": _mrope_sections,
@@ -316,6 +318,8 @@ SUSPECTS = _COMBINABLE | {
 
 def name_the_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
     """The fault that explains `calls`, of which at least one is wrong."""
+    if all(torch.equal(call.x, call.y) for call in calls):
+        return Fault("unknown", "It returns its input unchanged.")
     wrong = [call for call in calls if not right.explains(call)]
     correct = [call for call in calls if all(call is not other for other in wrong)]
     witness = max(wrong, key=lambda call: call.probe.length)  # the best one to measure from
@@ -342,16 +346,22 @@ def name_the_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
     scope = ""
     if correct:  # the fault may lie on a path that only some calls take, such as decoding
         scope = f" It is wrong only with {some((call.probe.name for call in wrong), 3)}."
+        if all(_has_positions_of_another(right, call, calls) for call in wrong):
+            sentence = "It uses the positions of an earlier call of the same shape."
+            return Fault("stale positions", sentence + scope)
         for fault in fitting(right, causes, []):
             return Fault(fault.cause, fault.explanation + scope)
-    if all(torch.equal(call.x, call.y) for call in calls):
-        return Fault("unknown", "It returns its input unchanged.")
     description, artifacts = describe(right, witness)
     description = f"{description}{scope}".strip()
     if any(early.probe.positions is late.probe.positions for early in correct for late in wrong):
         sentence = "It gets wrong the positions that it got right before."
         return Fault("depends on earlier calls", f"{sentence} {description}", artifacts)
     return Fault("unknown", f"No known fault predicts its output. {description}", artifacts)
+
+
+def _has_positions_of_another(right: Rope, call: Observation, calls: Sequence[Observation]) -> bool:
+    alike = [other for other in calls if other.probe.positions.shape == call.probe.positions.shape]
+    return any(right.explains(call._replace(probe=other.probe)) for other in alike)
 
 
 def _roundings(value: float) -> list[float]:

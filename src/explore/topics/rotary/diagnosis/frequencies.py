@@ -59,7 +59,7 @@ def describe(right: Rope, seen: Observation) -> tuple[str, dict[str, str]]:
     sentences = []
     if is_off.any():
         ratios = (measured / expected)[is_off]
-        low, high = (f"{float(ratio):.6g}" for ratio in (ratios.min(), ratios.max()))
+        low, high = (f"{float(ratio):.5g}" for ratio in (ratios.min(), ratios.max()))
         how = f"at {low if low == high else f'{low} to {high}'} times the right frequency"
         sentences.append(
             f"It turns {_spans('pair', is_off)} of {len(is_off)} "

@@ -164,6 +164,8 @@ class Examination:
     assumed_layer: str | None = None  # the layer type of `right`, if the user named none
 
     def run(self, dtype: torch.dtype) -> Result:
+        if (self.caller.device, dtype) == ("mps", torch.float64):
+            return replace(self.caller.template, verdict="unsupported", detail="Metal has no fp64")
         try:
             return self._examine(dtype)
         except CallFailedError as failure:
@@ -250,8 +252,8 @@ class Examination:
         if rule.mrope_section:
             kinds.append("image")
         sentences = [f"up to position {last:,}, in {listed(kinds)} calls."]
-        if rule.depends_on_length and last < rule.threshold:
-            sentences.append(f"No call was longer than {rule.threshold:,}, where the rule changes.")
+        if last < rule.threshold:
+            sentences.append(f"No call passed the scaling's length of {rule.threshold:,}.")
         if right.reads_interleaved != right.writes_interleaved:
             sentences.append("It reads neighbours and writes halves, so q and k must both use it.")
         if self.assumed_layer:

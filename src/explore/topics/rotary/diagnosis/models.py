@@ -84,8 +84,14 @@ def diagnose_model(
     """
     device, seed, dtypes = read_device(device), validate.seed(seed), read_dtypes(dtypes)
     context = read_context(context)
+    name = name or (model if isinstance(model, str) else None)
+    if absent := packages.missing(["transformers"], "models"):
+        skipped = Result(
+            CHECK, {"model": name}, f"torch:{device}", "none", "skipped", detail=absent
+        )
+        return Results([skipped])
     config = _read_config(model)
-    name = name or (model if isinstance(model, str) else config.model_type)
+    name = name or config.model_type
     template = Result(CHECK, {"model": name}, f"torch:{device}", "none", "unsupported")
     try:
         layers = find_layers(model if isinstance(model, nn.Module) else _without_weights(config))
@@ -110,8 +116,6 @@ def diagnose_model(
 
 
 def _read_config(model: Any) -> Any:
-    if absent := packages.missing(["transformers"], "models"):
-        raise InputError(absent)
     import transformers
 
     config = getattr(model, "config", None) if isinstance(model, nn.Module) else model
