@@ -26,6 +26,10 @@ known:
   - cause: "metal: a shuffle out of range"
     note: At 32 lanes these are right only if the hardware wraps the lane.
     expires: 2027-06-30
+  - check: rotary/model
+    case: {model: phimoe}
+    note: In transformers 5.27, Phi-MoE uses its short LongRoPE factors at every length.
+    expires: 2027-06-30
   - check: coloring/parameters
     case: {module: bare psum}
     note: A collective straight on a parameter colors the caller's buffer. Put an op in between.
