@@ -92,7 +92,8 @@ def test_phimoe_is_wrong_exactly_if_it_leaves_its_long_factors_unused():
 def test_a_layer_type_is_wrong_exactly_if_its_truncate_is_ignored():
     from transformers.models.olmo3 import Olmo3Config, modeling_olmo3
 
-    configs = [Olmo3Config(rope_scaling=YARN | {"truncate": flag}) for flag in (True, False)]
+    yarn = YARN | {"rope_type": "yarn"}
+    configs = [Olmo3Config(rope_scaling=yarn | {"truncate": flag}) for flag in (True, False)]
     frequencies = [modeling_olmo3.Olmo3RotaryEmbedding(c).full_attention_inv_freq for c in configs]
     expected = "rounded YaRN ramp" if torch.equal(*frequencies) else "pass"
     assert causes(configs[1]) == [expected, "pass"]

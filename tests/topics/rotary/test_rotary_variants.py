@@ -140,3 +140,5 @@ def test_what_would_change_the_result_is_refused(options, message):
 def test_diagnose_gives_no_verdict_past_a_key_that_it_does_not_know():
     with pytest.raises(ValueError, match=r"'trunkate' is not known.*Did you mean 'truncate'"):
         rotary.diagnose(lambda x, positions: x, scaling=YARN | {"trunkate": False})
+    with pytest.raises(ValueError, match="type is 'yarn', but its rope_type is 'default'"):
+        rotary.diagnose(lambda x, p: x, scaling=YARN | {"type": "yarn", "rope_type": "default"})

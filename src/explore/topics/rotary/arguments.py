@@ -46,9 +46,7 @@ def read_device(device: str | torch.device, among: Sequence[str] = DEVICES) -> s
 
 
 def read_dtypes(dtypes: Any) -> list[torch.dtype]:
-    """One dtype or several, as names or as torch's. None stands for all four."""
-    if dtypes is None:
-        return list(DTYPES)
+    """One dtype or several, as names or as torch's."""
     known = {dtype_name(dtype): dtype for dtype in DTYPES}
     listed = dtypes if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else [dtypes]
     return [known[name] for name in validate.names("dtype", map(dtype_name, listed), known)]

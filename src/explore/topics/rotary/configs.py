@@ -99,6 +99,10 @@ def choose_layer_type(config: Any, layer_type: str | None, base: float | None) -
 def read_scaling(settings: Settings, base: float | None, *, strict: bool) -> Scaling:
     """Validate one layer type's settings. A key that is not known is an error if `strict`."""
     kind = _rope_type(settings)
+    if strict and "type" in settings and "rope_type" in settings:
+        older = _rope_type(settings | {"rope_type": settings["type"]})
+        if older not in (kind, "default"):
+            raise InputError(f"The scaling's type is {older!r}, but its rope_type is {kind!r}.")
     values: Settings = {}
     for key, value in settings.items():
         if key not in _KEYS:
