@@ -215,7 +215,7 @@ def test_a_tie_is_a_paired_interval_that_includes_zero():
     }
     ranking = fp8.rank_model(random_model(), IDS, recipes=recipes, context=64, keep=None)
     assert [result.case["recipe"] for result in ranking.ties] == ["b"]
-    assert "cannot tell it from b. The worst, coarse" in ranking.summary
+    assert "the recipe a, tied with b)" in ranking.summary and "of coarse is" in ranking.summary
     assert ranking[0].case["tokens"] == 4 * 63 and "coarse" in ranking.show().alt
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from driving import explore, stored
 
+from explore.batch import notebooks
 from explore.topics import fp8
 
 NAME = "fp8_scale_recipes"
@@ -38,6 +39,23 @@ def test_offline_the_real_tensors_are_a_labelled_skip(tmp_path):
     assert (skip["verdict"], skip["evidence"]) == ("skipped", "none")
     assert "go online" in skip["detail"] or "[models]" in skip["detail"]
     assert {r["verdict"] for r in ranked} == {"measured"}
+    (whole,) = [r for r in stored(tmp_path)[NAME]["results"] if r["check"] == "fp8/rank_model"]
+    assert (whole["verdict"], whole["detail"]) == ("skipped", skip["detail"])
+
+
+def test_try_your_own_needs_only_the_imports_and_the_parameters():
+    cells = notebooks.load(NAME).document.cells
+    start, stop = (
+        next(i for i, cell in enumerate(cells) if cell.source.startswith(title))
+        for title in ("## Try your own", "## What to do")
+    )
+    scope, shown = {}, []
+    for cell in [*cells[1:3], *cells[start:stop]]:
+        if cell.cell_type == "code":
+            exec(cell.source.replace("\nfp8.", "\nshown += [None]; shown[-1] = fp8."), scope)
+            scope["shown"] = shown
+    diagnosis, ranking = shown
+    assert set(diagnosis.counts()) == {"pass"} and ranking.best.case["recipe"] == "mine"
 
 
 def test_a_file_takes_the_models_place(tmp_path):

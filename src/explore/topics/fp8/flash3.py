@@ -44,13 +44,17 @@ _ROWS = 256
 def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     """The RMSE of O against fp64 for each of the table's six methods, with the paper's beside it.
 
-    Values are N(0, 1), and one in a thousand has N(0, 100) added. A few outliers carry most of
-    the error, so `heads` are averaged. At 8192 tokens a method passes within 25% of the paper;
-    at any other length it is only `measured`.
+    Values are N(0, 1), and one in a thousand has N(0, 100) added.
+
+    Args:
+        seq: The number of tokens. At 8192 a method passes if it is within 25% of the paper. At any
+            other length it is only `measured`.
+        heads: How many heads to average over, since a few outliers carry most of the error.
+        seed: For the values.
     """
     validate.whole_number("seq", seq, 1)
     validate.whole_number("heads", heads, 1)
-    rng = torch.Generator().manual_seed(seed)
+    rng = torch.Generator().manual_seed(validate.whole_number("seed", seed, -(2**63), 2**64 - 1))
     squares = dict.fromkeys(PAPER, 0.0)
     with progress("fp8/flash3_table", heads * len(PAPER)) as step:
         for _ in range(heads):

@@ -47,7 +47,18 @@ def generate(
     causal: bool = False,
     seed: int = 0,
 ) -> Tensors:
-    """Q, K, V and dO from NORMAL, SMALLINT or ONES, with FULL, RANDOM or LINEAR lengths."""
+    """Made-up Q, K, V and dO, each `[batch, heads, seq, head_dim]`.
+
+    Args:
+        data: "NORMAL" for N(0, 1), "SMALLINT" for the integers -2 to 2, or "ONES".
+        mask: The sequences' lengths: "FULL", "RANDOM" from 1 to seq - 1, or "LINEAR" from 1 to seq.
+        batch: The number of sequences.
+        heads: The number of heads.
+        seq: The tokens in a sequence, padding included.
+        head_dim: The width of a head.
+        causal: Whether a query sees only the keys up to its own position.
+        seed: For the values and the random lengths.
+    """
     draw, lengths = look_up("data", data, DATA), look_up("mask", mask, MASKS)
     sizes = {"batch": batch, "heads": heads, "seq": seq, "head_dim": head_dim}
     for name, size in sizes.items():
@@ -59,7 +70,12 @@ def generate(
 
 
 def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
-    """Bool `[b, 1, s, s]`, true where both query and key are real. s defaults to the longest."""
+    """Bool `[b, 1, s, s]`, true where both query and key are real.
+
+    Args:
+        seqlens: Each sequence's length.
+        seq: s, by default the longest length.
+    """
     seq = max(whole_numbers("seqlens", seqlens), default=0) if seq is None else seq
     validate.whole_number("seq", seq, 0)
     real = torch.arange(seq) < torch.tensor(lengths_of(seqlens, seq))[:, None]
@@ -68,7 +84,13 @@ def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:
 
 
 def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
-    """`[total, ...]` to zero-filled `[b, s, ...]`. s defaults to the longest sequence."""
+    """Packed sequences as a zero-filled `[b, s, ...]`.
+
+    Args:
+        x: The sequences end to end, `[total, ...]`.
+        cu_seqlens: 0, and then where each sequence ends in x.
+        seq: s, by default the longest length.
+    """
     x, lengths = (
         x if isinstance(x, torch.Tensor) else as_tensor("x", x),
         sequence_lengths(cu_seqlens),
@@ -84,7 +106,12 @@ def pad(x: Any, cu_seqlens: Any, seq: int | None = None) -> torch.Tensor:
 
 
 def unpad(x: Any, cu_seqlens: Any) -> torch.Tensor:
-    """`[b, s, ...]` to `[total, ...]`."""
+    """Padded sequences, packed end to end as `[total, ...]`.
+
+    Args:
+        x: The sequences, `[b, s, ...]`.
+        cu_seqlens: 0, and then where each sequence ends in the result.
+    """
     x, lengths = (
         x if isinstance(x, torch.Tensor) else as_tensor("x", x),
         sequence_lengths(cu_seqlens),
@@ -107,12 +134,24 @@ def sequence_lengths(cu_seqlens: Any) -> list[int]:
 
 
 def matmul_nt(a: torch.Tensor, b: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
-    """alpha A Bᵀ in fp32, for FP8 `[m, k]` and `[n, k]`, each of its own format."""
+    """alpha A Bᵀ in fp32.
+
+    Args:
+        a: An FP8 tensor `[m, k]`.
+        b: An FP8 tensor `[n, k]`, which may have another format.
+        alpha: The factor on the product, usually that of the two descales.
+    """
     return _product(a, b, alpha, ndim=2, expected="[m, k] and [n, k]")
 
 
 def bmm_nt(a: torch.Tensor, b: torch.Tensor, alpha: float = 1.0) -> torch.Tensor:
-    """`matmul_nt` for `[..., m, k]` and `[..., n, k]`, with the same batch axes."""
+    """`matmul_nt` for each matrix of a batch.
+
+    Args:
+        a: An FP8 tensor `[..., m, k]`.
+        b: An FP8 tensor `[..., n, k]`, with the same batch axes.
+        alpha: The factor on the products.
+    """
     ndim = max(3, getattr(a, "ndim", 0))
     return _product(a, b, alpha, ndim=ndim, expected="[batch, m, k] and [batch, n, k]")
 
@@ -131,10 +170,17 @@ def _product(
 def check_results(
     out: Any, ref: Any, epsilon: float = 0.075, verbose: bool = False, with_colors: bool = False
 ) -> bool:
-    """The harness's pass mark, blind spots included. Prefer `explore.compare`.
+    """Whether the harness would pass `out`. It has blind spots, so prefer `explore.compare`.
 
     The error is |a - b| where |a| + |b| <= epsilon, and |a - b| / (|a| + |b|) elsewhere. A NaN in
-    either tensor fails, and so does an error over epsilon. `verbose` prints the first failures.
+    either tensor fails, and so does an error over epsilon.
+
+    Args:
+        out: What the kernel wrote.
+        ref: The reference, in the same shape.
+        epsilon: The largest error that passes.
+        verbose: Whether to print the first failures and the verdict.
+        with_colors: Whether to colour that verdict.
     """
     a, b = (as_floats(name, x).to("cpu", torch.float32) for name, x in (("out", out), ("ref", ref)))
     if a.shape != b.shape:

@@ -115,9 +115,11 @@ def rank_model(
             known = samples[chosen[0]] if len(chosen) == 1 else None
             combined = trial.combined(template, together, worst, known)
     descriptions = {label: table[label].description for label in chosen}
-    summary = recommendation(ranked, descriptions, combined, predictions(judged))
-    caveats = [missed, "" if len(usable) == len(table) else f"Not run: {_NO_CACHE}."]
-    return ModelRanking(ranked, layers, combined, " ".join(filter(None, [summary, *caveats])))
+    caveats = [missed] if missed else []
+    if len(usable) < len(table):
+        caveats.append(f"Not run: {_NO_CACHE}.")
+    summary = recommendation(ranked, descriptions, combined, caveats)
+    return ModelRanking(ranked, layers, combined, summary)
 
 
 def _checked(model: Any) -> Any:

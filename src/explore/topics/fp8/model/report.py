@@ -1,5 +1,6 @@
 """What `rank_model` returns, and how it puts its recommendation into words."""
 
+import math
 from collections.abc import Iterable, Mapping
 from html import escape
 
@@ -19,7 +20,7 @@ class ModelRanking(Results):
         layers: Each layer's estimated `kl` under the recommended recipes, highest first.
         combined: The recommended recipes together: on every layer, and then with the most
             sensitive layers kept out of FP8.
-        summary: The recommendation, in words.
+        summary: The recommendation in words and, on a second line, the evidence for it.
     """
 
     def __init__(
@@ -63,7 +64,8 @@ class ModelRanking(Results):
         return f"{self.summary}\n\n{self._table()}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(self.summary)}</p>{self._table().html()}"
+        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in self.summary.splitlines())
+        return paragraphs + self._table().html()
 
 
 def ties_among(ranked: Iterable[Result]) -> Results:
@@ -76,37 +78,50 @@ def _includes_zero(result: Result, metric: str) -> bool:
 
 
 def recommendation(
-    ranked: Results, chosen: Mapping[str, str], combined: Results, tokens: int
+    ranked: Results, chosen: Mapping[str, str], combined: Results, caveats: Iterable[str]
 ) -> str:
-    """`chosen` has the description of each recommended recipe, and `combined` their joint runs."""
-    model = ranked[0].case["model"]
+    """Two paragraphs: what to use, and how sure that is.
+
+    `chosen` has the description of each recommended recipe, and `combined` their joint runs.
+    """
+    case = ranked[0].case
     if not chosen:
-        return f"Nothing in {model} was cast, so there is nothing to recommend."
-    sentences = [f"Simulated on {model}, over {tokens:,} tokens."]
-    for label in chosen:
-        (best,) = ranked.where(recipe=label)
-        part = best.case["part"]
+        return " ".join(
+            [f"Nothing in {case['model']} was cast, so nothing is recommended.", *caveats]
+        )
+    advice: list[str] = []
+    evidence = []
+    for label, description in chosen.items():
+        part = ranked.where(recipe=label)[0].case["part"]
         rivals = ranked.where(part=part, verdict="measured")
         what = "linear layers and KV cache" if part == BOTH else part
-        claim = "loses least" if len(rivals) > 1 else "was the only recipe tried"
-        sentence = f"For the {what}, {label} {claim}: {chosen[label]}"
-        if ties := [str(result.case["recipe"]) for result in ties_among(rivals)]:
-            sentence += f". This text cannot tell it from {listed(ties)}"
-        if len(rivals) > 1 + len(ties) and (lowest := best.metrics["kl"].value):
-            times = rivals[-1].metrics["kl"].value / lowest
-            sentence += f". The worst, {rivals[-1].case['recipe']}, loses {times:.1f} times as much"
-        sentences.append(sentence + ".")
+        subject = f"its {what}" if advice else f"the {what} of {case['model']}"
+        if len(rivals) == 1:
+            advice.append(f"For {subject}, only {label} was tried: {description}.")
+            continue
+        ties = [str(result.case["recipe"]) for result in ties_among(rivals)]
+        tied = f", tied with {listed(ties)}" if ties else ""
+        advice.append(f"For {subject}, use {description} (the recipe {label}{tied}).")
+        if ties:
+            evidence.append(f"This text cannot tell {label} from {listed(ties)}; a longer one may.")
+        worst, lowest = rivals[-1], rivals[0].metrics["kl"].value
+        if lowest and worst.case["recipe"] not in ties:
+            times = worst.metrics["kl"].value / lowest
+            evidence.append(
+                f"The divergence of {worst.case['recipe']} is {times:.1f} times {label}'s."
+            )
     kl, loss = (combined[0].metrics[name] for name in ("kl", "loss"))
-    low, high = loss.interval or (loss.value, loss.value)
-    sentences.append(
-        f"{'Together they move' if len(chosen) > 1 else 'It moves'} the predictions by a KL "
-        f"divergence of {kl.value:.2g} nats a token, and the loss by {low:+.2g} to {high:+.2g}."
+    low, high = map(math.expm1, loss.interval or (loss.value, loss.value))
+    advice.append(
+        f"Simulated on {case['tokens']:,} tokens, that changes perplexity by "
+        f"{low:+.1%} to {high:+.1%}."
     )
+    evidence.insert(0, f"The predictions move by a KL divergence of {kl.value:.2g} nats a token.")
     for result in combined[1:]:
         kept = plural(int(str(result.case["kept"])), "most sensitive layer")
         change = result.metrics["kl_change"].value / (kl.value or 1)
         effect = f"{'lowers' if change < 0 else 'raises'} the divergence by {abs(change):.0%}"
         if _includes_zero(result, "kl_change"):
             effect = "makes no difference that this text can show"
-        sentences.append(f"Keeping the {kept} out of FP8 {effect}.")
-    return " ".join(sentences)
+        evidence.append(f"Keeping the {kept} out of FP8 {effect}.")
+    return f"{' '.join([*advice, *caveats])}\n{' '.join(evidence)}"
