@@ -1,4 +1,4 @@
-"""The simulation's errors, beside FlashAttention-3's Table 3 and a separate prototype's figures."""
+"""The simulation's errors, beside FlashAttention-3's Table 3 and fixed reference figures."""
 
 import inspect
 import pickle
@@ -10,13 +10,13 @@ from explore.topics import fp8
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 0.15
-# Relative L2 errors of O, dQ, dK and dV.
-PROTOTYPE = {
+# Relative L2 errors of O, dQ, dK and dV, from an independent implementation of the kernel.
+REFERENCE = {
     "default": (0.058, 0.086, 0.084, 0.060),
     "all_e5m2": (0.058, 0.107, 0.106, 0.089),
     MODEL: (0.071, 0.168, 0.153, 0.088),
 }
-# The prototype's text is not known, and the errors move with it.
+# The reference's text is not known, and the errors move with it.
 TEXTS = {
     "the built-in passage": None,
     "Python's manual, on types": topics["types"],
@@ -39,17 +39,17 @@ for result in fp8.flash3_table():
     figures = f"{ours:.2e}, paper {paper:.1e} ({ours / paper - 1:+4.0%})"
     print(f"{result.case['method']:<18}{figures}  {verdict}")
 
-print(f"\nErrors of O, dQ, dK and dV; the target is within {TOLERANCE:.0%} of the prototype")
+print(f"\nErrors of O, dQ, dK and dV; the target is within {TOLERANCE:.0%} of the reference")
 for recipe in ("default", "all_e5m2"):
     errors = fp8.attention(fp8.generate(seq=512, head_dim=64), recipe=recipe).errors
-    report(f"NORMAL, {recipe}", list(errors.values()), PROTOTYPE[recipe])
+    report(f"NORMAL, {recipe}", list(errors.values()), REFERENCE[recipe])
 
 print(f"\n{MODEL}, layer 29, on 512 tokens of")
 try:
     rows = []
     for label, text in TEXTS.items():
         rows.append(list(fp8.attention(fp8.capture(MODEL, text, layer=29)).errors.values()))
-        report(label, rows[-1], PROTOTYPE[MODEL])
-    report("(the median)", list(map(statistics.median, zip(*rows, strict=True))), PROTOTYPE[MODEL])
+        report(label, rows[-1], REFERENCE[MODEL])
+    report("(the median)", list(map(statistics.median, zip(*rows, strict=True))), REFERENCE[MODEL])
 except fp8.ModelUnavailable as why:
     print(f"skipped: {why}")

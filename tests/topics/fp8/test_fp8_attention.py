@@ -114,7 +114,7 @@ def test_s_and_dp_are_rounded_through_fp16():
     ("recipe", "expected"),
     [("default", [0.058, 0.086, 0.084, 0.060]), ("all_e5m2", [0.058, 0.107, 0.106, 0.089])],
 )
-def test_the_errors_of_a_separate_prototype(recipe, expected):
+def test_the_errors_match_reference_figures(recipe, expected):
     t = fp8.generate(seq=512, head_dim=64, seed=5)
     run = fp8.attention(t, recipe=recipe)
     measured = [
