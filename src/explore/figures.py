@@ -21,7 +21,11 @@ _SCREEN_DPI = 100
 
 @dataclass(frozen=True)
 class Picture:
-    """Shows itself in a notebook. `figure` is the matplotlib figure, to change or save."""
+    """A figure that shows itself in a notebook.
+
+    `figure` is the matplotlib figure, to change or save. `alt` says in a sentence what it shows:
+    screen readers read it, and a report page prints it as the caption.
+    """
 
     figure: "Figure"
     alt: str
@@ -35,7 +39,11 @@ class Picture:
 
 @dataclass(frozen=True, repr=False)
 class SideBySide:
-    """Listings in columns, or stacked on a narrow screen. Lines that match `mark` stand out."""
+    """Texts in columns, or stacked on a narrow screen.
+
+    `listings` maps each column's title to its text. Lines that match the regular expression `mark`
+    are highlighted.
+    """
 
     listings: Mapping[str, str]
     mark: str
