@@ -22,13 +22,13 @@ import explore.batch.local, explore.batch.plan_file, explore.report.site
 from explore.cli import main
 sizes, fsync, start = [], os.fsync, time.process_time()
 os.fsync = lambda file: sizes.append(os.fstat(file).st_size) or fsync(file)
-atexit.register(lambda: print(json.dumps([time.process_time() - start, sum(sizes)])))
+atexit.register(lambda: print(json.dumps([time.process_time() - start, sum(sizes) / 1e6])))
 main()
 """
 
 
 def cost(notebooks: int) -> list[float]:
-    """CPU seconds, and bytes written."""
+    """CPU seconds, and megabytes written."""
     with tempfile.TemporaryDirectory() as scratch:
         cells = [nbformat.v4.new_code_cell(NOTEBOOK)]
         nbformat.write(nbformat.v4.new_notebook(cells=cells), Path(scratch, "n.ipynb"))
@@ -39,7 +39,7 @@ def cost(notebooks: int) -> list[float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-for what, short, long in zip(("CPU seconds", "bytes written"), cost(20), cost(200), strict=True):
+for what, short, long in zip(("CPU seconds", "MB written"), cost(20), cost(200), strict=True):
     met = "met" if long / short <= TARGET else "MISSED"
     print(
         f"The runner's {what}: {short:,.1f} for 20 notebooks and {long:,.1f} for 200, "

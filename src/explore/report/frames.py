@@ -26,15 +26,16 @@ class _Column:
         self.rows = array("I")
         self.values: list[Any] = []
 
-    def series(self, length: int, compact: bool) -> "pandas.Series[Any]":
+    def series(self, index: "pandas.RangeIndex", compact: bool) -> "pandas.Series[Any]":
         import numpy
         import pandas
 
         given = pandas.Series(self.values, index=numpy.asarray(self.rows, dtype=numpy.int64))
-        if compact and given.dtype.kind == "O":
+        has_gaps = len(given) < len(index)
+        if compact and (given.dtype.kind == "O" or (given.dtype.kind == "b" and has_gaps)):
             given = given.astype("category")
-        whole = given.reindex(pandas.RangeIndex(length))
-        if compact and whole.dtype.kind == "f" and len(given) < length / 4:
+        whole = given.reindex(index)
+        if compact and whole.dtype.kind == "f" and len(given) < len(index) / 4:
             return whole.astype(pandas.SparseDtype(float))
         return whole
 
@@ -80,8 +81,9 @@ def history(out: str | os.PathLike[str] = "reports") -> "pandas.DataFrame":
     case_columns, metric_columns, order = column_names(cases, metrics, _RUN_COLUMNS)
     labels.update({column: cases.pop(name) for name, column in case_columns.items()})
     labels.update({column: metrics.pop(name) for name, column in metric_columns.items()})
+    index = pandas.RangeIndex(length)  # one for all columns, since each would grow to 8 bytes a row
     compact = length * len(labels) > _MOST_PLAIN_CELLS
     series = {
-        name: labels.pop(name, _Column()).series(length, compact) for name in _RUN_COLUMNS + order
+        name: labels.pop(name, _Column()).series(index, compact) for name in _RUN_COLUMNS + order
     }
     return pandas.DataFrame(series, copy=False)
