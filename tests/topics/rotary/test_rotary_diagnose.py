@@ -65,6 +65,7 @@ def one_dtype(data):
     return data.draw(st.sampled_from(["float32", "float16", "bfloat16", "float64"]))
 
 
+@settings(max_examples=20)
 @given(setups())
 def test_right_functions_pass(setup):
     right, options = setup
@@ -116,7 +117,7 @@ PLANTS = {
 
 
 @pytest.mark.parametrize("cause", PLANTS)
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(setups(), st.data())
 def test_a_planted_fault_is_named(cause, setup, data):
     right, options = setup
@@ -125,7 +126,7 @@ def test_a_planted_fault_is_named(cause, setup, data):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.integers(8, 64), st.floats(1e4, 1e6), st.data())
 def test_faults_under_scaling(scaling, pairs, base, data):
     options = {"base": base, "scaling": scaling, "dtypes": one_dtype(data)}

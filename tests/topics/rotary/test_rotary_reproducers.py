@@ -127,6 +127,14 @@ class Rope(torch.nn.Module):
     [
         lambda: rotary.diagnose(Rope(500), context=64, **QUICK),
         lambda: rotary.diagnose(unscaled, 32, rotary_dim=16, scaling=Config(), seed=3, **QUICK),
+        lambda: rotary.diagnose(
+            lambda x, offset: unscaled(x, offset[:, None] + torch.arange(x.shape[1])),
+            16,
+            scaling={"rope_theta": 5e5, "rope_local_base_freq": 1e4},
+            layer_type="sliding_attention",
+            batched=True,
+            **QUICK,
+        ),
         lambda: rotary.check(squares, layouts="offsets past 2^31", **QUICK),
         lambda: rotary.time_workload("base", squares, layout="halves", device="cpu"),
     ],

@@ -20,6 +20,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 64, "original_max_position_embeddings": 4096}
 
 
+@pytest.mark.quick
 def test_the_reported_values():
     cos, _ = rotary.cos_sin([15962], 2)
     assert float(cos) == pytest.approx(-0.9080, abs=5e-5)
