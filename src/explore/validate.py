@@ -14,7 +14,7 @@ def whole_number(name: str, value: Any, least: int = 0, most: int | None = None)
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or value < least or (most is not None and value > most):
         span = f"of {least} or more" if most is None else f"from {least} to {most:,}"
-        raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
+        raise InputError(f"{name} must be a whole number {span}; found {value!r}.")
     return int(value)
 
 

@@ -83,7 +83,7 @@ def test_what_cannot_be_captured_is_named(tmp_path):
     assert fp8.capture(tmp_path, TEXT, tokens=4).causal
     with pytest.raises(InputError, match="sliding window"):
         fp8.capture(tmp_path, TEXT)
-    with pytest.raises(InputError, match=r"from -3 to 2.* 3"):
+    with pytest.raises(InputError, match="from -3 to 2; found 3"):
         fp8.capture(tmp_path, TEXT, layer=3)
     with pytest.raises(InputError, match="at least 2 tokens; found 0"):
         fp8.capture(tmp_path, "")

@@ -102,7 +102,7 @@ def test_check_results_prints_only_when_asked(capsys):
     [
         (lambda x: fp8.pad(x, [0, 2, 5]), r"must be \[5, ...\] by cu_seqlens; found \[4, 2\]"),
         (lambda x: fp8.pad(x, [1, 3]), "must start at 0"),
-        (lambda x: fp8.pad(x, [0, 4], 3), "4 or more.* 3"),
+        (lambda x: fp8.pad(x, [0, 4], 3), "4 or more; found 3"),
         (lambda x: fp8.unpad(x, [0, 3, 4]), r"\[2, 3 or more, ...\]"),
         (lambda x: fp8.seqlens2mask([5], 4), "from 0 to 4; found 5"),
         (lambda x: fp8.matmul_nt(x, x), "a must be an FP8 tensor"),

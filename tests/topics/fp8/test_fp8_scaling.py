@@ -170,7 +170,7 @@ def test_hadamard_is_scipys_with_random_signs():
         (lambda: fp8.scale_for(1, "e4m3", "delayed"), r"fp8.Delayed\(\)"),
         (lambda: fp8.Scaling("nearest"), "Unknown rule"),
         (lambda: fp8.Scaling(block=32), r"\(rows, columns\)"),
-        (lambda: fp8.Scaling(block=(0, 32)), "1 or more.* 0"),
+        (lambda: fp8.Scaling(block=(0, 32)), "1 or more; found 0"),
         (lambda: fp8.Delayed(history=0), "history must be"),
         (lambda: fp8.Delayed(margin=0.5), "margin must be"),
     ],

@@ -1,4 +1,4 @@
-"""Where the compiler is installed, and how its flags are as_text."""
+"""Where the compiler is installed, and how its flags are spelled."""
 
 import importlib.metadata
 import os

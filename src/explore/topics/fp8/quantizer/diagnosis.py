@@ -80,7 +80,7 @@ def diagnose(
     required = None if scaling is None else scaling_of(scaling)
     listed = dtypes if isinstance(dtypes, list | tuple) else [dtypes]
     names = validate.names("dtype", [dtype_name(dtype) for dtype in listed], _DTYPES)
-    shape, device = _checked_shape(shape), _usable_device(device)
+    shape, device = _checked_shape(shape), host.pick_device(str(device), among=("cuda", "cpu"))
     check = f"fp8/{name or function_name(quantizer)}"
     evidence = runtimes.settle(runtimes.evidence_of(torch.empty(0, device=device)))
 
@@ -109,15 +109,6 @@ def _checked_shape(shape: Any) -> Shape:
     rows, columns = (validate.whole_number("Each side of shape", side, 2) for side in shape)
     validate.whole_number("The number of values in shape", rows * columns, 64, _MOST_VALUES)
     return rows, columns
-
-
-def _usable_device(device: str) -> str:
-    chosen = host.pick_device(str(device), among=("cuda", "cpu"))
-    if not (obstacle := host.obstacle(chosen)):
-        return chosen
-    if device == "auto":
-        return "cpu"
-    raise InputError(obstacle)
 
 
 class _Examination:
