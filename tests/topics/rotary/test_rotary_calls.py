@@ -266,6 +266,14 @@ def test_an_offset_in_place_of_positions(batched):
     assert told(fn, batched=batched, base=5e5) == "wrong base"
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_positions_counted_from_an_offset_in_the_dtype_of_x(dtype):
+    def fn(x, offset):
+        return plain(x, torch.arange(x.shape[1], dtype=x.dtype) + offset)
+
+    assert told(fn, 8, dtype) == "low-precision positions"
+
+
 def test_reading_neighbours_and_writing_halves():
     def deepseek(x, positions):
         return plain(torch.cat([x[..., 0::2], x[..., 1::2]], -1), positions)

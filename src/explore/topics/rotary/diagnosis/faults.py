@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -277,11 +278,20 @@ def _precision(*required: str) -> Callable[[Rope, Observation], Guesses]:
     def guesses(rope: Rope, seen: Observation) -> Guesses:
         for count, narrow in itertools.product(range(1, len(stages) + 1), _NARROW):
             for narrowed in itertools.combinations(stages, count):
-                if narrowed[0] in required:
-                    sentence = f"It holds its {listed(narrowed)} in {dtype_name(narrow)}."
-                    yield replace(rope, narrow=narrow, narrowed=narrowed), sentence
+                if narrowed[0] not in required:
+                    continue
+                guess = replace(rope, narrow=narrow, narrowed=narrowed)
+                sentence = f"It holds its {listed(narrowed)} in {dtype_name(narrow)}."
+                yield guess, sentence
+                if narrowed[0] == "positions" and (seen.probe.positions.diff() == 1).all():
+                    yield replace(guess, misread=partial(_counted_in, narrow)), sentence
 
     return guesses
+
+
+def _counted_in(dtype: torch.dtype, positions: torch.Tensor) -> torch.Tensor:
+    """Positions made from an offset, where the offset and the count are each rounded first."""
+    return torch.arange(positions.shape[-1], dtype=dtype) + positions[..., :1].to(dtype)
 
 
 # Where two explain the same output, the earlier is the likelier: NTK scaling left out is also a
