@@ -6,7 +6,6 @@ import sys
 import explore
 from explore.topics import allreduce
 from explore.topics.allreduce import compiler
-from explore.topics.allreduce.simulator import parsing
 
 TARGET = 0.6
 ROUNDS = 8
@@ -34,7 +33,6 @@ def plain_loop(shapes) -> list[str]:
 
 def sweep(shapes, executors=("simulator",)) -> None:
     compiler._parsed.cache_clear()
-    parsing.parse.cache_clear()
     results = allreduce.sweep(shapes, targets="cuda", executors=executors)
     if len(results.where(check="allreduce/values", verdict="pass")) != len(shapes) * len(OPS):
         sys.exit(f"The sweep did not run: {results}")

@@ -9,15 +9,17 @@ from pathlib import Path
 
 from explore import files
 from explore.cuda import host_code, nvrtc, signatures
+from explore.cuda.findings import NotModelled
 from explore.cuda.signatures import Parameter
 from explore.cuda.simulator import program, ptx
 from explore.errors import InputError, nearest
 from explore.words import listed, some
 
 _INCLUDE = re.compile(r'(?m)^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]')
-_ERROR = re.compile(r"(?m)^(.+?)\((\d+)\): (?:catastrophic )?error\b(.*)")
-_USED_BEFORE_SET = "#549-D"
+ERROR = re.compile(r"(?m)^(.+?)\((\d+)\): (?:catastrophic )?error\b(.*)")
+USED_BEFORE_SET = re.compile(r'(?m)^(.+?)\((\d+)\): warning #549-D: variable "(\w+)"')
 _ATTEMPTS = 60
+_MAX_EXPANSION, _MAX_NESTING = 10_000_000, 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,7 @@ def compile(
     main = path.name if path else "kernel.cu"
     sources = {main: text}
     _gather_headers(text, searched, sources)
+    require_bounded("\n".join(sources.values()))
     output, missing = _compile_device_code(sources, main, flags, name)
     entry = output.entry or _only_kernel(_entries(output.ptx), "\n".join(sources.values()))
     own_files = {
@@ -106,6 +109,19 @@ def _read(source: str | os.PathLike[str]) -> tuple[str, Path | None]:
     return _normalized(source), None
 
 
+def require_bounded(text: str) -> None:
+    """Refuse what would hang NVRTC or overflow its stack, since it runs in this process."""
+    sizes: dict[str, int] = {}
+    for name, body in re.findall(r"#\s*define\s+(\w+)((?:\\\n|.)*)", text):
+        sizes[name] = len(body) + sum(sizes.get(word, 0) for word in re.findall(r"\w+", body))
+        if sizes[name] > _MAX_EXPANSION:
+            raise NotModelled(
+                f"The macro {name} would expand to over {_MAX_EXPANSION:,} characters."
+            )
+    if re.search(rf"(?:[-+!~*&(\[{{]\s*){{{_MAX_NESTING}}}", host_code.without_comments(text)):
+        raise NotModelled(f"The source has nesting that is over {_MAX_NESTING} deep.")
+
+
 def _normalized(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
@@ -127,15 +143,18 @@ def _compile_device_code(
     texts = {file: host_code.remove(text, marks) for file, text in sources.items()}
     missing: list[str] = []
     dropped: list[str] = []
+
+    def attempt(given: dict[str, str]) -> nvrtc.Output:
+        headers = {**dict.fromkeys(missing, ""), **given}
+        return nvrtc.run(headers.pop(main), flags, file=main, headers=headers, kernel=name)
+
     for _ in range(_ATTEMPTS):
-        headers = {**dict.fromkeys(missing, ""), **texts}
-        output = nvrtc.run(headers.pop(main), flags, file=main, headers=headers, kernel=name)
-        if output.ptx and _USED_BEFORE_SET in output.log and "-G" not in flags:
-            flags = [*flags, "-G"]  # the optimizer would hide that use behind some constant
-            continue
+        output = attempt(texts)
+        if output.ptx and (exposed := _expose_unset_variables(texts, output.log)) != texts:
+            output = again if (again := attempt(exposed)).ptx else output
         if output.ptx:
             return output, missing
-        errors = _ERROR.findall(output.log)
+        errors = ERROR.findall(output.log)
         not_found = re.findall(r'(?:cannot|could not) open source file "([^"]+)"', output.log)
         edited = {
             file: host_code.remove(text, marks, lines)
@@ -158,6 +177,22 @@ def _compile_device_code(
     if missing:
         notes.append(f"These headers were not found: {some(missing, 8)}. See include_dirs.")
     raise InputError("\n".join(notes))
+
+
+def _expose_unset_variables(texts: dict[str, str], log: str) -> dict[str, str]:
+    """Make volatile each variable that the compiler saw used before it was set.
+
+    Otherwise the compiler puts some constant in its place, and the simulator sees nothing amiss.
+    """
+    texts = dict(texts)
+    for file, line, name in USED_BEFORE_SET.findall(log):
+        before = "\n".join(host_code.without_comments(texts.get(file, "")).split("\n")[: int(line)])
+        declaration = (
+            rf"(?<=[;{{}}(])\s*(?=(?!return|else)\w[\w: ]* (?:[^;{{}}()]*,\s*)?{name}\s*[,;])"
+        )
+        if starts := [found.end() for found in re.finditer(declaration, before)]:
+            texts[file] = f"{texts[file][: starts[-1]]}volatile {texts[file][starts[-1] :]}"
+    return texts
 
 
 def _entries(text: str) -> list[str]:

@@ -21,9 +21,11 @@ def _spaces(found: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", found[0])
 
 
-def without_comments(source: str) -> str:
+def without_comments(source: str, keep_quoted: bool = False) -> str:
     """Comments and quoted text become spaces."""
-    return _COMMENT_OR_TEXT.sub(_spaces, source)
+    return _COMMENT_OR_TEXT.sub(
+        lambda found: found[0] if keep_quoted and found[0][0] != "/" else _spaces(found), source
+    )
 
 
 def device_marks(sources: Collection[str]) -> re.Pattern[str]:

@@ -17,7 +17,7 @@ from explore.cuda.findings import Hazard, Thread
 from explore.cuda.simulator import ptx, scheduler
 from explore.cuda.simulator.hazards import Grid
 from explore.cuda.simulator.memory import Buffer
-from explore.cuda.simulator.program import SHARED_SLOTS, address_of, slot_of
+from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
 from explore.cuda.simulator.wave import Launch
 from explore.errors import InputError
 from explore.results.result import Evidence
@@ -170,8 +170,7 @@ def simulate(
             f"The launch has {threads:,} threads, and the simulator takes at most "
             f"{scheduler.MAX_THREADS:,}. Check a smaller problem."
         )
-    first_free = max([SHARED_SLOTS, *map(slot_of, program.variables.values())]) + 1
-    slots = dict(zip(bound.allocations, itertools.count(first_free)))
+    slots = dict(zip(bound.allocations, itertools.count(first_free_slot(program))))
     buffers = {
         each: Buffer("global", len(each.data), each.element, contents=each.data, valid=each.valid)
         for each in slots

@@ -20,6 +20,7 @@ _C_HEADERS = (
     "stddef.h stdint.h stdio.h stdlib.h string.h"
 )
 _CPP_HEADERS = "array cmath complex functional limits tuple type_traits utility"
+PRELUDE = Path(__file__).with_name("prelude.h").read_text()
 _AS_STD = "\nnamespace std { using namespace ::cuda::std; }\n"
 HEADERS = {
     **dict.fromkeys(_C_HEADERS.split(), ""),
@@ -28,7 +29,7 @@ HEADERS = {
         f"#include <cuda/std/__algorithm/{name}.h>\n" for name in ("clamp", "max", "min")
     )
     + _AS_STD,
-    "explore_prelude.h": Path(__file__).with_name("prelude.h").read_text(),
+    "explore_prelude.h": PRELUDE,
 }
 
 

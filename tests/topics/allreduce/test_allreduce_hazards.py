@@ -3,11 +3,13 @@
 import itertools
 
 import pytest
-from allreduce_cases import answers, run
-from hypothesis import given, settings
+from allreduce_cases import answers, run, written
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-pytestmark = pytest.mark.needs("pycparser")
+from explore.topics import allreduce
+
+pytestmark = pytest.mark.needs("nvidia.cuda_nvrtc")
 ALL = "0xffffffffffffffffull"
 FILL = "__shared__ float s[128]; s[t] = t;\n"
 ALL_READ = FILL + "__syncthreads(); B[t] = s[0]; __syncwarp();\n"
@@ -43,7 +45,7 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
         ("B[t] = 0; __syncthreads();\nB[0] += A[t];", [("race", 2)]),
         ("B[t] = 0;\nif (t < 40) __syncthreads();", [("barrier", 2)]),
         ("B[t] = 0; for (int i = t; i < 100; i += 64)\n__syncthreads();", [("barrier", 2)]),
-        ("B[t] = 0; if (t > 3) return;\n__syncthreads();", [("barrier", 2)]),
+        ("B[t] = 0; if (t > 3) return;\n__syncthreads();", []),
         ("B[t] = 0; if (t < 16)\n__syncwarp();", [("mask", 2)]),
         ("B[t] = 0; if (t < 16) __syncwarp(0xffff); if (t < 32) __syncwarp();", []),
         ("B[t] = 0; if (t > 3) return; __syncwarp(); B[t] = __shfl_sync(~0u, t, 3);", []),
@@ -57,6 +59,7 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
         ("int n = 32;\nuint m = (1u << n) - 1;\n__syncwarp(m); B[t] = 0;", [("undefined", 2)]),
         ("B[t] = 0;\nfloat x = A[t - 1];", [("bounds", 2)]),
         ("float r[2]; B[t] = 0;\nr[t] = 1;", [("bounds", 2)]),
+        ("float a[4], b[4]; B[t] = b[t & 3] = 0;\na[t % 5] = b[t & 3];", [("bounds", 2)]),
         ("B[t] = 0;\nB[t + 1u - 2u] = 0;", [("bounds", 2), ("race", 2)]),
         ("if (t) B[t] = 0;", [("undefined", 1)]),
         ("float x;\nfloat y = x * 0;\nB[t] = max(y, 1.0f);", [("undefined", 2)]),
@@ -64,7 +67,7 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
         ("float x; B[t] = t > 99 && x > 0;", []),
         ("float x, y = 0;\nif (x > 1) y = 1;\nB[t] = y;", [("undefined", 2)]),
         ("float x, y = 0; if (x > 1) y = 1; B[t] = 3;", []),
-        ("int i; B[t] = 0;\nA[i];", [("undefined", 2)]),
+        ("int i; B[t] = 0;\nfloat x = A[i];", [("undefined", 2)]),
         ("int i; B[t] = 0;\nwhile (i) {}", [("undefined", 2)]),
         ("int i; B[t] = 0;\nif (i) __syncthreads();", [("undefined", 2)]),
         ("int i; B[t] = 0;\nif (i) return;", [("undefined", 2)]),
@@ -152,9 +155,20 @@ def first_race(program):
     return None
 
 
-@settings(max_examples=300)
-@given(st.lists(events, min_size=2, max_size=8))
-def test_the_detector_agrees_with_the_definition_of_a_race(program):
+@settings(max_examples=10, phases=[Phase.generate])
+@given(st.lists(st.lists(events, min_size=2, max_size=8), min_size=30, max_size=30))
+def test_the_detector_agrees_with_the_definition_of_a_race(programs):
+    kernels = [written(as_source(program), 48) for program in programs]
+    results = allreduce.check(kernels, executors="simulator", lanes=16)
+    for program, result in zip(programs, results.where(check="allreduce/hazards"), strict=True):
+        if (step := first_race(program)) is None:
+            assert result.verdict == "pass", program
+        else:
+            assert result.cause == "cuda: a data race", program
+            assert result.detail.startswith(f"line {step + 2}:"), program
+
+
+def as_source(program):
     lines = ["__shared__ float s[2]; float x; B[t] = 0;"]
     for kind, threads, address in program:
         only = f"if ({' || '.join(f't == {thread}' for thread in threads)})"
@@ -166,9 +180,31 @@ def test_the_detector_agrees_with_the_definition_of_a_race(program):
                 "block": "__syncthreads();",
             }[kind]
         )
-    step = first_race(program)
-    expected = [] if step is None else [("race", step + 2)]
-    assert found("\n".join(lines), 48, lanes=16)[:1] == expected
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("target", ["metal", "opencl"])
+def test_outside_cuda_an_early_return_still_leaves_a_barrier_divergent(target):
+    barrier = {"metal": "threadgroup_barrier(mem_flags::mem_none)", "opencl": "barrier(0)"}[target]
+    assert found(f"B[t] = 0; if (t > 3) return;\n{barrier};", 8, target) == [("barrier", 2)]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("lanes", [16, 64])
+def test_metal_s_simd_functions_cover_the_active_lanes_of_one_group(lanes):
+    body = """float v = A[t]; B[t] = -1; if (t % 3) B[t] = simd_sum(v) + 4096 * simd_max(v)
+        - simd_min(t) + simd_prefix_exclusive_sum(v) - simd_broadcast_first(v);"""
+    expected = []
+    for t in range(70):
+        group = [u for u in range(70) if u // lanes == t // lanes and u % 3]
+        value = sum(group) + 4096 * max(group, default=0) - 2 * min(group, default=0)
+        expected.append(value + sum(u for u in group if u < t) if t % 3 else -1)
+    assert answers(body, 70, "metal", lanes=lanes) == expected
+
+
+def test_a_hazard_in_a_hand_written_kernel_does_not_speak_of_tvm():
+    _, hazards = allreduce.check(written("B[0] = A[t];"), executors="simulator")
+    assert (hazards.verdict, "TVM" in hazards.detail) == ("hazard", False)
 
 
 def test_order_is_passed_on_from_one_warp_barrier_to_the_next():

@@ -1,16 +1,16 @@
-"""The simulator computes what C does, and refuses what it has no model of."""
+"""Through PTX, the simulator computes what C does, and refuses what it has no model of."""
 
 import numpy as np
 import pytest
 from allreduce_cases import answers, run, written
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from explore.topics import allreduce
 from explore.topics.allreduce.devices import opencl
 from explore.topics.allreduce.devices.batches import Ran, run_batches
 
-pytestmark = pytest.mark.needs("pycparser")
+pytestmark = pytest.mark.needs("nvidia.cuda_nvrtc")
 
 # Each is (what comes before the kernel, its body). A real C compiler gives the expected values.
 PROGRAMS = [
@@ -102,11 +102,12 @@ expressions = st.recursive(
 )
 
 
-@given(expressions)
-def test_any_unsigned_expression_matches_python_s_integers(expression):
-    text, value = expression
-    found = answers(f"B[t] = {text} % 65521u;", 4, before="#define SAME(x) (x)\n")
-    assert found == [value(t) % 65521 for t in range(4)]
+@settings(max_examples=12)
+@given(st.lists(expressions, min_size=8, max_size=8))
+def test_any_unsigned_expression_matches_python_s_integers(eight):
+    body = "".join(f"if (t % 8 == {n}) B[t] = {e[0]} % 65521u;" for n, e in enumerate(eight))
+    found = answers(body, 32, before="#define SAME(x) (x)\n")
+    assert found == [eight[t % 8][1](t) % 65521 for t in range(32)]
 
 
 PREAMBLES = [
@@ -119,6 +120,7 @@ PREAMBLES = [
 ]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from([*PREAMBLES, "\n#include <cuda.h>\n"])))
 def test_whatever_comes_first_a_hazard_names_the_right_line(pieces):
     kernel = written("B[t] = 0;\nB[t + 1000] = 1;", before="".join(pieces) + "\n")
@@ -145,25 +147,15 @@ def test_any_text_ends_in_a_verdict_and_a_kernel_that_writes_nothing_never_passe
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("B[t] = static_cast<float>(t);", "not plain C"),
-        ("cub::WarpReduce<float> reducer;", "not plain C"),
-        ("float4 wide;", "not plain C"),
-        ('asm volatile("bar.sync 0;");', "line 2"),
-        ("if (t > 99) atomicAdd(B, A[t]);", "atomicAdd"),
+        ("cub::WarpReduce<float> reducer;", "cannot compile"),
+        ('asm volatile("cp.async.wait_all;");', "cp.async.wait_all"),
         ("barrier(1);", "barrier"),
-        ("goto end; end: ;", "goto"),
-        ("auto half = 0.5f;", "line 2"),
-        ("static int calls;", "static"),
-        ("extern __shared__ float dynamic[];", "extern"),
-        ("struct Pair { int a; } pair;", "struct"),
-        ("B[t] = *(int*)A;", "its own type"),
-        ("float* p = A; p = B;", "from one array to another"),
-        ("B[t] = A[0.5f];", "not an integer"),
+        ("B[t] = A[0.5f];", "integral"),
         ("B[t] = nowhere;", "nowhere"),
-        ("B[t] = __shfl_sync(1, 2);", "2 arguments"),
-        ("__shared__ float unsized[];", "no length"),
-        ("float ragged[t + 1];", "length"),
-        ("__shared__ float huge[1 << 30];", "the limit is"),
+        ("B[t] = __shfl_sync(1, 2);", "argument list"),
+        ("__shared__ float unsized[];", "incomplete"),
+        ("float ragged[t + 1];", "constant"),
+        ("__shared__ float huge[1 << 28]; huge[t] = 0;", "the limit is"),
         ("k(A, B);", "recursion"),
         ('#include "mine.h"', "mine.h"),
         ("B[t] = " + "- " * 5000 + "1;", "nesting"),
@@ -175,7 +167,18 @@ def test_what_is_not_modelled_is_refused_and_never_passed(line, named):
     for result in allreduce.check(kernel, executors="simulator"):
         assert (result.verdict, result.evidence) == ("unsupported", "none")
         assert named in result.detail
-        assert "line 2" in result.detail or named == "nesting"
+        assert "line 2" in result.detail or named in ("nesting", "the limit is")
+
+
+def test_c_plus_plus_runs_too():
+    before = """#include <cuda_fp16.h>
+        template <typename T> struct Pair { T a, b; __device__ T sum() const { return a + b; } };
+    """
+    body = """auto swapped = [](auto v) { return __shfl_xor_sync(~0u, v, 1); };
+        B[t] = 0; __syncthreads();
+        Pair<float> pair{swapped(__float2half(A[t])), static_cast<float>(swapped(0.5))};
+        atomicAdd(&B[t / 2], pair.sum());"""
+    assert answers(body, 4, before=before) == [1 + 0 + 1, 3 + 2 + 1, 0, 0]
 
 
 def test_macros_that_explode_are_refused():

@@ -130,6 +130,27 @@ def test_shapes_off_the_grid_are_generated_and_simulated_even_past_the_thread_li
     assert allreduce.generate((3, 5, 1), "max", "cuda").strategy == "copy"
 
 
+def test_tvm_s_other_reductions_are_right_and_race_only_in_a_partial_warp():
+    results = allreduce.sweep_workloads(lengths=[300], device="cpu")
+    assert results.where(check="allreduce/workloads/values").counts() == {"pass": 12}
+    hazards = results.where(check="allreduce/workloads/hazards")
+    assert hazards.where(threads=48).counts() == {"hazard": 5}
+    assert hazards.counts() == {"hazard": 5, "pass": 7}
+
+
+@pytest.mark.parametrize("workload", ["sum_fp16", "prod", "softmax"])
+def test_a_workload_that_drops_one_element_is_wrong(workload, monkeypatch):
+    build = compiler.build_operator
+
+    def one_short(*arguments):
+        source, *rest = build(*arguments)
+        return source.replace("< 44)", "< 43)", 2), *rest
+
+    monkeypatch.setattr(compiler, "build_operator", one_short)
+    values, _ = allreduce.sweep_workloads(workload, lengths=[300], threads=[128], device="cpu")
+    assert values.verdict == "wrong"
+
+
 def test_specializing_gives_the_source_that_a_plain_compile_gives():
     tvm = compiler.load_tvm()
     text = allreduce.script("max").replace(", d1: T.int32, d2: T.int32, d3: T.int32", "")

@@ -203,7 +203,7 @@ def _call(program: Program, step: Step) -> Action:
     target = next(text for text in ptx.split_operands(step.operands) if text[0] != "(")
     if step.find(target):
         raise NotModelled("a call through a function pointer")
-    raise NotModelled(f"the call of {target}, which is recursive or is not defined here")
+    raise NotModelled(f"the call of {target}, which is recursion or has no definition here")
 
 
 def _nothing(program: Program, step: Step) -> Action:

@@ -139,6 +139,11 @@ def address_of(slot: int) -> int:
     return (2 * slot + 1) << 23 if slot < SHARED_SLOTS else (2 * (slot - 256) + 1) << 39
 
 
+def first_free_slot(program: Program) -> int:
+    """Where the arrays that are passed as arguments can go."""
+    return int(max([SHARED_SLOTS, *map(slot_of, program.variables.values())])) + 1
+
+
 def _place(program: Program, variables: list[Variable]) -> None:
     shared, others = itertools.count(2), itertools.count(SHARED_SLOTS + 1)
     for variable in variables:

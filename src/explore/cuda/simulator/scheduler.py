@@ -19,6 +19,7 @@ from explore.cuda.simulator.program import Program, Step, slot_of
 from explore.cuda.simulator.wave import STOP, Action, Launch, Operand, Wave, literal
 
 MAX_THREADS = 1 << 24
+_SHARED_BYTES = 1 << 22
 _WAVE_THREADS = 1 << 15
 _WAVE_BYTES = 1 << 28  # of registers, and of shared and local memory
 
@@ -33,6 +34,12 @@ def run(launch: Launch, max_steps: int) -> None:
             launch.buffers[slot_of(program.variables[variable])] = _static(program, variable)
         elif _space_of(program, variable) in sizes:
             sizes[_space_of(program, variable)] += variable.size
+    if sizes["shared"] > _SHARED_BYTES or sizes["local"] * grid.block_size > _WAVE_BYTES:
+        raise NotModelled(
+            f"A block has {sizes['shared']:,} bytes of shared memory (the limit is "
+            f"{_SHARED_BYTES:,}) and {sizes['local'] * grid.block_size:,} of local memory "
+            f"(the limit is {_WAVE_BYTES:,})."
+        )
     per_thread = 4 * min(len(program.steps), 4096) + 4 * sizes["local"]
     per_block = grid.block_size * per_thread + 8 * (sizes["shared"] + launch.shared_bytes)
     blocks = max(1, min(_WAVE_THREADS // grid.block_size, _WAVE_BYTES // per_block))
@@ -45,12 +52,13 @@ def run(launch: Launch, max_steps: int) -> None:
         except NotModelled as error:
             step = launch.log.step
             what = str(error) or f"the instruction {step.opcode}"
-            raise NotModelled(f"The simulator does not model {what}{_at(launch, step)}") from None
+            raise NotModelled(f"The simulator does not model {what}{quote(launch, step)}") from None
     for buffer in launch.buffers.values():
         _inspect(launch, buffer)
 
 
-def _at(launch: Launch, step: Step) -> str:
+def quote(launch: Launch, step: Step) -> str:
+    """The end of a sentence that gives a step's line, and that line's text."""
     file, line, _ = step.place
     text = "" if file else "".join(launch.source.split("\n")[line - 1 : line]).strip()
     return f", on {where(step)}: {text[:100]}".removesuffix(": ")
@@ -136,7 +144,7 @@ def _run_wave(wave: Wave, max_steps: int) -> None:
             waits = ", and seems to wait for a flag that no thread sets" if spinning else ""
             raise StepLimit(
                 f"The kernel was still running after {max_steps:,} steps{waits}"
-                f"{_at(wave.launch, step)}"
+                f"{quote(wave.launch, step)}"
             )
     wave.launch.count("thread_steps", issued * len(wave.everyone))
 

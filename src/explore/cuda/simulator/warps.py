@@ -213,9 +213,8 @@ def exchange(wave: Wave, named: Array, offered: Value, lane: Array, *others: Val
     launch.count("shuffles")
     if launch.shuffles is not None and len(launch.shuffles) < _TRACED:
         shown, sources = np.full(len(wave.everyone), np.nan, "f4"), np.full(len(wave.everyone), -1)
-        shown[on] = np.where(
-            0 if origin is None else origin, np.nan, value.view(f"f{value.itemsize}")
-        )
+        numbers = value.view("f4") if value.dtype == "u4" else value  # PTX shuffles bare bits
+        shown[on] = np.where(0 if origin is None else origin, np.nan, numbers)
         sources[on[answered]] = source[answered]
         launch.shuffles.append(Shuffle(wave.log.step.place.line, shown, sources.astype("i4")))
     return [(_by_thread(wave, value)[source], taken), (source, None)]
@@ -226,6 +225,8 @@ def shuffle(program: Program, step: Step) -> Action:
     (mode,) = words - {"sync", "b32"}
 
     def function(wave: Wave, named: Array, offered: Value, by: Value, limits: Value) -> list[Value]:
+        if wave.grid.lanes != 32:
+            raise NotModelled("a library's shuffle in a warp that is not 32 lanes wide")
         own, distance, segment = wave.lane[wave.on], by[0] & 31, limits[0] >> 8 & 31
         if (odd := (32 - segment) & (31 - segment) != 0).any() and wave.log.is_new("lane"):
             thread, width = wave.on[odd.argmax()], 32 - segment[odd.argmax()]

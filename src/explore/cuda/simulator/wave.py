@@ -47,7 +47,7 @@ class Launch:
     grid: Grid
     shared_bytes: int
     source: str
-    parameters: dict[Register, Array] = field(default_factory=dict)
+    parameters: dict[Register | Variable, Array] = field(default_factory=dict)
     buffers: dict[int, Buffer] = field(default_factory=dict)  # by slot of the address space
     rules: Rules = Rules()
     flows: list[Flow] | None = None  # recorded only when the inputs of an output are asked for

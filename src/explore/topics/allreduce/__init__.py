@@ -1,10 +1,10 @@
 """Is the GPU code that TVM generates for a cross-thread reduction right, and free of races?"""
 
+from explore.cuda import NotModelled, StepLimit
 from explore.topics.allreduce.checks import check
 from explore.topics.allreduce.compiler import generate, script
 from explore.topics.allreduce.edits import mend, planted_faults
 from explore.topics.allreduce.figures import show_hazard, show_lanes, show_source
-from explore.topics.allreduce.findings import NotModelled, StepLimit
 from explore.topics.allreduce.heat_maps import (
     show_costs,
     show_errors,
@@ -16,6 +16,7 @@ from explore.topics.allreduce.metal_callback import check_metal_callback
 from explore.topics.allreduce.simulation import simulate
 from explore.topics.allreduce.source_files import load, save
 from explore.topics.allreduce.sweeps import generate_all, sweep
+from explore.topics.allreduce.workloads import sweep_workloads
 
 __all__ = [
     "SHAPES",
@@ -40,4 +41,5 @@ __all__ = [
     "show_verdicts",
     "simulate",
     "sweep",
+    "sweep_workloads",
 ]

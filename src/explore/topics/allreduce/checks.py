@@ -4,12 +4,14 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Generator, Iterable, Mapping
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from explore import host, packages, validate
+from explore import host, validate
+from explore.cuda import nvrtc as cuda_compiler
 from explore.errors import one_of
 from explore.measure.progress import progress
 from explore.results import Metric, Result, Results
@@ -17,7 +19,7 @@ from explore.results.result import FINDINGS, plain_case
 from explore.topics.allreduce import reproducers, simulation
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
 from explore.topics.allreduce.devices.batches import DidNotRun, Outcome, run_batches
-from explore.topics.allreduce.findings import MAX_STEPS
+from explore.topics.allreduce.dialects import programs
 from explore.topics.allreduce.kernels import (
     TARGETS,
     Kernel,
@@ -26,9 +28,11 @@ from explore.topics.allreduce.kernels import (
     case_of,
 )
 from explore.topics.allreduce.reference import inputs, judge
+from explore.topics.allreduce.simulation import MAX_STEPS
 
 EXECUTORS = ("simulator", "device", "nvrtc")
 RUNTIMES: dict[str, Any] = {"cuda": cuda, "metal": metal, "opencl": opencl}
+_WRITTEN_BY_TVM = re.compile(r"// Function: main_kernel|#define TVM_")
 _BATCH = 82  # kernels to a program and a process
 
 
@@ -86,9 +90,18 @@ def check(
 ) -> Results:
     """Check one kernel or many. It needs no TVM, except to run on a Mac's GPU.
 
-    The checks are `allreduce/values` (the simulator, and the real device), `allreduce/hazards`
-    (the simulator, with `lanes` to a warp) and `allreduce/resources` (NVRTC). A `name` goes in
-    the middle, to tell an edit from its original. `timeout` is in seconds, for a device's batch.
+    The checks are `allreduce/values`, `allreduce/hazards` and `allreduce/resources`.
+
+    Args:
+        kernel: One or several, from `generate` or `load`, edited or not.
+        name: Makes the checks `allreduce/<name>/...`, to tell an edit from its original.
+        executors: Any of "simulator" (values and hazards), "device" (values, on a real runtime)
+            and "nvrtc" (registers and shared memory).
+        lanes: The threads in a simulated warp: 16, 32 or 64.
+        device: "cpu" keeps every launch off the GPU.
+        seed: For the inputs.
+        max_steps: When the simulator gives up. A step is about one statement.
+        timeout: Seconds for a batch of up to 82 kernels on a device.
     """
     options = _Options(name, executors, lanes, device, seed, max_steps, timeout)
     return _check(as_kernels(kernel), options)
@@ -102,7 +115,7 @@ def read_options(given: Mapping[str, Any]) -> _Options:
 
 def _check(kernels: list[Kernel], options: _Options) -> Results:
     found: list[list[Result]] = [[] for _ in kernels]
-    risky, no_parser = [False] * len(kernels), packages.missing(["pycparser"])
+    risky = [False] * len(kernels)
     by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
     rounds = sum(executor in options.executors for executor in ("simulator", "device"))
     pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does
@@ -113,9 +126,12 @@ def _check(kernels: list[Kernel], options: _Options) -> Results:
         ]
         total = rounds * len(kernels) + sum(len(batch) for batch, _ in compiling)
         with progress("allreduce: check", total) as step:
-            for i, kernel in enumerate(kernels) if "simulator" in options.executors else ():
-                found[i], risky[i] = _simulate(kernel, options, no_parser)
-                step()
+            for indices in by_target.values() if "simulator" in options.executors else ():
+                for batch in _batches(indices):
+                    outcomes = _simulate([kernels[i] for i in batch], options)
+                    for i, (results, is_risky) in zip(batch, outcomes, strict=True):
+                        found[i], risky[i] = results, is_risky
+                        step()
             for target, indices in by_target.items() if "device" in options.executors else ():
                 with contextlib.closing(_launch(target, indices, kernels, risky, options)) as ran:
                     for i, outcome in ran:
@@ -138,13 +154,19 @@ def _batches(indices: list[int]) -> list[list[int]]:
     return [indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH)]
 
 
-def _simulate(kernel: Kernel, options: _Options, why_not: str | None) -> tuple[list[Result], bool]:
-    backend = f"simulator:{options.lanes}"
-    values, hazards = (options.blank_for(ask, backend, kernel) for ask in ("values", "hazards"))
-    if why_not:
-        return [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
-    settings = options.seed, options.lanes, options.max_steps
-    return simulation.verdicts(values, hazards, kernel, *settings)
+def _simulate(kernels: list[Kernel], options: _Options) -> Iterator[tuple[list[Result], bool]]:
+    """For each kernel of one target, its two results, and whether it is a risk to a device."""
+    backend, why_not = f"simulator:{options.lanes}", cuda_compiler.absent()
+    compiled = (
+        [None] * len(kernels) if why_not else programs.compile_together(kernels, options.lanes)
+    )
+    for kernel, program in zip(kernels, compiled, strict=True):
+        values, hazards = (options.blank_for(ask, backend, kernel) for ask in ("values", "hazards"))
+        if why_not:
+            yield [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
+        else:
+            settings = options.seed, options.lanes, options.max_steps
+            yield simulation.verdicts(values, hazards, kernel, program, *settings)
 
 
 def _launch(
@@ -197,11 +219,12 @@ def _finished(result: Result, kernel: Kernel, options: _Options) -> Result:
 
 
 def _in_context(result: Result, kernel: Kernel) -> Result:
-    """Add TVM's strategy to the verdict on hazards, and its thread limit to a wrong value."""
+    """For TVM's source, add its strategy to the hazards, and its thread limit to a wrong value."""
     threads, limit = math.prod(kernel.shape), TARGETS[kernel.target].max_threads
-    if result.verdict == "wrong" and threads > limit:
+    by_tvm = _WRITTEN_BY_TVM.search(kernel.source)
+    if result.verdict == "wrong" and threads > limit and by_tvm:
         note = f"{threads} threads exceed the {limit} that TVM's {kernel.target} target allows"
         return replace(result, detail=f"{result.detail}; {note}")
-    if result.check.endswith("/hazards") and result.verdict in ("pass", "hazard"):
+    if result.check.endswith("/hazards") and result.verdict in ("pass", "hazard") and by_tvm:
         return replace(result, detail=f"{result.detail}; TVM's strategy: {kernel.strategy}")
     return result

@@ -36,13 +36,24 @@ _REDUCERS = {
 
 
 def script(op: str) -> str:
-    """The TVMScript that is compiled, with its sizes still symbolic."""
+    """The TVMScript that is compiled, with its sizes still symbolic.
+
+    Args:
+        op: "sum" or "max".
+    """
     one_of("op", op, OPS)
     return _SCRIPT.format(**_REDUCERS[op])
 
 
 def generate(shape: Sequence[int], op: str, target: str, *, warp_size: int | None = None) -> Kernel:
-    """Compile one reduction with TVM. `warp_size` replaces the width that TVM assumes."""
+    """Compile one reduction with TVM.
+
+    Args:
+        shape: (d1, d2, d3), for d1 * d2 rows of d3 elements, with a thread for each element.
+        op: "sum" or "max".
+        target: "cuda", "metal" or "opencl".
+        warp_size: Replaces the width that TVM assumes, which is 32, 16 and 1 for those targets.
+    """
     sizes = as_shape(shape)
     one_of("op", op, OPS)
     one_of("target", target, TARGETS)
@@ -97,6 +108,43 @@ def build(shape: Shape, op: str, target: str, *, host_kind: str, **options: int)
     module = tvm.IRModule({"main": sized}, attrs={"s_tir": True})
     described = {"kind": target, **TARGETS[target].options, **options}
     return tvm.compile(module, tvm.target.Target(described, host=host_kind))
+
+
+def build_operator(
+    operator: Callable[..., Any], shapes: Sequence[tuple[int, ...]], dtype: str, threads: int | None
+) -> tuple[str, str, str]:
+    """An operator from TVM's library as CUDA: its source, its lowered IR, and its output's dtype.
+
+    Each row gets a block of `threads`. Without that number, TVM's own GPU schedule is applied.
+    """
+    tvm = load_tvm()
+    from tvm import s_tir, te, topi
+    from tvm.s_tir import dlight
+
+    inputs = [
+        te.placeholder(s, dtype, name) for s, name in zip(shapes, ("x", "weight"), strict=False)
+    ]
+    output = operator(topi, *inputs)
+    module = tvm.IRModule({"main": te.create_prim_func([*inputs, output])})
+    target = tvm.target.Target({"kind": "cuda", **TARGETS["cuda"].options}, host="c")
+    if threads is None:
+        with target:
+            module = dlight.ApplyDefaultSchedule(dlight.gpu.GeneralReduction())(module)
+    else:
+        schedule = s_tir.Schedule(module)
+        reduction, *epilogue = schedule.get_child_blocks(schedule.get_sblock("root"))
+        *_, row, column = schedule.get_loops(reduction)
+        for block in epilogue:  # argmax reduces to a value and an index, and then keeps the index
+            schedule.reverse_compute_at(block, row)
+            for number in range(len(schedule.get(reduction).writes)):
+                schedule.set_scope(reduction, number, "shared")
+        schedule.bind(row, "blockIdx.x")
+        schedule.bind(schedule.split(column, [None, threads])[1], "threadIdx.x")
+        module = schedule.mod
+    watcher = _watcher()()
+    with _interrupt_deferred(), tvm.transform.PassContext(instruments=[watcher]):
+        built = tvm.compile(module, target)
+    return str(built.mod.imports[0].inspect_source()), watcher.ir, str(output.dtype)
 
 
 @functools.cache

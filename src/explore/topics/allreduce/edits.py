@@ -21,6 +21,10 @@ def mend(kernel: Kernel, *, lanes: int = 32) -> Kernel:
 
     CUDA gets the `__syncwarp` calls that TVM's IR asks for, naming only the lanes in that branch.
     Metal's broadcast gets a lane within a SIMD group of `lanes` threads.
+
+    Args:
+        kernel: From `generate` or `load`.
+        lanes: The width of the SIMD group that the Metal kernel will run on.
     """
     as_kernels([kernel])
     one_of("number of lanes", lanes, LANES)

@@ -22,7 +22,11 @@ _DEFINITION = re.compile(r'(?m)^(?:extern "C" __global__|__kernel|kernel) [^;{]*
 
 
 def show_lanes(kernel: Kernel) -> Picture:
-    """What each lane of a one-warp sum holds before each shuffle, when every input is 1."""
+    """What each lane of a one-warp sum holds before each shuffle, when every input is 1.
+
+    Args:
+        kernel: A sum of up to 32 threads whose strategy is `warp`.
+    """
     size = math.prod(kernel.shape)
     run = simulate(kernel, np.ones(kernel.shape))
     if not run.trace or size > _MOST_LANES or kernel.op != "sum":
@@ -61,7 +65,11 @@ def show_lanes(kernel: Kernel) -> Picture:
 
 
 def show_source(kernels: Kernel | Mapping[str, Kernel]) -> SideBySide:
-    """A kernel's function, or several by title, without TVM's casts. Each sync is marked."""
+    """A kernel's function, or several by title, without TVM's casts. Each sync is marked.
+
+    Args:
+        kernels: A kernel, or a dict of titles to kernels.
+    """
     if not isinstance(kernels, Mapping):
         kernels = {f"{k.strategy}: {k.target} {k.op} at {k.shape}": k for k in as_kernels(kernels)}
     listings = {}
@@ -73,7 +81,13 @@ def show_source(kernels: Kernel | Mapping[str, Kernel]) -> SideBySide:
 
 
 def show_hazard(kernel: Kernel, edited: Kernel | None = None, *, lanes: int = 32) -> SideBySide:
-    """The lines around a kernel's first hazard, and beside them the same place in an edit."""
+    """The lines around a kernel's first hazard, and beside them the same place in an edit.
+
+    Args:
+        kernel: The kernel to simulate.
+        edited: An edit of it, such as `mend(kernel)`.
+        lanes: The threads in a simulated warp.
+    """
     if not (hazards := simulate(kernel, lanes=lanes).hazards):
         return SideBySide({"The simulator found no hazard": ""}, "^>")
     blamed = {hazards[0].line, hazards[0].other_line or hazards[0].line}

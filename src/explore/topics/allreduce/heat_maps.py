@@ -22,12 +22,21 @@ _STRATEGY_COLOURS = dict(zip(STRATEGIES, (SERIES[4], SERIES[0], SERIES[2], SERIE
 
 
 def show_strategies(kernels: Iterable[Kernel]) -> Picture:
+    """The strategy that TVM chose at each shape.
+
+    Args:
+        kernels: From `generate_all`.
+    """
     chosen = {(kernel.target, kernel.shape): kernel.strategy for kernel in as_kernels(kernels)}
     return _labelled(chosen, _STRATEGY_COLOURS, "TVM's strategy")
 
 
 def show_verdicts(results: Iterable[Result]) -> Picture:
-    """The worst verdict at each shape, over the ops and the executors that ran."""
+    """The worst verdict at each shape, over the ops and the executors that ran.
+
+    Args:
+        results: From `check` or `sweep`.
+    """
     judged = _by_cell(r for r in results if r.verdict not in ("skipped", "measured"))
     worst = {cell: min((r.verdict for r in rs), key=VERDICTS.index) for cell, rs in judged.items()}
     colours = {str(verdict): look.fill for verdict, look in VERDICT_LOOKS.items()}
@@ -35,7 +44,11 @@ def show_verdicts(results: Iterable[Result]) -> Picture:
 
 
 def show_errors(results: Iterable[Result]) -> Picture:
-    """The largest error on signed data at each shape, as a share of the rounding bound."""
+    """The largest error on signed data at each shape, as a share of the rounding bound.
+
+    Args:
+        results: From `check` or `sweep`.
+    """
     import matplotlib
 
     judged = _by_cell(r for r in results if "signed_error" in r.metrics)
@@ -48,7 +61,11 @@ def show_errors(results: Iterable[Result]) -> Picture:
 
 
 def show_costs(results: Iterable[Result]) -> Picture:
-    """Block-wide barriers and shuffles against d3, with a mark for each strategy that occurs."""
+    """Block-wide barriers and shuffles against d3, with a mark for each strategy that occurs.
+
+    Args:
+        results: From `check` or `sweep`.
+    """
     counts = defaultdict(set)
     for (_, shape), found in _by_cell(r for r in results if "barriers" in r.metrics).items():
         for result in found:

@@ -1,54 +1,64 @@
-"""The simulator as its users meet it: one run, or a kernel's verdicts on values and on hazards."""
+"""One simulated run of a kernel, or its verdicts on values and on hazards."""
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from explore import packages
+from explore.cuda import StepLimit
+from explore.cuda.checks import SURVIVABLE, judge_hazards, unfinished
+from explore.cuda.findings import Hazard
+from explore.cuda.simulator import ptx, scheduler
+from explore.cuda.simulator.hazards import UNSET, Grid
+from explore.cuda.simulator.program import address_of, first_free_slot
+from explore.cuda.simulator.wave import Launch, Rules, Shuffle
 from explore.errors import InputError, one_of
-from explore.measure.sweeps import failed
 from explore.results import Metric, Result
-from explore.topics.allreduce.findings import MAX_STEPS, Hazard, NotModelled, Simulation, StepLimit
+from explore.topics.allreduce.dialects.programs import Compiled, compile_one
 from explore.topics.allreduce.kernels import Kernel, as_kernels
 from explore.topics.allreduce.reference import inputs, judge
 
 LANES = (16, 32, 64)
-_CAUSES = {
-    "race": "a data race",
-    "undefined": "a use of an undefined value",
-    "mask": "a bad lane mask",
-    "lane": "a shuffle out of range",
-    "barrier": "a divergent barrier",
-    "bounds": "an access out of bounds",
-}
+MAX_STEPS = 50_000
+_INSTRUCTIONS_IN_A_STEP = 20  # a step is about one statement of unoptimized code
+_compiled = functools.lru_cache(maxsize=8)(compile_one)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """One run. `output` is fp32 [1, d1, d2], with NaN where the value is undefined."""
+
+    output: NDArray[np.float32]
+    hazards: tuple[Hazard, ...]
+    barriers: int  # block-wide ones executed
+    warp_barriers: int
+    shuffles: int
+    trace: tuple[Shuffle, ...] = field(repr=False)  # the first few shuffles
 
 
 def simulate(
     kernel: Kernel, data: ArrayLike | None = None, *, lanes: int = 32, max_steps: int = MAX_STEPS
 ) -> Simulation:
-    """Run the source once on `data`, which is [1, d1, d2, d3] (default: TVM's test data).
+    """Run a kernel's source once on the simulator.
 
-    Raises NotModelled for source that is beyond the model, and StepLimit after `max_steps`
-    statements.
+    Raises NotModelled for source that does not compile or is beyond the model, and StepLimit for
+    a kernel that does not end.
+
+    Args:
+        kernel: From `generate` or `load`, edited or not.
+        data: The input, as [1, d1, d2, d3]. By default, the data of TVM's own test.
+        lanes: The threads in a warp: 16, 32 or 64.
+        max_steps: When to give up. A step is 20 instructions, which is about one statement.
     """
     as_kernels([kernel])
     require_model(lanes, max_steps)
-    if why := packages.missing(["pycparser"]):
-        raise InputError(why)
     if hasattr(data, "detach"):  # a torch tensor, of any dtype and on any device
         data = data.detach().float().cpu()  # type: ignore[union-attr]
     given = inputs(kernel, 0)[0] if data is None else np.asarray(data, np.float32)
     if given.shape not in (kernel.shape, (1, *kernel.shape)):
         raise InputError(f"This kernel takes {[1, *kernel.shape]}, not {list(given.shape)}.")
-    return _launch(kernel, given, lanes, max_steps)
-
-
-def _launch(kernel: Kernel, data: ArrayLike, lanes: int, max_steps: int) -> Simulation:
-    from explore.topics.allreduce.simulator.launch import launch
-
-    shaped = np.asarray(data, np.float32).reshape(1, *kernel.shape)
-    return launch(kernel.source, kernel.target, shaped, lanes, max_steps)
+    return _run(kernel, _compiled(kernel, lanes), given, lanes, max_steps)
 
 
 def require_model(lanes: int, max_steps: int) -> None:
@@ -57,48 +67,71 @@ def require_model(lanes: int, max_steps: int) -> None:
         raise InputError(f"max_steps must be 1 or more, not {max_steps!r}.")
 
 
+def _run(
+    kernel: Kernel, compiled: Compiled, data: NDArray[np.float32], lanes: int, max_steps: int
+) -> Simulation:
+    """One block of (d3, d2, d1) threads."""
+    (d1, d2, d3), program = kernel.shape, compiled.program
+    rules = Rules(strict=True, exits_leave_barriers=kernel.target == "cuda")
+    grid = Grid((1, 1, 1), (d3, d2, d1), int(lanes))
+    launch = Launch(program, grid, 0, kernel.source, rules=rules, shuffles=[])
+    given = np.ascontiguousarray(data).ravel().view(np.uint8)
+    arrays = zip(compiled.arrays, (given.size, 4 * d1 * d2), (given, None), strict=True)
+    for number, (name, size, contents) in enumerate(arrays):
+        slot, variable = (
+            first_free_slot(program) + number,
+            ptx.Variable(name, "global", "f32", size, True),
+        )
+        output = launch.buffers[slot] = scheduler.buffer_for(
+            variable, "global", size, contents=contents
+        )
+        launch.parameters[program.kernel.parameters[number]] = np.array([address_of(slot)])
+    try:
+        scheduler.run(launch, max_steps * _INSTRUCTIONS_IN_A_STEP)
+    except StepLimit:
+        where = scheduler.quote(launch, launch.log.step)
+        raise StepLimit(f"The kernel was still running after {max_steps:,} steps{where}") from None
+
+    values, origins = (
+        output.data.view("f4")[: d1 * d2],
+        output.origins_at(4 * np.arange(d1 * d2), 4),
+    )
+    if origins is not None:
+        values[origins != 0] = np.nan
+        if (unwritten := np.flatnonzero((origins != 0) & (origins <= UNSET))).size:
+            message = f"no thread writes {compiled.arrays[1]}[{unwritten[0]}]"
+            launch.log.report("undefined", message, at=program.steps[0])
+    counts = (launch.counts.get(name, 0) for name in ("barriers", "warp_barriers", "shuffles"))
+    barriers, warp_barriers, shuffles = counts
+    hazards, trace = tuple(launch.log.hazards.values()), tuple(launch.shuffles or ())
+    return Simulation(values.reshape(1, d1, d2), hazards, barriers, warp_barriers, shuffles, trace)
+
+
 def verdicts(
-    values: Result, hazards: Result, kernel: Kernel, seed: int, lanes: int, max_steps: int
+    values: Result,
+    hazards: Result,
+    kernel: Kernel,
+    compiled: Compiled | None,
+    seed: int,
+    lanes: int,
+    max_steps: int,
 ) -> tuple[list[Result], bool]:
-    """The two blank results filled in, from a run on each input.
+    """The two results filled in, from a run on each input.
 
     With them, whether a real device could hang on this kernel or write outside its memory.
     """
-    source = {"source": kernel.source}
     try:
-        runs = [_launch(kernel, data, lanes, max_steps) for data in inputs(kernel, seed)]
+        compiled = compiled or _compiled(kernel, lanes)
+        runs = [_run(kernel, compiled, data, lanes, max_steps) for data in inputs(kernel, seed)]
     except Exception as error:
-        return [_unfinished(replace(b, artifacts=source), error) for b in (values, hazards)], True
+        source = {"source": kernel.source}
+        return [unfinished(replace(r, artifacts=source), error) for r in (values, hazards)], True
 
     values = judge(replace(values, evidence="simulated"), kernel, seed, [r.output for r in runs])
     once: dict[tuple[str, int], Hazard] = {}
     for hazard in (hazard for run in runs for hazard in run.hazards):
         once.setdefault((hazard.kind, hazard.line), hazard)
+    counts = {n: Metric(getattr(runs[0], n)) for n in ("barriers", "warp_barriers", "shuffles")}
     found = list(once.values())
-    metrics = {
-        "hazards": Metric(len(found), better="lower"),
-        "barriers": Metric(runs[0].barriers),
-        "warp_barriers": Metric(runs[0].warp_barriers),
-        "shuffles": Metric(runs[0].shuffles),
-    }
-    hazards = replace(hazards, evidence="simulated", metrics=metrics)
-    if not found:
-        return [values, replace(hazards, verdict="pass", detail="no hazard found")], False
-    lines = kernel.source.split("\n")
-    listing = "\n".join(f"{h}\n    {''.join(lines[h.line - 1 : h.line]).strip()}" for h in found)
-    hazards = replace(
-        hazards,
-        verdict="hazard",
-        detail=f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else ""),
-        cause=f"{kernel.target}: {_CAUSES[found[0].kind]}",
-        artifacts={"hazards": listing, **source},
-    )
-    return [values, hazards], any(hazard.kind not in ("race", "lane") for hazard in found)
-
-
-def _unfinished(blank: Result, error: Exception) -> Result:
-    if isinstance(error, NotModelled):
-        return replace(blank, verdict="unsupported", detail=str(error))
-    if isinstance(error, StepLimit):
-        return replace(blank, evidence="simulated", verdict="timeout", detail=str(error))
-    return failed(blank, error)
+    hazards = judge_hazards(replace(hazards, metrics=counts), found, kernel.source, kernel.target)
+    return [values, hazards], any(hazard.kind not in SURVIVABLE for hazard in found)

@@ -18,7 +18,13 @@ _MAX_FILE_BYTES = 1 << 20
 def save(
     kernels: Kernel | Iterable[Kernel], folder: str | os.PathLike[str], *, overwrite: bool = False
 ) -> list[Path]:
-    """Write each kernel's source, as in `sum_1x1x48.cu`. A last comment line says what it is."""
+    """Write each kernel's source, as in `sum_1x1x48.cu`. A last comment line says what it is.
+
+    Args:
+        kernels: One or several.
+        folder: Created if it does not exist.
+        overwrite: Whether to replace a file whose contents differ, such as one that was edited.
+    """
     folder = Path(folder).expanduser()
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name a folder, which gets a file for each kernel.")
@@ -38,7 +44,11 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> list[Kernel]:
-    """The kernels that `save` wrote, edited or not, from one file or a whole folder."""
+    """The kernels that `save` wrote, edited or not, from one file or a whole folder.
+
+    Args:
+        path: A .cu, .metal or .cl file, or a folder of them.
+    """
     path, suffixes = Path(path).expanduser(), [target.suffix for target in TARGETS.values()]
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")

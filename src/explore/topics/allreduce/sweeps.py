@@ -23,7 +23,13 @@ Names = str | Iterable[str]
 def generate_all(
     shapes: Shapes = None, *, ops: Names = OPS, targets: Names = tuple(TARGETS)
 ) -> list[Kernel]:
-    """A kernel for every combination. By default, the 164 shapes of TVM's own test."""
+    """A kernel for every combination. By default, the 164 shapes of TVM's own test.
+
+    Args:
+        shapes: A list of (d1, d2, d3). By default, `SHAPES`.
+        ops: "sum", "max" or both.
+        targets: Any of "cuda", "metal" and "opencl".
+    """
     points, kernels = _points(shapes, ops, targets), []
     with progress("allreduce: generate", len(points)) as step:
         for point in points:
@@ -35,7 +41,14 @@ def generate_all(
 def sweep(
     shapes: Shapes = None, *, ops: Names = OPS, targets: Names = tuple(TARGETS), **options: Any
 ) -> Results:
-    """`check` what `generate_all` gives. A kernel that TVM fails on is that case's `error`."""
+    """`check` what `generate_all` gives. A kernel that TVM fails on is that case's `error`.
+
+    Args:
+        shapes: A list of (d1, d2, d3). By default, `SHAPES`.
+        ops: "sum", "max" or both.
+        targets: Any of "cuda", "metal" and "opencl".
+        **options: Those of `check`: name, executors, lanes, device, seed, max_steps and timeout.
+    """
     settled, points = read_options(options), _points(shapes, ops, targets)
     compiler.load_tvm()
     kernels, errors = [], []

@@ -4,6 +4,7 @@ import importlib.util
 import re
 
 from explore import host, packages
+from explore.cuda import nvrtc
 from explore.topics.allreduce.devices.batches import Launch, Outcome, Ran, entry_point, refusal
 
 NAME = "cupy:cuda"
@@ -13,35 +14,25 @@ _USUAL_HEADERS = re.compile(
     r"(?:(?:cuda|cuda_runtime|device_launch_parameters|float|limits|math|stdint|stdio)\.h"
     r'|c(?:float|limits|math|stdint|stdio))[>"]'
 )
-_INTEGERS = (
-    "typedef int int32_t; typedef unsigned uint32_t; typedef unsigned uint; "
-    "typedef long long int64_t; typedef unsigned long long uint64_t;\n"
-)
-_LIMITS = {
-    "FLT_MAX": "3.402823466e+38f",
-    "FLT_MIN": "1.175494351e-38f",
-    "INFINITY": "__int_as_float(0x7f800000)",
-    "INT_MAX": "2147483647",
-    "UINT_MAX": "0xffffffffu",
-}
-_PRELUDE = "".join(f"#ifndef {k}\n#define {k} {v}\n#endif\n" for k, v in _LIMITS.items())
 _KERNEL_OR_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|(?:void\s+)?__global__\b", re.DOTALL)
 
 
-def standalone(source: str) -> str:
-    """The source without the includes that NVRTC finds only in a full toolkit.
+def without_includes(source: str) -> str:
+    """Drop the includes that are slow to compile, or need a toolkit. Lines keep their numbers."""
+    text = _TVM_HEADERS.sub(lambda found: "\n" * found[0].count("\n"), source, count=1)
+    return _USUAL_HEADERS.sub("", text)
 
-    Its kernel gets C linkage, so that it is found by name. Every line keeps its number.
-    """
+
+def with_c_linkage(source: str) -> str:
+    """The source without those includes, and with a kernel that is found by its plain name."""
 
     def unmangled(found: re.Match[str]) -> str:
         return found[0] if found[0].startswith("/") else f'extern "C" {found[0]}'
 
-    text = _TVM_HEADERS.sub(lambda found: "\n" * found[0].count("\n"), source, count=1)
-    text = _USUAL_HEADERS.sub("", text)
+    text = without_includes(source)
     if not re.search(r'extern\s*"C"', text):
         text = _KERNEL_OR_COMMENT.sub(unmangled, text)
-    return f"{_INTEGERS}{_PRELUDE}#line 1\n{text}"
+    return f"#line 1\n{text}"
 
 
 def absent(device: str) -> str | None:
@@ -65,7 +56,8 @@ def run(launches: list[Launch], device: str) -> list[Outcome]:
         if refused := refusal(kernel, name, limits["MaxThreadsPerBlock"], axes):
             outcomes.append(refused)
             continue
-        compiled = cupy.RawKernel(standalone(kernel.source), entry_point(kernel.source))
+        code = nvrtc.PRELUDE + with_c_linkage(kernel.source)
+        compiled = cupy.RawKernel(code, entry_point(kernel.source))
         outputs = []
         for data in inputs:
             output = cupy.full(data.shape[:-1], float("nan"), dtype="float32")
