@@ -70,7 +70,7 @@ def check(
     steps = 0
     try:
         state, _ = launcher.simulate(call, bound, max_steps)
-        found, steps = list(state.log.hazards.values()), state.counts["thread_steps"]
+        found, steps = launcher.hazards_of(call, state, max_steps), state.counts["thread_steps"]
         hazards = judge_hazards(hazards, found, call.kernel.source, "cuda")
         values = replace(values, evidence="simulated")
         on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)

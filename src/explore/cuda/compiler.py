@@ -33,7 +33,7 @@ class Kernel:
     parameters: tuple[Parameter, ...] = field(repr=False)
     # The user's files by their numbers in the PTX; "" is `source`. None if `source` is the PTX.
     own_files: dict[int, str] | None = field(default=None, repr=False)
-    missing_headers: tuple[str, ...] = ()  # included, not found, and compiled without
+    missing_headers: tuple[str, ...] = ()  # the user's own, which were not found and were left out
 
     @cached_property
     def program(self) -> program.Program:
@@ -92,8 +92,8 @@ def compile(
     }
     parameters = _parameters(output.ptx, entry, "\n".join(sources.values()))
     name = signatures.kernel_name(entry)
-    not_standard = tuple(header for header in missing if "." in header)
-    return Kernel(name, output.ptx, entry, text, parameters, own_files, not_standard)
+    own_missing = tuple(h for h in missing if any(f'"{h}"' in each for each in sources.values()))
+    return Kernel(name, output.ptx, entry, text, parameters, own_files, own_missing)
 
 
 def _read(source: str | os.PathLike[str]) -> tuple[str, Path | None]:

@@ -12,7 +12,6 @@ from explore.cuda.simulator.floats import Array
 from explore.measure.comparison import compare
 from explore.words import some
 
-_MAX_THREAD_STEPS = 30_000_000  # the record of a longer run takes too much memory
 
 
 def explain(
@@ -24,7 +23,7 @@ def explain(
     max_steps: int,
 ) -> str:
     """Simulate again with a record of the data flow, and follow it back from a wrong value."""
-    if thread_steps > _MAX_THREAD_STEPS:
+    if thread_steps > dataflow.MAX_THREAD_STEPS:
         return "the launch is too large to trace which inputs reach the output"
     bound = call.bind()
     state, buffers = launcher.simulate(call, bound, max_steps, flows=[])
@@ -41,23 +40,22 @@ def explain(
     def inputs_of(selection: Any) -> dict[View, Array]:
         marks = np.zeros(len(buffers[output.allocation].data), bool)
         output.bytes_within(marks)[selection] = True
-        live = dataflow.reaching(state.flows or [], threads, {buffers[output.allocation]: marks})
+        wanted = {buffers[output.allocation]: marks}
+        live = dataflow.trace_back(state.flows or [], threads, wanted).inputs
         return {
             view: view.bytes_within(live[buffers[view.allocation]]).any(axis=-1)
             for view in views
-            if live[buffers[view.allocation]].size
+            if buffers[view.allocation] in live
         }
 
     element, of_one = f"{output.name}{list(index)}", inputs_of(index)
-    if [view for view, used in of_one.items() if used.any()] == [output] and (
-        of_one[output].sum() == 1 and of_one[output][index]
-    ):
+    if output in of_one and of_one[output][index] and sum(u.sum() for u in of_one.values()) == 1:
         return f"no other input reaches {element}"
     reduced = {view: used for view, used in of_one.items() if used.sum() > 1}
     of_all = inputs_of(...) if reduced else {}
     clues = []
     for view, used in reduced.items():
-        if not of_all[view].all():
+        if view is not output and not of_all[view].all():
             clues.append(f"{_ranges(view.name, ~of_all[view])} never reach {output.name}")
         elif (left_out := _span(used) & ~used).any():
             clues.append(f"{_ranges(view.name, left_out)} never reach {element}")

@@ -14,7 +14,7 @@ from explore.cuda import device as gpu
 from explore.cuda.arguments import Allocation, Arguments
 from explore.cuda.compiler import Kernel
 from explore.cuda.findings import Hazard, Thread
-from explore.cuda.simulator import ptx, scheduler
+from explore.cuda.simulator import dataflow, ptx, scheduler
 from explore.cuda.simulator.hazards import Grid
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
@@ -88,7 +88,7 @@ def launch(
     if on_gpu:
         gpu.run(call.kernel, bound, call.grid, call.shared)
     else:
-        hazards = tuple(simulate(call, bound, max_steps)[0].log.hazards.values())
+        hazards = tuple(hazards_of(call, simulate(call, bound, max_steps)[0], max_steps))
     for view in [view for view in bound.views if view.changed()]:
         view.write_back()
     return Run(hazards, "accelerator" if on_gpu else "simulated", call.kernel.ptx)
@@ -157,6 +157,26 @@ def _require_launchable(call: Call) -> None:
             f"A block may have {_SHARED_BYTES:,} bytes of shared memory, "
             f"not {static + call.shared:,}."
         )
+
+
+def hazards_of(call: Call, run: Launch, max_steps: int) -> list[Hazard]:
+    """A run's hazards, less the races of reads whose values are thrown away.
+
+    Kernels make such reads on purpose: Triton repeats a small load in every warp, and unrolled
+    loops clamp an index in place of a guard. Telling them apart takes two more runs.
+    """
+    found = list(run.log.hazards.values())
+    if run.counts["thread_steps"] > dataflow.MAX_THREAD_STEPS:
+        return found
+    if not any(hazard.kind == "race" for hazard in found):
+        return found
+    traced, _ = simulate(call, call.bind(), max_steps, flows=[])
+    if traced.flows is None:
+        return found
+    everything = {b: np.ones(len(b.data), bool) for b in traced.buffers.values()}
+    threads = call.grid.block_count * call.grid.block_size
+    used = dataflow.trace_back(traced.flows, threads, everything, every_branch=True).loads
+    return list(simulate(call, call.bind(), max_steps, used_loads=used)[0].log.hazards.values())
 
 
 def simulate(

@@ -15,7 +15,7 @@ from explore.errors import InputError
 # NVRTC has no host headers. The prelude declares what device code takes from the C ones, and
 # libcu++ stands in for the C++ ones.
 _C_HEADERS = (
-    "assert.h cassert cfloat climits cstddef cstdint cstdio cstdlib cstring cuda.h cuda_runtime.h "
+    "assert.h cassert cfloat climits cstddef cstdint cstdio cstdlib cstring cuda.h cuda_profiler_api.h "
     "cuda_runtime_api.h device_launch_parameters.h float.h inttypes.h limits.h math.h stdbool.h "
     "stddef.h stdint.h stdio.h stdlib.h string.h"
 )
@@ -25,6 +25,7 @@ _AS_STD = "\nnamespace std { using namespace ::cuda::std; }\n"
 HEADERS = {
     **dict.fromkeys(_C_HEADERS.split(), ""),
     **{name: f"#include <cuda/std/{name}>{_AS_STD}" for name in _CPP_HEADERS.split()},
+    "cuda_runtime.h": "#include <cuda_device_runtime_api.h>",
     "algorithm": "".join(
         f"#include <cuda/std/__algorithm/{name}.h>\n" for name in ("clamp", "max", "min")
     )
@@ -54,7 +55,9 @@ def _installation() -> tuple[ctypes.CDLL, list[Path]] | None:
                     ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, and would not find it
                 # CUDA 12 has a folder for each wheel, and later releases have one for all.
                 same = [r for r in roots if r.name.startswith("cuda_") and "cuda_" in root.name]
-                homes = [*(same or [root]), _toolkit()]
+                homes = same or [root]
+                if not any(any(home.glob("include/**/cub")) for home in homes):
+                    homes.append(_toolkit())
                 folders = [home / name for home in homes for name in ("include", "include/cccl")]
                 return ctypes.CDLL(str(file)), [folder for folder in folders if folder.is_dir()]
     return None
@@ -81,6 +84,7 @@ def run(
     library, folders = installation
     every_header = {**HEADERS, **(headers or {})}
     flags = ["-std=c++17", "-default-device", "--pre-include=explore_prelude.h", *options]
+    flags.append("--diag-suppress=47")  # libcu++ defines some of the prelude's macros again
     flags += [f"-I{folder}" for folder in folders]
     program, texts, names = (
         ctypes.c_void_p(),

@@ -144,7 +144,7 @@ def test_a_workload_that_drops_one_element_is_wrong(workload, monkeypatch):
 
     def one_short(*arguments):
         source, *rest = build(*arguments)
-        return source.replace("< 44)", "< 43)", 2), *rest
+        return re.sub(r"< (44|75)\)", r"< \1 - 1)", source), *rest
 
     monkeypatch.setattr(compiler, "build_operator", one_short)
     values, _ = allreduce.sweep_workloads(workload, lengths=[300], threads=[128], device="cpu")

@@ -13,7 +13,7 @@ from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.ordering import Signal
 from explore.cuda.simulator.program import Program, Step, address_of, slot_of
-from explore.cuda.simulator.races import Access
+from explore.cuda.simulator.races import Access, Race
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
 
@@ -134,7 +134,7 @@ def record(
 ) -> None:
     """Add accesses to their buffer's history, and report a race. `stored` is a row a thread."""
     buffer, log = part.buffer, wave.log
-    if not (history := buffer.history):
+    if not (history := buffer.history) or not len(part.threads):
         return
     rows = buffer.cells(part.offsets, size, count)
     threads, cells = part.threads + wave.first, rows.ravel()
@@ -154,7 +154,7 @@ def record(
         lost = winners != threads if wave.rules.strict else contents[cells] != stored
         if lost.any():
             race = int(lost.argmax()), int(winners[lost.argmax()]), time, kind
-    if race and log.is_new("race"):
+    if race and log.is_new("race") and not _follows_ticket(wave, buffer, race, threads, cells):
         at, other, when, did = race
         element = buffer.element(int(cells[at]) * buffer.cell % buffer.stride, size)
         apart = other // wave.grid.block_size != threads[at] // wave.grid.block_size
@@ -166,6 +166,18 @@ def record(
         log.report(
             "race", message, threads[at], other, other=log.accesses[when], space=buffer.space
         )
+
+
+def _follows_ticket(wave: Wave, buffer: Buffer, race: Race, threads: Array, cells: Array) -> bool:
+    """The last block may reset the counter from which it learned that the others were done."""
+    at, other, _, did = race
+    size, order = wave.grid.block_size, wave.orders[buffer.space]
+    return (
+        did is Access.ATOMIC
+        and int(cells[at]) * buffer.cell in buffer.signals
+        and other // size != threads[at] // size
+        and not order.unordered(np.array([other]), np.array([1]), threads[at : at + 1]).size
+    )
 
 
 def exchange_signals(wave: Wave, part: Part, reads: bool, writes: Any) -> None:
@@ -243,8 +255,10 @@ def load(program: Program, step: Step) -> Action:
 
     def run(wave: Wave) -> None:
         parts, lost = pointer.resolve(wave, "reads")
+        wave.launch.count("loads")
+        number = wave.launch.counts["loads"]
         for part in parts:
-            record(wave, part, kind, pointer.size, pointer.count)
+            record(wave, _used(wave, part, number), kind, pointer.size, pointer.count)
             if is_flag:
                 wave.polled = True
                 exchange_signals(wave, part, reads=True, writes=False)
@@ -254,9 +268,17 @@ def load(program: Program, step: Step) -> Action:
                 wave.write(target, *assemble(wave, dtype, pieces, lost))
                 for part in parts if wave.launch.flows is not None else ():
                     source = bytes_of(part, pointer.size, position)
-                    wave.flow([target], [source, pointer.base.register], part.threads)
+                    wave.flow([target], [source, pointer.base.register], part.threads, number)
 
     return run
+
+
+def _used(wave: Wave, part: Part, load: int) -> Part:
+    """Without the reads whose values come to nothing, if an earlier run has shown which."""
+    if wave.launch.used_loads is None:
+        return part
+    used = np.isin(part.threads + wave.first, wave.launch.used_loads.get(load, []))
+    return part._replace(threads=part.threads[used], offsets=part.offsets[used])
 
 
 def store(program: Program, step: Step) -> Action:

@@ -1,7 +1,6 @@
-"""Which inputs an output was computed from, by walking a recorded run backwards.
+"""What went into an output, found by walking a recorded run backwards.
 
-The answer errs on the side of too many: a thread's values count as coming from every branch that
-it took before, so an input that is left out truly has no way to the output.
+The answer errs on the side of too much, so what it leaves out truly has no way to the output.
 """
 
 from collections import defaultdict
@@ -12,6 +11,7 @@ import numpy as np
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.memory import Buffer
 
+MAX_THREAD_STEPS = 30_000_000  # the record of a longer run takes too much memory
 # A register with a thread for each value, or a buffer with a row of byte offsets for each.
 Location = tuple[Any, Array]
 
@@ -20,31 +20,38 @@ class Flow(NamedTuple):
     threads: Array
     targets: list[Location]  # none for a branch
     sources: list[Location]
+    load: int  # its number among the launch's loads, or zero if it is not one
 
 
-def reaching(
-    flows: list[Flow], threads: int, wanted: dict[Buffer, Array]
-) -> defaultdict[Any, Array]:
-    """For each buffer, which of its first bytes went into the `wanted` final bytes."""
-    live: defaultdict[Any, Array] = defaultdict(lambda: np.zeros(0, bool))
-    live.update({buffer: marks.copy() for buffer, marks in wanted.items()})
-    involved = np.zeros(threads, bool)
+class Slice(NamedTuple):
+    inputs: dict[Any, Array]  # for each buffer, which of its initial bytes matter
+    loads: dict[int, Array]  # for each load, the threads whose value matters
 
-    def marks(holder: Any) -> Array:
-        if not live[holder].size:
-            live[holder] = np.zeros(
-                len(holder.data) if isinstance(holder, Buffer) else threads, bool
-            )
-        return live[holder]
 
+def trace_back(
+    flows: list[Flow], threads: int, wanted: dict[Buffer, Array], every_branch: bool = False
+) -> Slice:
+    """What the `wanted` final bytes depend on.
+
+    A thread's values depend on all its earlier branches. With `every_branch`, the branches of
+    threads that contribute nothing matter too, since the other way might have.
+    """
+    live, involved = {b: marks.copy() for b, marks in wanted.items()}, np.full(threads, every_branch)
+    loads = defaultdict(list)
     for flow in reversed(flows):
         matters = np.zeros(len(flow.threads), bool) if flow.targets else involved[flow.threads]
         for holder, index in flow.targets:
-            if live[holder].size:
+            if holder in live:
                 matters |= live[holder][index].reshape(len(matters), -1).any(axis=1)
                 live[holder][index] = False
-        if matters.any():
-            involved[flow.threads[matters]] = True
-            for holder, index in flow.sources:
-                marks(holder)[index[matters]] = True
-    return live
+        if not matters.any():
+            continue
+        involved[flow.threads[matters]] = True
+        if flow.load:
+            loads[flow.load].append(flow.threads[matters])
+        for holder, index in flow.sources:
+            if holder not in live:
+                size = len(holder.data) if isinstance(holder, Buffer) else threads
+                live[holder] = np.zeros(size, bool)
+            live[holder][index[matters]] = True
+    return Slice(live, {load: np.concatenate(parts) for load, parts in loads.items()})

@@ -169,6 +169,7 @@ def _is_in_space(program: Program, step: Step) -> Action:
         slots = [slot for slot, buffer in wave.buffers.items() if buffer.space == space]
         if target:
             wave.write(target, np.isin(slot_of(value), slots), origin)
+            wave.flow([target], [address.register])
 
     return run
 

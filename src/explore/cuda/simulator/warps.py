@@ -76,6 +76,8 @@ def collective(
             if origin is not None:
                 wave.log.require_defined(origin, "is a lane mask")
                 masks = np.where(origin, present, masks)
+        if mask and mask.register:
+            wave.flow([], [mask.register])
         values = [(wave.each(v), origin) for v, origin in (s.read(wave) for s in sources)]
         arrival = Arrival(step, on, masks, values, [s.register for s in sources], targets, function)
         if (masks == present).all():
@@ -217,7 +219,9 @@ def exchange(wave: Wave, named: Array, offered: Value, lane: Array, *others: Val
         shown[on] = np.where(0 if origin is None else origin, np.nan, numbers)
         sources[on[answered]] = source[answered]
         launch.shuffles.append(Shuffle(wave.log.step.place.line, shown, sources.astype("i4")))
-    return [(_by_thread(wave, value)[source], taken), (source, None)]
+    value = _by_thread(wave, value)[source]
+    value[~answered] = 0
+    return [(value, taken), (source, None)]
 
 
 def shuffle(program: Program, step: Step) -> Action:

@@ -50,7 +50,8 @@ class Launch:
     parameters: dict[Register | Variable, Array] = field(default_factory=dict)
     buffers: dict[int, Buffer] = field(default_factory=dict)  # by slot of the address space
     rules: Rules = Rules()
-    flows: list[Flow] | None = None  # recorded only when the inputs of an output are asked for
+    flows: list[Flow] | None = None  # recorded only in a second run that looks into a finding
+    used_loads: dict[int, Array] | None = None  # for each load, the threads that use its value
     shuffles: list[Shuffle] | None = None
     counts: dict[str, int] = field(default_factory=dict)  # of barriers, shuffles and steps
 
@@ -95,7 +96,7 @@ class Wave(Registers):
         """A value with an entry for each running thread, though they may all be the same."""
         return value if len(value) == len(self.on) else value.repeat(len(self.on))
 
-    def flow(self, targets: list[Any], sources: list[Any], threads: Array | None = None) -> None:
+    def flow(self, targets: list[Any], sources: list[Any], threads: Array | None = None, load: int = 0) -> None:
         """Record where values come from. A bare register stands for the running threads' own."""
         if self.launch.flows is not None:
             on = self.on if threads is None else threads
@@ -103,7 +104,7 @@ class Wave(Registers):
                 [x if isinstance(x, tuple) else (x, on) for x in side if x is not None]
                 for side in (targets, sources)
             )
-            self.launch.flows.append(Flow(on + self.first, into, out_of))
+            self.launch.flows.append(Flow(on + self.first, into, out_of, load))
 
     @cached_property
     def block(self) -> Array:

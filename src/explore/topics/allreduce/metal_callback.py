@@ -14,7 +14,12 @@ from explore.topics.allreduce.kernels import OPS, Shape, as_shape, case_of
 
 
 def check_metal_callback(shape: Sequence[int] = (1, 1, 2), op: str = "sum") -> Results:
-    """Compile for Metal without and with a compile callback. What was registered is restored."""
+    """Compile for Metal without and with a compile callback. What was registered is restored.
+
+    Args:
+        shape: The (d1, d2, d3) of the kernel that is compiled.
+        op: "sum" or "max".
+    """
     sizes = as_shape(shape)
     one_of("op", op, OPS)
     return Results(
