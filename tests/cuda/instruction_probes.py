@@ -136,7 +136,7 @@ ret;
         if self.opcode.startswith("shfl"):  # a clamp and a segment mask, as __shfl_sync makes them
             width = 2 ** random.integers(0, 6, THREADS // 32).repeat(32)
             rows[2] = (32 - width) << 8 | (0 if ".up" in self.opcode else 31)
-        if self.opcode.startswith(("match", "vote")):  # so that some whole warps agree
+        if self.opcode.startswith(("match", "vote", "redux")):  # so that some whole warps agree
             rows[0, :64], rows[0, 64:128] = 0, 1
         if self.opcode.startswith(("bfe", "bfi.")):  # PTX limits the position and length to this
             rows[-2:] &= 255

@@ -13,7 +13,6 @@ from explore.measure.comparison import compare
 from explore.words import some
 
 
-
 def explain(
     call: Call,
     outputs: dict[int, Any],

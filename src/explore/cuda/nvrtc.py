@@ -15,7 +15,8 @@ from explore.errors import InputError
 # NVRTC has no host headers. The prelude declares what device code takes from the C ones, and
 # libcu++ stands in for the C++ ones.
 _C_HEADERS = (
-    "assert.h cassert cfloat climits cstddef cstdint cstdio cstdlib cstring cuda.h cuda_profiler_api.h "
+    "assert.h cassert cfloat climits cstddef cstdint cstdio cstdlib cstring cuda.h "
+    "cuda_profiler_api.h "
     "cuda_runtime_api.h device_launch_parameters.h float.h inttypes.h limits.h math.h stdbool.h "
     "stddef.h stdint.h stdio.h stdlib.h string.h"
 )

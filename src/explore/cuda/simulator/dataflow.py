@@ -36,7 +36,10 @@ def trace_back(
     A thread's values depend on all its earlier branches. With `every_branch`, the branches of
     threads that contribute nothing matter too, since the other way might have.
     """
-    live, involved = {b: marks.copy() for b, marks in wanted.items()}, np.full(threads, every_branch)
+    live, involved = (
+        {b: marks.copy() for b, marks in wanted.items()},
+        np.full(threads, every_branch),
+    )
     loads = defaultdict(list)
     for flow in reversed(flows):
         matters = np.zeros(len(flow.threads), bool) if flow.targets else involved[flow.threads]

@@ -58,7 +58,8 @@ class Log:
     def __init__(self, grid: Grid, first_step: Step) -> None:
         self.grid, self.step = grid, first_step
         self.hazards: dict[tuple[Kind, str, int], Hazard] = {}
-        self.accesses = [first_step]  # time counts accesses and barriers; this holds their steps
+        # Time counts accesses and barriers, and this holds their steps. Time 1 is before them all.
+        self.accesses = [first_step, first_step]
         self._events: list[tuple[Step, Why]] = []
         self._unexplained: dict[Step, int] = {}
 

@@ -144,7 +144,7 @@ def _record_flow(
     """A shuffle's last result is the thread that it read. Others read every lane that is named."""
     on = arrival.threads
     donors = last[:, None] if "shfl" in arrival.step.opcode else _mates(wave, named)[0]
-    offered = [(each.sources[0], donors) for each in arrivals if each.sources[0]]
+    offered = [(each.sources[0], donors) for each in arrivals if any(each.sources[:1])]
     wave.flow(list(arrival.targets), [*offered, *arrival.sources[1:]], on)
 
 

@@ -96,7 +96,9 @@ class Wave(Registers):
         """A value with an entry for each running thread, though they may all be the same."""
         return value if len(value) == len(self.on) else value.repeat(len(self.on))
 
-    def flow(self, targets: list[Any], sources: list[Any], threads: Array | None = None, load: int = 0) -> None:
+    def flow(
+        self, targets: list[Any], sources: list[Any], threads: Array | None = None, load: int = 0
+    ) -> None:
         """Record where values come from. A bare register stands for the running threads' own."""
         if self.launch.flows is not None:
             on = self.on if threads is None else threads

@@ -37,7 +37,7 @@ class Workload:
     reference: Callable[..., Any]  # takes the inputs as float64
     rtol: float
     dtype: str = "float32"
-    # The range of the inputs. With None they are 1 or -1, whose sum is exact even in fp16.
+    # The range of the inputs. With None they are small integers, whose sum is exact even in fp16.
     span: tuple[float, float] | None = (-4, 4)
     has_weight: bool = False
     scheduled_by_tvm: bool = False  # otherwise the threads of one block share each row
@@ -82,7 +82,7 @@ def sweep_workloads(
         seed: For the inputs.
     """
     names = validate.names("workload", workloads, WORKLOADS)
-    sizes = [validate.whole_number("A length", n, 2, 1 << 20) for n in dict.fromkeys(lengths)]
+    sizes = [validate.whole_number("A length", n, 2, 1 << 16) for n in dict.fromkeys(lengths)]
     blocks = [validate.whole_number("threads", n, 1, 1024) for n in dict.fromkeys(threads)]
     validate.seed(seed)
     on = "cuda" if gpu.chosen(device) else "cpu"
@@ -114,7 +114,7 @@ def _check(
     random = np.random.default_rng([seed, length])
     shapes = [(1, _ROWS, length), (length,)][: 1 + workload.has_weight]
     span = workload.span
-    drawn = (random.uniform(*span, s) if span else random.choice([-1, 1], s) for s in shapes)
+    drawn = (random.uniform(*span, s) if span else random.choice([-3, 1, 2], s) for s in shapes)
     inputs = [values.astype(workload.dtype) for values in drawn]
     right = workload.reference(*(x.astype(np.float64) for x in inputs))
     source, script, dtype = compiler.build_operator(
