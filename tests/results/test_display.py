@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from explore import Result, Results, grid
 from explore.report.sanitize import clean
-from explore.results.listings import listing
+from explore.results.listings import lines_named, listing
 from explore.results.result import VERDICTS
 
 
@@ -99,6 +99,12 @@ def test_a_long_reproducer_downloads_whole(page):
 @given(st.text(st.sampled_from("ab <>&/'\"#\\\n\r\t*é")), st.sampled_from(["source", "reproducer"]))
 def test_a_listing_holds_exactly_its_text(text, name):
     assert unescape(re.sub("<[^<>]*>", "", listing(name, text, {1}))) == text
+
+
+def test_only_lines_of_the_source_itself_are_marked():
+    detail = "line 12 of cub/warp.cuh: it reads what line 7 wrote; see lines 30 and 31"
+    assert lines_named(detail) == {7, 30, 31}
+    assert lines_named("line 69, 8 threads") == {69}
 
 
 @pytest.mark.quick

@@ -10,8 +10,9 @@ _MOST_COLOURED_CHARACTERS = 100_000
 
 
 def lines_named(text: str) -> set[int]:
-    """The numbers in each "line 12" or "lines 12 and 14" of `text`."""
-    mentions = re.findall(r"\blines? (\d{1,9}(?:(?:, | and )\d{1,9}\b)*)", text)
+    """The numbers in each "line 12" or "lines 12 and 14", but not in "line 12 of other.h"."""
+    numbers = r"\bline (\d{1,9}+)|\blines (\d{1,9}+(?:(?:, | and )\d{1,9}\b)*+)"
+    mentions = map("".join, re.findall(rf"(?:{numbers})(?! of \S*[./]\w)", text))
     return {int(number) for mention in mentions for number in re.findall(r"\d+", mention)}
 
 
