@@ -1,7 +1,7 @@
 """Asking the runtimes that this process has already started where work ran, and waiting for it.
 
-Nothing here imports a runtime or starts one. Private call, seen on torch-xla 2.9:
-`_XLAC._xla_runtime_is_initialized`.
+Nothing here imports a runtime or starts one. Private names that it reads: torch-xla 2.9's
+`_XLAC._xla_runtime_is_initialized`, and `interpreter_builder.grid_idx` of Triton 3.5 and 3.6.
 """
 
 import sys
@@ -47,6 +47,20 @@ def _mps() -> Any:
     if torch is None or not torch.backends.mps.is_available():
         return None
     return torch.mps if torch.mps.current_allocated_memory() else None
+
+
+def _triton_interpreter() -> Any:
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
+
+
+def forget_triton_launches() -> None:
+    if interpreter := _triton_interpreter():
+        interpreter.grid_idx = None  # each program that it runs sets this
+
+
+def triton_interpreted() -> bool:
+    """Whether Triton's interpreter has run a program since `forget_triton_launches`."""
+    return getattr(_triton_interpreter(), "grid_idx", None) is not None
 
 
 def settle(seen: Evidence | None) -> Evidence:

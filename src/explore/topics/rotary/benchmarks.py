@@ -30,7 +30,6 @@ from explore.topics.rotary.arguments import (
     find_kernel,
     read_device,
 )
-from explore.topics.rotary.kernel import triton_internals
 from explore.topics.rotary.kernel.apply import apply_rotary, eager
 from explore.topics.rotary.kernel.operands import Operands
 from explore.topics.rotary.kernel_faults import ROUNDINGS, judge_whole
@@ -196,13 +195,13 @@ def _run(
         getattr(instance, _PREFIX + workload),
         getattr(instance, f"verify_{workload}", None),
     )
-    triton_internals.forget_launches()
+    runtimes.forget_triton_launches()
     recorder.recording = True
     method()
     recorder.recording, calls = False, recorder.calls
     seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
     template = replace(
-        template, evidence="simulated" if triton_internals.interpreted() else runtimes.settle(seen)
+        template, evidence="simulated" if runtimes.triton_interpreted() else runtimes.settle(seen)
     )
 
     results = []

@@ -10,12 +10,11 @@ from explore.measure import runtimes
 from explore.measure.sweeps import failed
 from explore.results import Result
 from explore.topics.rotary.arguments import Kernel
-from explore.topics.rotary.kernel import triton_internals
 
 
 def attempt(template: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Result, Any]:
     """Call the user's code: `pass` so far, with what ran it, unless it raises."""
-    triton_internals.forget_launches()
+    runtimes.forget_triton_launches()
     try:
         with torch.no_grad():
             returned = fn(first, *rest)
@@ -29,7 +28,7 @@ def attempt(template: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Re
             hint = "Without a GPU, set TRITON_INTERPRET=1 before importing triton."
             return replace(result, detail=f"{result.detail} {hint}"), None
         return result, None
-    evidence = "simulated" if triton_internals.interpreted() else runtimes.evidence_of(first)
+    evidence = "simulated" if runtimes.triton_interpreted() else runtimes.evidence_of(first)
     return replace(template, verdict="pass", evidence=evidence or "none"), returned
 
 

@@ -87,11 +87,10 @@ def diagnose(
     def examine(dtype: str) -> Results:
         template = Result(check, {"dtype": dtype}, f"torch:{device}", evidence, "pass")
         subject = Quantizer(quantizer, form, getattr(torch, dtype), device, torch.empty(0).device)
-        if interpreter := _triton_interpreter():
-            interpreter.grid_idx = None  # each program that it runs sets this
+        runtimes.forget_triton_launches()
         with on_cpu():
             results = Results(_Examination(subject, template, shape, seed).results(required))
-        if getattr(_triton_interpreter(), "grid_idx", None) is None:
+        if not runtimes.triton_interpreted():
             return results
         return Results(map(_as_interpreted, results))
 
@@ -240,11 +239,6 @@ def _skipped(template: Result, failing: str) -> Result:
 def _is_refusal(error: Exception) -> bool:
     """An assertion or a failed reshape. A fault on the GPU is a RuntimeError too, but is none."""
     return isinstance(error, _REFUSALS) and "CUDA" not in str(error)
-
-
-def _triton_interpreter() -> Any:
-    """Private to Triton, and seen on 3.5."""
-    return getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
 
 
 def _as_interpreted(result: Result) -> Result:

@@ -3,22 +3,7 @@
 They are `interpreter_builder.grid_idx`, `create_function_from_signature` and `_pack_args`.
 """
 
-import sys
 from typing import Any
-
-
-def _interpreter() -> Any:
-    return getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
-
-
-def forget_launches() -> None:
-    if interpreter := _interpreter():
-        interpreter.grid_idx = None
-
-
-def interpreted() -> bool:
-    """Whether the interpreter has run a program since `forget_launches`."""
-    return getattr(_interpreter(), "grid_idx", None) is not None
 
 
 def compile_launch(kernel: Any, arguments: tuple[Any, ...], capability: int) -> Any:
