@@ -58,6 +58,13 @@ def of_callback(result: Result, shape: Shape, op: str) -> Result:
     return _with_script(result, _ASSERTING.format(call=call, verdict=result.verdict))
 
 
+def of_workload(result: Result, workload: str, options: Mapping[str, Any]) -> Result:
+    if result.verdict not in FINDINGS:
+        return result
+    call = f"sweep_workloads({arguments((workload,), options, repr)})"
+    return _with_script(result, _ASSERTING.format(call=call, verdict=result.verdict))
+
+
 def _is_as_generated(kernel: Kernel) -> bool:
     if kernel.ir:  # without it, the kernel came from a file, and TVM may not be here
         with contextlib.suppress(Exception):

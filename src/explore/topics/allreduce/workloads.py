@@ -15,7 +15,7 @@ from explore.cuda import nvrtc
 from explore.measure.progress import progress
 from explore.measure.sweeps import failed
 from explore.results import Result, Results
-from explore.topics.allreduce import compiler
+from explore.topics.allreduce import compiler, reproducers
 from explore.topics.allreduce.devices.cuda import without_includes
 
 _ROWS = 3
@@ -101,7 +101,13 @@ def sweep_workloads(
                 found = _check(WORKLOADS[name], length, block, on, seed, blank)
             except Exception as error:
                 found = [failed(blank, error)]
-            results += found
+            options = {
+                "lengths": [length],
+                "threads": [block or 1],
+                "device": on,
+                "seed": int(seed),
+            }
+            results += [reproducers.of_workload(result, name, options) for result in found]
             step()
     return Results(results)
 
