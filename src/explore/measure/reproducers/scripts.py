@@ -71,7 +71,7 @@ class Reproducers:
         last = ENDINGS[ending].format(
             fn=fn, arguments=given, verdict=result.verdict, explore=explore
         )
-        text = script(result, source, [*lines, last])
+        text = attach(result, [*lines, last], source).artifacts["reproducer"]
         self._room -= len(text)
         return text
 
@@ -86,31 +86,32 @@ def of_contestant(result: Result, fn: Any, setup: Any, calls: int) -> Result:
 
 
 def attach(
-    result: Result, lines: Iterable[str], source: Source | None = None, packages: Iterable[str] = ()
+    result: Result,
+    lines: Iterable[str],
+    source: Source | None = None,
+    packages: Iterable[str] = (),
+    before_imports: str = "",
 ) -> Result:
-    """`result` with a reproducer, if it is a finding. The arguments are those of `script`."""
+    """`result` with a reproducer, if it is a finding.
+
+    The script is a comment on what was found, `before_imports`, the imports and definitions in
+    `source`, and then `lines`. The comment has the versions of `packages` and of those imports.
+    """
     if result.verdict not in FINDINGS:
         return result
-    text = script(result, source.copy() if source else Source(), lines, packages)
-    return replace(result, artifacts={**result.artifacts, "reproducer": text})
-
-
-def script(
-    result: Result, source: Source, lines: Iterable[str], packages: Iterable[str] = ()
-) -> str:
-    """A comment on what was found, then the imports and definitions in `source`, then `lines`.
-
-    The comment gives the versions of `packages`, and of those that `source` imports.
-    """
+    source = source.copy() if source else Source()
     lines, torch = list(lines), sys.modules.get("torch")
     if torch and torch.get_default_dtype() != torch.float32:
         dtype = source.write(torch.get_default_dtype())
         lines.insert(0, f"{source.write(torch)}.set_default_dtype({dtype})")
     case = f" ({case_text(result.case)})" if result.case else ""
-    found = f"{result.verdict}: {result.check}{case}\n{result.detail}".strip()
-    seen_with = versions(*dict.fromkeys([*packages, *source.packages()]))
-    heading = comment(f"{secrets.masked(found)}\nSeen with {seen_with}.")
-    return "\n\n".join(filter(None, [heading, str(source), "\n".join(lines)])) + "\n"
+    backend = "" if result.backend == "python" else f" on {result.backend}"
+    finding = f"{result.verdict}: {result.check}{case}{backend}\n{result.detail}".strip()
+    seen_with = _versions(*dict.fromkeys([*packages, *source.packages()]))
+    heading = comment(f"{secrets.masked(finding)}\nSeen with {seen_with}.")
+    parts = [heading, before_imports, str(source), "\n".join(lines).rstrip("\n")]
+    text = "\n\n".join(filter(None, parts)) + "\n"
+    return replace(result, artifacts={**result.artifacts, "reproducer": text})
 
 
 def _seeding(source: Source, seeds: Seeds) -> list[str]:
@@ -128,7 +129,7 @@ def _seeding(source: Source, seeds: Seeds) -> list[str]:
 
 
 @functools.cache
-def versions(*packages: str) -> str:
+def _versions(*packages: str) -> str:
     """Of Python and of those packages that are installed, named as for import or as for pip."""
     found = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
     for package in packages:

@@ -2,13 +2,11 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from explore.measure.reproducers.literals import arguments
-from explore.measure.reproducers.scripts import versions
-from explore.measure.reproducers.sources import comment
-from explore.results.result import FINDINGS, Result, case_text
+from explore.measure.reproducers.scripts import attach
+from explore.results.result import FINDINGS, Result
 from explore.topics.allreduce import compiler
 from explore.topics.allreduce.kernels import TARGETS, Kernel, Shape
 
@@ -84,7 +82,4 @@ def _block(text: str) -> str:
 
 def _with_script(result: Result, body: str) -> Result:
     runtime = _RUNTIMES.get(result.backend.partition(":")[0])
-    seen = versions("apache-tvm", "explore", *filter(None, [runtime]))
-    found = f"{result.verdict}: {result.check} ({case_text(result.case)}) on {result.backend}"
-    heading = comment(f"{found}\n{result.detail}\nSeen with {seen}.")
-    return replace(result, artifacts=result.artifacts | {"reproducer": f"{heading}\n\n{body}"})
+    return attach(result, [body], packages=["apache-tvm", "explore", *filter(None, [runtime])])

@@ -6,13 +6,13 @@ jaxlib alone cannot compile for a GPU that is not there, so the scripts use this
 import importlib.metadata
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source, comment
-from explore.results.result import FINDINGS, Result
+from explore.results.result import Result
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _IMPORT = "from explore.topics import coloring\n"
@@ -62,10 +62,7 @@ def of_run(program: str, ranks: int, platform: str, timeout: float) -> str:
 
 def with_reproducer(result: Result, recipe: str, *assertions: str) -> Result:
     """A recipe that raises needs no assertion. Anything but a finding is left as it is."""
-    if result.verdict not in FINDINGS or not recipe:
-        return result
-    text = script(result, Source(), [recipe, *assertions])
-    return replace(result, artifacts={**result.artifacts, "reproducer": text})
+    return attach(result, [recipe, *assertions]) if recipe else result
 
 
 def _toolchain() -> str:

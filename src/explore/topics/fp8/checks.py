@@ -3,9 +3,7 @@
 `_scaled_mm` is private. This signature was seen on torch 2.9 and 2.16.
 """
 
-import base64
 import itertools
-import zlib
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,8 +11,9 @@ import torch
 from explore import host
 from explore.errors import InputError, one_line
 from explore.measure.comparison import Comparison, compare, error_metrics
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
+from explore.measure.reproducers.tensors import tensor
 from explore.measure.sweeps import failed
 from explore.results import Result, Results
 from explore.topics.fp8.arguments import described, on_cpu
@@ -40,10 +39,6 @@ _FIRST_WITH_FP8 = (8, 9)
 
 NO_GPU = "needs a GPU with FP8 (Ada, Hopper or later); run there with device auto or cuda"
 _SCRIPT = """\
-def unpack(dtype, shape, text):
-    data = bytearray(zlib.decompress(base64.b64decode(text)))
-    return torch.frombuffer(data, dtype=torch.uint8).view(dtype).reshape(shape)
-
 a = {a}
 b = {b}
 device, scales = {product.device!r}, {product.descales!r}
@@ -189,19 +184,14 @@ def _judged(blank: Result, product: _Product) -> Result:
             return result
         gaps = (product.run().cpu() - product.expected).abs().nan_to_num(torch.inf)
         place = divmod(int(gaps.argmax()), gaps.shape[1])
-    reproducer = _reproducer(result, product, *place)
-    return replace(result, artifacts=result.artifacts | {"reproducer": reproducer})
+    return _with_reproducer(result, product, *place)
 
 
-def _reproducer(result: Result, product: _Product, row: int, column: int) -> str:
+def _with_reproducer(result: Result, product: _Product, row: int, column: int) -> Result:
     """With torch alone. The shapes stay, since they choose the kernel; zeros keep it short."""
 
     def only(x: torch.Tensor, index: int) -> torch.Tensor:
         return (x.view(torch.uint8) * (torch.arange(len(x)) == index)[:, None]).view(x.dtype)
-
-    def operand(x: torch.Tensor) -> str:
-        packed = base64.b64encode(zlib.compress(x.view(torch.uint8).numpy().tobytes())).decode()
-        return f"unpack({x.dtype}, {list(x.shape)}, {packed!r})"
 
     thin = replace(product, a=only(product.a, row), b=only(product.b, column))
     failing = next((each for each in (thin, product) if each.in_fp64().fails()), None)
@@ -210,9 +200,11 @@ def _reproducer(result: Result, product: _Product, row: int, column: int) -> str
         actual, value = f"out[{row}, {column}]", float(product.expected[row, column])
         expected = f"torch.tensor(float('{value}'))  # the simulation's; torch agrees with fp64"
     shown, source = failing or thin, Source()
-    for module in (base64, zlib, torch):
-        source.write(module)
     text = _SCRIPT.format(
-        a=operand(shown.a), b=operand(shown.b), actual=actual, expected=expected, product=product
+        a=tensor(shown.a, source.write),
+        b=tensor(shown.b, source.write),
+        actual=actual,
+        expected=expected,
+        product=product,
     )
-    return script(result, source, [text])
+    return attach(result, [text], source)

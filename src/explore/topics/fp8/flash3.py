@@ -1,13 +1,12 @@
 """FlashAttention-3's Table 3 (arXiv 2407.08608), simulated: errors on data with outliers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
 from explore import validate
 from explore.measure.progress import progress
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.results import Metric, Result, Results
 from explore.topics.fp8.arguments import on_cpu
@@ -97,7 +96,7 @@ def _judged(case: dict[str, int], seed: int, method: str, rmse: float) -> Result
         f"rmse = table.where(method={method!r})[0].metrics['rmse'].value",
         f"assert abs(rmse / {PAPER[method]!r} - 1) <= {TOLERANCE}, rmse",
     ]
-    return replace(result, artifacts={"reproducer": script(result, source, lines)})
+    return attach(result, lines, source)
 
 
 def _methods(inputs: Tensors, exact: Exact) -> Iterator[tuple[str, torch.Tensor]]:

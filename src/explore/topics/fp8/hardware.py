@@ -9,7 +9,7 @@ import torch
 from explore import host, packages
 from explore.measure import compare, sweep
 from explore.measure.comparison import Comparison
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
@@ -69,8 +69,7 @@ def casts_on(device: str, obstacle: str | None) -> Iterator[Result]:
                 inspect.getsource(device_cast).replace(" -> Comparison", ""),
                 f"found = device_cast({fmt!r}, {form.dtype}, {device!r})\nassert found.ok, found",
             ]
-            artifacts = result.artifacts | {"reproducer": script(result, source, lines)}
-            result = replace(result, artifacts=artifacts)
+            result = attach(result, lines, source)
         yield result
 
 

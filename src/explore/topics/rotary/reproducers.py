@@ -10,7 +10,6 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from explore.measure.reproducers.literals import arguments
 from explore.measure.reproducers.modules import from_state
-from explore.measure.reproducers.scripts import attach, script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
@@ -27,7 +26,7 @@ from explore.topics.rotary.guard_regions import guard_size
 from explore.topics.rotary.kernel_faults import ROUNDINGS
 from explore.topics.rotary.layouts import FAR, LAYOUTS, Case
 
-_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported\n\n'
+_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported'
 _OPENING = """\
 random, memory = torch.Generator().manual_seed({seed}), []
 
@@ -185,10 +184,8 @@ class _Top:
         return self._file(value) if isinstance(value, Path) else self._source.write(value)
 
     def attach(self, result: Result, lines: list[str]) -> Result:
-        text = script(result, self._source.copy(), [*self._lines, *lines])
-        if os.environ.get("TRITON_INTERPRET") == "1":
-            text = text.replace("\n\n", f"\n\n{_INTERPRETER}", 1)  # after the heading
-        return replace(result, artifacts=result.artifacts | {"reproducer": text})
+        first = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
+        return attach(result, [*self._lines, *lines], self._source, before_imports=first)
 
     def _module(self, module: torch.nn.Module) -> str:
         self._modules += 1

@@ -8,6 +8,7 @@ import torch
 
 from explore import validate
 from explore.measure.comparison import require_tolerances
+from explore.measure.reproducers.scripts import attach
 from explore.measure.sweeps import Job, function_name, run_apart
 from explore.results import Result, Results
 from explore.results.result import FINDINGS
@@ -16,7 +17,7 @@ from explore.topics.split.cases import MODES, TIMEOUT
 from explore.topics.split.probes import PROBES
 from explore.topics.split.processes import in_worker
 from explore.topics.split.program import Call, Program, as_call, capture
-from explore.topics.split.reproducers.case_script import CaseScripts, with_script, with_standalone
+from explore.topics.split.reproducers.case_script import CaseScripts
 from explore.topics.split.settings import Observation, Settings
 
 
@@ -206,5 +207,5 @@ def _with_reproducer(
         work = in_worker("case.run_script", script)
         ending = processes.run_alone("trying a reproducer", work, settings, timeout, case.program)
         if ending.script_verdict() == "crash":
-            return with_standalone(result, script)
-    return with_script(result, case.scripts.through_check(result, timeout))
+            return attach(result, [script])
+    return case.scripts.through_check(result, timeout)

@@ -9,7 +9,6 @@ import inspect
 import re
 import sys
 import textwrap
-from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch import nn
 
 from explore.measure.reproducers.literals import arguments, literal
 from explore.measure.reproducers.pickles import pickled
-from explore.measure.reproducers.scripts import script
+from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source, comment
 from explore.results import Result
 from explore.topics.split.op_history import describe
@@ -95,7 +94,8 @@ class CaseScripts:
         ]
         return "\n\n".join(filter(None, parts))
 
-    def through_check(self, result: Result, timeout: float | None) -> str:
+    def through_check(self, result: Result, timeout: float | None) -> Result:
+        """`result`, with a script that calls `split.check` again."""
         settings, (fn, args, kwargs) = self._settings, self._call
         source = Source()
         given = [source.write(fn), *map(source.write, args)]
@@ -123,7 +123,7 @@ class CaseScripts:
             f"(result,) = {check}({', '.join(given)})",
             f"assert result.verdict != {result.verdict!r}, result.detail",
         ]
-        return script(result, source, [*lines, *ending])
+        return attach(result, [*lines, *ending], source)
 
     @functools.cached_property
     def _draft(self) -> "_Draft | None":
@@ -164,15 +164,6 @@ class CaseScripts:
             f"pickled = {pickled(self._program.pickled, script_parts.expression)}",
             "(fn, inputs, kwargs), _ = Loader(io.BytesIO(pickled)).load()",
         ]
-
-
-def with_script(result: Result, text: str) -> Result:
-    return replace(result, artifacts={**result.artifacts, "reproducer": text})
-
-
-def with_standalone(result: Result, text: str) -> Result:
-    """`text` goes under a heading that names the finding."""
-    return with_script(result, script(result, Source(), [text]))
 
 
 class _Draft:

@@ -14,11 +14,11 @@ import torch
 from explore import secrets
 from explore.errors import one_line
 from explore.measure.comparison import error_metrics
+from explore.measure.reproducers.scripts import attach
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result
 from explore.results.result import FINDINGS, Verdict
 from explore.topics.split.program import Program
-from explore.topics.split.reproducers.case_script import with_standalone
 from explore.topics.split.settings import (
     NO_REFERENCE,
     ONLY_XLA_ACCEPTS,
@@ -56,7 +56,7 @@ def judge(
         # A comparison with the CPU fails for any random op, so it would not show this fault.
         is_repeatable = draws.EQUAL_DRAWS not in result.detail
         if script and result.verdict in FINDINGS and is_repeatable and _shows(script, result):
-            result = with_standalone(result, script)
+            result = attach(result, [script])
     if shared and result.verdict == "error":
         xla.forget_failure()
     return [result]
