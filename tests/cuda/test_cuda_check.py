@@ -12,6 +12,7 @@ import specimens
 import torch
 
 from explore import cuda
+from explore.cuda.simulator import scheduler
 from explore.errors import InputError
 
 pytestmark = pytest.mark.needs("nvidia.cuda_cccl")
@@ -152,6 +153,7 @@ SHARED = "__shared__ int s[64]; "
         ("if (t < 8) y[t] = __shfl_sync(~0u, t, 1); __syncthreads(); x[t] = 1;", 1, ["mask"]),
         ('if (t < 32) asm volatile("bar.sync 1, 64;"); __syncthreads();', 1, ["barrier"]),
         ("int v; y[t] = v * x[t];", 1, ["undefined"]),
+        ("__shared__ float s[64]; if (t < 9) s[t] = t; __syncthreads(); float v = sinf(s[t]); if (t < 9) y[t] = v;", 1, []),
         ("y[t] = 6 / x[t];", 1, ["undefined"]),
         ("int r[4]; for (int i = 0; i < 4; ++i) r[i] = x[i]; y[t] = r[x[t]];", 1, ["bounds", "undefined"]),
         ("*(int*)(size_t)x[0] = 1;", 1, ["bounds"]),
@@ -161,6 +163,25 @@ SHARED = "__shared__ int s[64]; "
 )  # fmt: skip
 def test_hazards_and_their_harmless_twins(body, grid, expected):
     assert kinds(body, grid) == expected
+
+
+@pytest.mark.parametrize("start", ["", " = 0"])
+def test_check_sees_an_unset_variable_that_the_optimizer_hides(start):
+    kernel, x = (
+        kernel_of(f"int v{start}; if (t < x[0]) v = 1; y[t] = v * x[t];"),
+        np.full(8, 4, "i4"),
+    )
+    assert launch(kernel, x, x.copy(), grid=1, block=8).hazards == ()
+    _, hazards = check(kernel, x, x.copy(), grid=1, block=8)
+    assert hazards.cause == (None if start else "cuda: a use of an undefined value")
+
+
+def test_one_block_goes_ahead_of_a_long_wave_and_the_rest_catch_up(monkeypatch):
+    monkeypatch.setattr(scheduler, "_PATIENCE", 2000)
+    for specimen in specimens.SPECIMENS:
+        if specimen.name.startswith(("tree_sum", "spin_lock", "last_block")):
+            values, hazards = specimen.check()
+            assert (values.verdict, hazards.verdict == "hazard") == ("pass", bool(specimen.hazards))
 
 
 def test_a_race_is_found_between_blocks_that_run_far_apart_and_after_many_reads():

@@ -1,5 +1,6 @@
 """`check`: a kernel's values and its hazards, as two results."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from explore.cuda import arguments, dropped_inputs, launcher
 from explore.cuda import device as gpu
 from explore.cuda.arguments import Arguments, View
 from explore.cuda.findings import CAUSES, Hazard, NotModelled, StepLimit
-from explore.cuda.launcher import MAX_STEPS, Extent
+from explore.cuda.launcher import MAX_STEPS, Call, Extent
 from explore.errors import InputError
 from explore.measure.comparison import compare_at, error_metrics, merge, require_tolerances
 from explore.measure.sweeps import failed
@@ -19,6 +20,7 @@ from explore.words import listed
 
 # After any other hazard a GPU may hang, or lose its context for the rest of the process.
 SURVIVABLE = ("race", "lane")
+_MOST_STEPS_UNOPTIMIZED = 10_000_000  # instructions over all threads; -G makes many times more
 
 
 def check(
@@ -71,6 +73,8 @@ def check(
     try:
         state, _ = launcher.simulate(call, bound, max_steps)
         found, steps = launcher.hazards_of(call, state, max_steps), state.counts["thread_steps"]
+        if not found and steps <= _MOST_STEPS_UNOPTIMIZED:
+            found = _unset_variables(call, max_steps)
         hazards = judge_hazards(hazards, found, call.kernel.source, "cuda")
         values = replace(values, evidence="simulated")
         on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)
@@ -94,6 +98,17 @@ def check(
         replace(result, detail="; ".join(filter(None, (result.detail, call.note))))
         for result in (values, hazards)
     )
+
+
+def _unset_variables(call: Call, max_steps: int) -> list[Hazard]:
+    """The optimizer may give an unset variable any value, which hides it. So look without it."""
+    with contextlib.suppress(InputError):  # unoptimized libraries reach more that is not modelled
+        if kernel := call.kernel.unoptimized:
+            plain = replace(call, kernel=kernel)
+            found = launcher.simulate(plain, plain.bind(), max_steps)[0].log.hazards.values()
+            if all(hazard.kind == "undefined" for hazard in found):
+                return [hazard for hazard in found if " reaches " in hazard.message]
+    return []
 
 
 def _outputs(bound: Arguments, args: Sequence[Any], expected: Any) -> dict[int, Any]:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from explore import files
@@ -34,6 +34,12 @@ class Kernel:
     # The user's files by their numbers in the PTX; "" is `source`. None if `source` is the PTX.
     own_files: dict[int, str] | None = field(default=None, repr=False)
     missing_headers: tuple[str, ...] = ()  # the user's own, which were not found and were left out
+    recompile: Callable[..., "Kernel"] | None = field(default=None, repr=False)  # with "-G"
+
+    @cached_property
+    def unoptimized(self) -> "Kernel | None":
+        """The same source with every variable as it was written, if there is a source."""
+        return self.recompile() if self.recompile else None
 
     @cached_property
     def program(self) -> program.Program:
@@ -82,6 +88,11 @@ def compile(
     sources = {main: text}
     _gather_headers(text, searched, sources)
     require_bounded("\n".join(sources.values()))
+    return _build(sources, main, flags, name)
+
+
+def _build(sources: dict[str, str], main: str, flags: list[str], name: str | None) -> Kernel:
+    """`sources` holds the main file and the user's headers, by the names that include them."""
     output, missing = _compile_device_code(sources, main, flags, name)
     entry = output.entry or _only_kernel(_entries(output.ptx), "\n".join(sources.values()))
     own_files = {
@@ -91,9 +102,18 @@ def compile(
         if os.path.normpath(file) in (os.path.normpath(known), os.path.abspath(known))  # noqa: PTH100
     }
     parameters = _parameters(output.ptx, entry, "\n".join(sources.values()))
-    name = signatures.kernel_name(entry)
+    again = None if "-G" in flags else partial(_build, sources, main, [*flags, "-G"], name)
     own_missing = tuple(h for h in missing if any(f'"{h}"' in each for each in sources.values()))
-    return Kernel(name, output.ptx, entry, text, parameters, own_files, own_missing)
+    return Kernel(
+        signatures.kernel_name(entry),
+        output.ptx,
+        entry,
+        sources[main],
+        parameters,
+        own_files,
+        own_missing,
+        again,
+    )
 
 
 def _read(source: str | os.PathLike[str]) -> tuple[str, Path | None]:

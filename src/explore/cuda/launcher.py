@@ -22,7 +22,7 @@ from explore.cuda.simulator.wave import Launch
 from explore.errors import InputError
 from explore.results.result import Evidence
 
-MAX_STEPS = 300_000
+MAX_STEPS = 200_000
 # The limits of an H100.
 _BLOCK_LIMITS, _GRID_LIMITS = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 _BLOCK_THREADS, _SHARED_BYTES = 1024, 227 * 1024

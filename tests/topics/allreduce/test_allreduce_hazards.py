@@ -60,6 +60,8 @@ def test_a_warp_barrier_orders_one_warp_only(lanes, races):
         ("B[t] = 0;\nfloat x = A[t - 1];", [("bounds", 2)]),
         ("float r[2]; B[t] = 0;\nr[t] = 1;", [("bounds", 2)]),
         ("float a[4], b[4]; B[t] = b[t & 3] = 0;\na[t % 5] = b[t & 3];", [("bounds", 2)]),
+        ("float a[1]; float b[1]; B[t] = b[0] = 0;\na[1] = b[0];", [("bounds", 2)]),
+        ("float a[1]; volatile int v = 1; int w = 2, *p = &w; a[0] = v + *p; B[t] = a[0];", []),
         ("B[t] = 0;\nB[t + 1u - 2u] = 0;", [("bounds", 2), ("race", 2)]),
         ("if (t) B[t] = 0;", [("undefined", 1)]),
         ("float x;\nfloat y = x * 0;\nB[t] = max(y, 1.0f);", [("undefined", 2)]),

@@ -227,20 +227,21 @@ def skip_undecided(wave: Wave, step: Step, origin: Array) -> None:
     while not seen or len(frontier) > 1:
         current = program.steps[index := min(frontier, key=rank)]
         is_jump = current.opcode == "bra"
-        if index in seen or not (is_jump or _only_computes(current)):
+        if (seen and index == step.index) or not (is_jump or _only_computes(current)):
             wave.log.require_defined(origin, "decides what the thread does")
             if not step.targets or step.targets[0] < step.index:
                 wave.resume(step.index + 1, wave.on)
             else:
                 wave.resume(step.targets[0], wave.on)
             return
-        if not is_jump:
+        if not is_jump and not current.opcode.startswith("st.local"):
             written += registers_in(current, ptx.split_operands(current.operands)[0])
         seen.add(index)
-        frontier = frontier - {index} | set(program.successors(index))
+        frontier = (frontier | set(program.successors(index))) - (seen - {step.index})
+        frontier -= {index} - set(program.successors(index))
     for register in written:
         wave.write(register, np.zeros(1, f"u{register.size}"), origin | 0xFF)
-    wave.resume(frontier.pop(), wave.on)
+    wave.resume(frontier.pop() if frontier else step.index + 1, wave.on)
 
 
 def _rank_of(program: Program, index: int) -> tuple[int, int]:
@@ -250,7 +251,7 @@ def _rank_of(program: Program, index: int) -> tuple[int, int]:
 
 def _only_computes(step: Step) -> bool:
     if step.name == "st":
-        return ".param" in step.opcode
+        return ".param" in step.opcode or ".local" in step.opcode  # the math library's scratch
     return step.name in ("mov", "cvta", "ld") or bool(instructions.operation(step.opcode))
 
 

@@ -20,6 +20,7 @@ from explore.cuda.simulator.wave import STOP, Action, Launch, Operand, Wave, lit
 
 MAX_THREADS = 1 << 24
 _SHARED_BYTES = 1 << 22
+_PATIENCE = 1 << 26  # instructions over all threads, which is about a second
 _WAVE_THREADS = 1 << 15
 _WAVE_BYTES = 1 << 28  # of registers, and of shared and local memory
 
@@ -71,12 +72,12 @@ def _space_of(program: Program, variable: ptx.Variable) -> str:
 
 
 def buffer_for(variable: ptx.Variable, space: str, size: int, **options: object) -> Buffer:
-    name = "a local array" if space == "local" else plain_name(variable.name)
+    name = plain_name(variable.name)
 
     def element(offset: int, width: int) -> str:
         """A negative width asks for the words on an access out of bounds."""
         index, length = offset // abs(width), size // abs(width)
-        if space == "local":
+        if space == "local" and ("_depot" in name or variable.space == "param"):
             where = f"byte {offset} of its local arrays"
             return where if width > 0 else f"{where}, which have {size} bytes"
         if width < 0:
@@ -117,13 +118,24 @@ def _run_wave(wave: Wave, max_steps: int) -> None:
     steps, rank, issued = program.steps, program.rank, 0
     spinning: list[tuple[int, Array]] = []
     turns = dict(rank)  # also of steps in the middle of a block, at which threads are resumed
+    # A loop that never ends would take minutes to reach the limit in a whole wave. So when a wave
+    # has run for long, one block goes ahead alone, and the others are held until it stops.
+    patience, leader = _PATIENCE // len(wave.everyone), None
+    held: list[tuple[int, Array]] = []
     wave.resume(0, wave.everyone)
-    while ready or _wake(wave, spinning):
+    while ready or _wake(wave, spinning, held):
+        if leader is not None and not held:
+            leader, issued, patience = None, patience, max_steps
         for index in ready.keys() - turns.keys():
             turns[index] = rank[next(i for i in range(index, -1, -1) if i in rank)]
         index = start = min(ready, key=lambda index: (turns[index], index))
         groups = ready.pop(index)
         on = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups), kind="stable")
+        if issued > patience and len(wave.everyone) > wave.grid.block_size:
+            leader = wave.block[on[0]] if leader is None else leader
+            held.append((index, on[wave.block[on] != leader]))
+            if not len(on := on[wave.block[on] == leader]):
+                continue
         wave.on = wave.everyone if len(on) == len(wave.everyone) else on
         while True:
             step = log.step = steps[index]
@@ -149,11 +161,12 @@ def _run_wave(wave: Wave, max_steps: int) -> None:
     wave.launch.count("thread_steps", issued * len(wave.everyone))
 
 
-def _wake(wave: Wave, spinning: list[tuple[int, Array]]) -> bool:
+def _wake(wave: Wave, spinning: list[tuple[int, Array]], held: list[tuple[int, Array]]) -> bool:
     """Nothing can run: release what is due, or else report what never will be."""
     released = warps.release(wave) | barriers.release(wave)
-    while spinning:
-        wave.resume(*spinning.pop())
+    for waiting in (spinning,) if released else (spinning, held):
+        while waiting:
+            wave.resume(*waiting.pop())
     return (
         released
         or bool(wave.ready)

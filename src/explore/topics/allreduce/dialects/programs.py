@@ -8,7 +8,7 @@ import bisect
 import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from explore import cuda
@@ -114,18 +114,25 @@ def _separate_local_arrays(kernel: ptx.Function) -> None:
     frame = next((variable for variable in kernel.variables if variable.space == "local"), None)
     if not frame:
         return
-    uses = {
-        index: int(found[1] or 0)
-        for index, instruction in enumerate(kernel.body)
-        if (found := _FRAME.search(instruction.operands)) and instruction.opcode != "cvta.local.u64"
-    }
-    starts = sorted(
-        {0, *(at for index, at in uses.items() if kernel.body[index].opcode == "add.u64")}
-    )
+    uses: dict[int, int] = {}  # the offset that each instruction names
+    pointers: dict[str, int] = {}  # the registers that point at the start of an object
+    marked: dict[int | None, tuple[str, int]] = {}  # names and sizes, by offset
+    for index, (opcode, operands, *_) in enumerate(kernel.body):
+        if opcode.startswith("dialect.array."):
+            pointer, length = ptx.split_operands(operands)
+            marked[pointers.get(pointer)] = opcode.rpartition(".")[2], ptx.integer(length)
+        elif opcode != "cvta.local.u64" and (found := _FRAME.search(operands)):
+            uses[index] = int(found[1] or 0)
+            if opcode == "add.u64":
+                pointers[ptx.split_operands(operands)[0]] = uses[index]
+    starts = sorted({0, *pointers.values()})
+    kernel.variables.remove(frame)
+    kernel.variables.append(unused := replace(frame, size=1))
+    kernel.body[0].scope.symbols[frame.name] = unused
     for start, end in zip(starts, [*starts[1:], frame.size], strict=True):
-        array = ptx.Variable(f"local_{start}", "local", "b8", end - start, is_array=True)
-        kernel.variables.append(array)
-        kernel.body[0].scope.symbols[array.name] = array
+        name, size = marked.get(start, (frame.name, end - start))
+        kernel.variables.append(array := ptx.Variable(name, "local", "b8", size, is_array=True))
+        kernel.body[0].scope.symbols[f"local_{start}"] = array
     for index, offset in uses.items():
         old, start = kernel.body[index], starts[bisect.bisect_right(starts, offset) - 1]
         opcode = "mov.u64" if old.opcode == "add.u64" else old.opcode
