@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -80,12 +81,64 @@ def test_bad_arguments_and_a_missing_package(monkeypatch):
     assert (result.verdict, "pip install expecttest" in result.detail) == ("skipped", True)
 
 
-def confirmed(*snippets):
+def as_cases(snippets):
     (template,) = cases.templates("test", "lazy", True, "CPU")
-    work = [findings.Case(snippet, template) for snippet in snippets]
-    trials = findings.judge("", work, CPU, 60)
+    return [findings.Case(snippet, template) for snippet in snippets]
+
+
+def judged(*snippets):
+    return findings.judge("", as_cases(snippets), CPU, 60)
+
+
+def confirmed(*snippets):
+    work, trials = as_cases(snippets), judged(*snippets)
     failures = [pair for pair in zip(work, trials, strict=True) if pair[1].symptom]
     return trials, findings.confirm(failures, lambda snippet, trial: trial.symptom, CPU, 60)
+
+
+# For a float tensor x of shape [2, 2, 3]: what is wrong, and the workaround that is advised.
+WORKAROUNDS = {
+    "x.norm(float('inf'))": "x.abs().max()",
+    "x.abs().amax()": "x.abs().max()",
+    "(v := x.new_ones(2), F.batch_norm(x, v * 0, v, training=True))[0]": (
+        "0.9 + 0.1 * x.var((0, 2))"
+    ),
+    "x.count_nonzero()": "(x != 0).sum()",
+    "F.avg_pool2d(x, 2, 1, 1, False, False, 1)": "F.avg_pool2d(x, 2, 1, 1) * 4",
+    "F.interpolate(x[None], None, 1.7, 'bilinear')": (
+        "F.interpolate(x[None].cpu(), None, 1.7, 'bilinear')"
+    ),
+    "(x - 2).sqrt().amax(-1)": "(x - 2).sqrt().amax(-1) + 0 * (x - 2).sqrt().sum(-1)",
+    "x.diagonal()": "x.permute(2, 0, 1).diagonal(0, 1, 2)",
+    "torch._chunk_cat([x[0, 0]], 0, 2)": "F.pad(x[0, 0], (0, 1)).view(2, 2)",
+    "(x.transpose(0, 2).contiguous().zero_(), x)[1]": "(x.transpose(0, 2).clone().zero_(), x)[1]",
+    "x.split([2, 1], -1)": "x.tensor_split([2], -1)",
+    "(x.unfold(2, 2, 2).fill_(0), x)[1]": "(x[..., :2].fill_(0), x)[1]",
+    "(x[0].expand(3, 2, 3).fill_(1), x)[1]": "(x[0].fill_(1), x)[1]",
+    "x.amin()": "x.min()",
+    "torch.linalg.inv_ex(x[0, :, :2])[1]": "torch.linalg.inv_ex(x[0, :, :2].cpu())[1]",
+}
+
+
+def test_each_known_bug_is_wrong_and_its_workaround_is_right():
+    x, work = {"x": counting((2, 2, 3))}, []
+    for broken, workaround in WORKAROUNDS.items():
+        (template,) = cases.templates("advice", "lazy", "split" not in broken, "CPU")
+        for body in (f"return {broken}", f"return ({workaround}) if x.is_xla else ({broken})"):
+            work.append(findings.Case(Snippet(body, x, "F = torch.nn.functional"), template))
+    verdicts = iter(trial.result.verdict for trial in findings.judge("", work, CPU, 60))
+    seen = {broken: (next(verdicts), next(verdicts)) for broken in WORKAROUNDS}
+    assert seen == dict.fromkeys(seen, ("wrong", "pass"))
+
+
+@pytest.mark.needs("expecttest")
+def test_the_bugs_are_shown_once_each_and_their_text_stays_text(survey):
+    (amax,) = survey.where(op="amax")
+    marked_up = replace(amax, case=amax.case | {"op": "<script>"})
+    shown = split.show_bugs([*survey, marked_up])
+    assert repr(shown).splitlines()[0] == "amax: wrong shape (amax, <script>)"
+    assert len(repr(shown).splitlines()) == 5
+    assert "<script>" not in shown._repr_html_() and "Write x.max()" in shown._repr_html_()
 
 
 def test_a_crash_is_one_cases_verdict_and_is_shrunk():
@@ -100,16 +153,23 @@ def test_a_failure_that_needs_an_earlier_case_is_no_finding():
     spoils = Snippet("torch.spoiled = x.is_xla\nreturn x", x)
     suffers = Snippet("return x + (x.is_xla and hasattr(torch, 'spoiled'))", x)
     trials, (alone,) = confirmed(spoils, suffers)
-    assert (trials[1].result.verdict, alone.verdict) == ("wrong", "pass")
+    assert (trials[1].result.verdict, alone.verdict) == ("wrong", "measured")
+    assert "but not alone" in alone.detail
 
 
 def test_lost_precision_is_not_wrong_and_a_lost_value_is():
     x = {"x": torch.linspace(1, 2, 100)}
-    trials, _ = confirmed(
+    tiny = {"x": torch.full((64,), torch.finfo().tiny, dtype=torch.bfloat16)}
+    trials = judged(
         Snippet("return x * (1 + 1e-4 * x.is_xla)", x),
         Snippet("return x + (x == 2) * 0.01 * x.is_xla", x),
+        Snippet("return x.where(x != 2, torch.nan) if x.is_xla else x", x),
+        # XLA flushes the quotient to -0, and the CPU's remainder overflows where fp64's does not.
+        Snippet("return x // -3", tiny),
+        Snippet("return torch.fmod(torch.full_like(x, 8), x)", tiny),
     )
-    assert [trial.result.verdict for trial in trials] == ["measured", "wrong"]
+    verdicts = [trial.result.verdict for trial in trials]
+    assert verdicts == ["measured", "wrong", "wrong", "measured", "measured"]
 
 
 @pytest.mark.quick

@@ -190,3 +190,13 @@ def test_a_module_from_a_cell_keeps_its_globals_under_compile():
     exec(CELL, cell := {"__name__": "__main__", "torch": torch})
     (result,) = check(nn.Sequential(cell["Layer"]()), data(2), modes="compile")
     assert (result.verdict, "no graph" in result.detail) == ("pass", False), result.detail
+
+
+def test_arbitrary_signs_excuse_other_values_and_not_another_shape():
+    def vectors(x, transposed):
+        q = torch.linalg.qr(x).Q
+        return q.mT if transposed and on_xla(x) else -q if on_xla(x) else q
+
+    (flipped,), (turned,) = (check(vectors, data(3, 2), transposed) for transposed in (False, True))
+    assert (flipped.verdict, "signs" in flipped.detail) == ("measured", True)
+    assert (turned.verdict, "has shape" in turned.detail) == ("wrong", True)

@@ -1,5 +1,6 @@
 """Does torch-xla get this function right, with functionalization on and with it off?"""
 
+from explore.topics.split.bugs import show_bugs
 from explore.topics.split.checks import check, observe, survey
 from explore.topics.split.figures import in_words, show_hlo, show_origins
 from explore.topics.split.fuzzer import fuzz
@@ -16,6 +17,7 @@ __all__ = [
     "locate",
     "locate_all",
     "observe",
+    "show_bugs",
     "show_hlo",
     "show_origins",
     "survey",

@@ -26,7 +26,11 @@ _VERBS = {
 
 
 def in_words(results: Iterable[Result]) -> str:
-    """The verdicts of one function's modes: "is wrong in lazy and eager, and is right in trace"."""
+    """The verdicts of one function's modes: "is wrong in lazy and eager, and is right in trace".
+
+    Args:
+        results: The cases of one function, with one setting of functionalization.
+    """
     ordered = worst_first(results)
     clauses = []
     for verdict, group in itertools.groupby(ordered, lambda result: result.verdict):
@@ -38,7 +42,11 @@ def in_words(results: Iterable[Result]) -> str:
 
 
 def show_hlo(graphs: Mapping[str, str]) -> SideBySide:
-    """HLO modules side by side, without layouts and operand types, and with the slices marked."""
+    """HLO modules side by side, without layouts and operand types, and with the slices marked.
+
+    Args:
+        graphs: The title of each column, and its HLO as `observe` gives it.
+    """
     return SideBySide(
         {title: _instructions(hlo) for title, hlo in graphs.items()}, r" slice\(|^ +\["
     )
@@ -54,8 +62,10 @@ def _instructions(hlo: str) -> str:
 def show_origins(panels: Mapping[str, Sequence[torch.Tensor]], sizes: Sequence[int]) -> Picture:
     """Where each value of q, k and v came from, for the first few tokens.
 
-    A panel holds the three pieces `[batch, seq, size]` of a fused tensor that was filled with its
-    own memory offsets, so that each value names its origin.
+    Args:
+        panels: The title of each panel, and the three pieces `[batch, seq, size]` of a fused tensor
+            that was filled with its own memory offsets, so that each value names its origin.
+        sizes: The widths of q, k and v.
     """
     width, edges = sum(sizes), np.cumsum([0, *sizes])
     origins = {
@@ -63,21 +73,21 @@ def show_origins(panels: Mapping[str, Sequence[torch.Tensor]], sizes: Sequence[i
         for title, pieces in panels.items()
     }
     rows = min(_TOKENS_SHOWN, *(len(origin) for origin in origins.values()))
-    said = []
+    titles = []
     with canvas(1.45 + 0.33 * rows) as figure:
         grid = figure.subplots(
             1, len(origins), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
         )[0]
         for axes, (title, origin) in zip(grid, origins.items(), strict=True):
             astray = origin != np.arange(origin.size).reshape(origin.shape)
-            said.append(f"{title}: {astray.sum():,} of {astray.size:,} misplaced")
+            titles.append(f"{title}: {astray.sum():,} of {astray.size:,} misplaced")
             for token in range(rows):
                 _draw_token(axes, token, origin[token], astray[token], edges)
             for edge in edges[1:-1]:
                 axes.axvline(edge, color="white", linewidth=3)
             axes.set(xlim=(0, width), ylim=(rows - 0.5, -0.5), yticks=range(rows))
             axes.set_xticks((edges[:-1] + edges[1:]) / 2, [f"returned {part}" for part in _PARTS])
-            axes.set_title(said[-1].replace(": ", "\n"))
+            axes.set_title(titles[-1].replace(": ", "\n"))
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
         grid[0].set_ylabel("token")
@@ -86,7 +96,7 @@ def show_origins(panels: Mapping[str, Sequence[torch.Tensor]], sizes: Sequence[i
             "Outlined values are in the wrong place.",
             fontsize=9,
         )
-    return Picture(figure, f"The origin of each value of q, k and v. {'. '.join(said)}.")
+    return Picture(figure, f"The origin of each value of q, k and v. {'. '.join(titles)}.")
 
 
 def _draw_token(axes: Any, token: int, origin: Any, astray: Any, edges: Any) -> None:

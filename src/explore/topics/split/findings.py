@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from explore import host
 from explore.results import Result
-from explore.results.result import FINDINGS
 from explore.topics.split import processes
 from explore.topics.split.processes import Answer, in_worker
 from explore.topics.split.reproducers import snippet_script
@@ -49,24 +48,46 @@ def confirm(
         if trial.result.verdict == "crash":
             crashes = functools.partial(_crashes, case.template, settings, timeout)
             simplest.append((shrink(case.snippet, crashes), trial))
-        else:  # if a simpler form killed the process, the snippet stays as it is
+        else:  # it stays as it is if it did not fail again, or a simpler form killed the process
             shrunk = None if _died(trial) else next(answers).value
-            simplest.append(shrunk or (case.snippet, trial))
-    scripts = [snippet_script.script(*pair, settings.device_type) for pair in simplest]
+            simplest.append(shrunk if shrunk and shrunk[1].symptom else (case.snippet, trial))
+    results = _run_alone(simplest, cause_of, settings, timeout)
+    # torch-xla's cache can confuse two graphs, which misleads shrinking. So try the original too.
+    misled = [
+        index
+        for index, (case, _) in enumerate(failures)
+        if results[index].verdict == "measured" and simplest[index][0] is not case.snippet
+    ]
+    originals = [(failures[index][0].snippet, failures[index][1]) for index in misled]
+    for index, result in zip(
+        misled, _run_alone(originals, cause_of, settings, timeout), strict=True
+    ):
+        results[index] = result
+    return results
+
+
+def _run_alone(
+    failures: Sequence[tuple[Snippet, Trial]],
+    cause_of: Callable[[Snippet, Trial], str],
+    settings: Settings,
+    timeout: float,
+) -> list[Result]:
+    """Each failure with its cause and its script, if the script fails in the same way."""
+    scripts = [snippet_script.script(*pair, settings.device_type) for pair in failures]
     distinct = list(dict.fromkeys(scripts))
     runs = [[in_worker("case.run_script", script)] for script in distinct]
     endings = processes.run_shared("confirming", runs, settings, timeout)
     ending_of = dict(zip(distinct, endings, strict=True))
 
     results = []
-    for (snippet, trial), script in zip(simplest, scripts, strict=True):
+    for (snippet, trial), script in zip(failures, scripts, strict=True):
         result, ending = trial.result, ending_of[script]
         if ending is processes.INTERRUPTED:
             result = replace(result, verdict="skipped", detail=f"{ending.detail}: {result.detail}")
-        elif result.verdict in FINDINGS and ending.script_verdict() != result.verdict:
+        elif ending.script_verdict() != result.verdict:
             why = f"it ends in {result.verdict} among other cases, but not alone: {result.detail}"
             result = replace(result, verdict="measured", detail=why, artifacts={})
-        elif result.verdict in FINDINGS:
+        else:
             shown = {"program": snippet_script.readable(snippet), "reproducer": script}
             artifacts = shown | result.artifacts
             result = replace(result, cause=cause_of(snippet, trial), artifacts=artifacts)

@@ -1,5 +1,6 @@
 """`survey_ops`: which of PyTorch's operators does this backend get wrong?"""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -115,8 +116,9 @@ def _cause(snippet: Snippet, trial: Trial) -> str:
     """Ops share a cause if they raise the same error, or if the same ATen op fails inside them."""
     if trial.result.verdict == "error":
         return trial.symptom
-    op = trial.op.removeprefix("aten::").partition(".")[0] or trial.result.case["op"]
-    return f"{op}: {trial.symptom}"
+    # The overloads and the functionalized variants of an op share its lowering.
+    op = re.sub(r"^aten::_?|(_copy|_legit\w*)?(\.\w+)?$", "", trial.op)
+    return f"{op or trial.result.case['op']}: {trial.symptom}"
 
 
 def _summary(template: Result, samples: list[Result], failures: list[Result]) -> Result:
@@ -143,7 +145,7 @@ def _summary(template: Result, samples: list[Result], failures: list[Result]) ->
             for other in others
             if other.cause not in (None, worst.cause)
         }
-        detail = f"{len(failing)} {out_of} failed. The simplest: {worst.detail}"
+        detail = f"{worst.detail} ({len(failing)} {out_of} failed)"
         detail += "".join(f"; {name}" for name in also)
         return replace(worst, metrics=metrics, detail=detail, artifacts=worst.artifacts | also)
     interrupted = [s for s in samples if s.detail == processes.INTERRUPTED.detail]

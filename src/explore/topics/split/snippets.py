@@ -90,10 +90,12 @@ def _fewer_statements(snippet: Snippet) -> Iterator[Snippet]:
 
 
 def _fewer_arguments(snippet: Snippet) -> Iterator[Snippet]:
-    """Leave out one keyword argument of a returned call."""
+    """Leave out one keyword argument of a returned call, unless it is text and picks a kernel."""
     *statements, last = ast.parse(snippet.body).body
     if isinstance(last, ast.Return) and isinstance(call := last.value, ast.Call):
         for dropped in call.keywords:
+            if isinstance(getattr(dropped.value, "value", None), str):
+                continue
             kept = [keyword for keyword in call.keywords if keyword is not dropped]
             shorter = ast.Return(ast.Call(call.func, call.args, kept))
             yield _rewritten(snippet, [*statements, shorter])

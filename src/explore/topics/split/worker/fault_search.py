@@ -51,9 +51,13 @@ def walk(program: Program, whole: Result, settings: Settings, search: Search) ->
 
 
 def first_op(program: Program, template: Result) -> str:
-    """The name of the first op that is plainly wrong, or an empty string."""
+    """The name of the first op that is plainly wrong, and wrong by itself too; or else nothing."""
     with contextlib.suppress(Exception):
-        return str(_step_through(program, template, Search()).findings[0].step.op.name())
+        stepper = _step_through(program, template, Search())
+        finding = stepper.findings[0]
+        scripts = _scripts(finding, stepper.history, bool(template.case["functionalization"]))
+        if not finding.is_repeatable or any(case.run_script(s)[0] == "wrong" for s in scripts):
+            return str(finding.step.op.name())
     return ""
 
 

@@ -48,12 +48,12 @@ def _runs(program: Program, expected: Values) -> Iterator[tuple[Values, Values]]
             return modes.reference(program).by_name(program)
 
     with contextlib.suppress(Exception):  # with no fp64 run, the tolerance has the last word
-        yield expected if device.bits == precision.FP32_BITS else on_cpu(program), _in_fp64(program)
+        yield expected if device.bits == precision.FP32_BITS else on_cpu(program), in_fp64(program)
         generator = torch.Generator().manual_seed(0)
         for _ in range(_NUDGED_RUNS):
             slots = (replace(s, value=nudged(s.value, generator)) for s in program.slots)
             nearby = replace(program, slots=tuple(slots))
-            yield on_cpu(nearby), _in_fp64(nearby)
+            yield on_cpu(nearby), in_fp64(nearby)
 
 
 def nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -77,7 +77,7 @@ class _Widening(TorchFunctionMode):
         return fn(*map(wide, args), **{name: wide(v) for name, v in (kwargs or {}).items()})
 
 
-def _in_fp64(program: Program) -> Values:
+def in_fp64(program: Program) -> Values:
     default = torch.get_default_dtype()
     try:
         torch.set_default_dtype(torch.float64)

@@ -1,7 +1,5 @@
 """One snippet, inside torch-xla's process: judge it, and shrink a failure to its simplest form."""
 
-import contextlib
-import math
 import re
 import sys
 import textwrap
@@ -13,13 +11,11 @@ import torch
 
 from explore.errors import one_line
 from explore.results import Result
-from explore.topics.split.program import Program, capture, widened
+from explore.topics.split.program import Program, capture
 from explore.topics.split.settings import Settings
 from explore.topics.split.snippets import Snippet, Trial, shrink
-from explore.topics.split.worker import case, draws, fault_search, modes, xla
-from explore.topics.split.worker.rounding import ROUNDING_FACTOR, nudged
+from explore.topics.split.worker import case, draws, excuses, fault_search, modes, xla
 
-_NUDGED_RUNS = 16
 _MOST_SHOWN = 24  # values of one tensor
 
 
@@ -42,17 +38,15 @@ def judge(snippet: Snippet, template: Result, settings: Settings) -> Trial:
     if result.verdict != "wrong" or not actual:
         return Trial(result)
     on_xla, on_cpu = actual.by_name(program), expected.by_name(program)
-    symptom = _symptom(result.detail)
-    if symptom == "wrong values" and _only_imprecise(program, on_xla, on_cpu):
-        why = f"less precise than the CPU, but not plainly wrong: {result.detail}"
-        return Trial(replace(result, verdict="measured", detail=why))
-    differing = [name for name in on_xla if _shown(on_xla[name]) != _shown(on_cpu.get(name))]
+    if why := excuses.for_difference(program, result.detail, on_xla, on_cpu):
+        return Trial(replace(result, verdict="measured", detail=f"{why}: {result.detail}"))
+    differing = [name for name in on_xla if name in result.detail]
     values = [
-        "\n".join(f"{name}: {_shown(side.get(name))}" for name in differing[:3])
+        "\n".join(f"{name}: {_shown(side.get(name))}" for name in differing[:3] or list(on_xla)[:1])
         for side in (on_cpu, on_xla)
     ]
-    artifacts = {"right": values[0], "wrong": values[1]} if differing else {}
-    return Trial(replace(result, artifacts=artifacts), symptom)
+    artifacts = {"right": values[0], "wrong": values[1]} if values[0] != values[1] else {}
+    return Trial(replace(result, artifacts=artifacts), _symptom(result.detail))
 
 
 def simplest(snippet: Snippet, template: Result, settings: Settings) -> tuple[Snippet, Trial]:
@@ -117,42 +111,6 @@ def _gist(error: str) -> str:
     clause = re.split(r"(?<!\")[,.] |: \w+\[", error.removeprefix("RuntimeError: "))[0]
     clause = re.sub(r"(?<![\w.])-?\d+", "N", re.sub(r"\w*\[[\d,]*\] ?", "", clause))
     return textwrap.shorten(clause, 100, placeholder="").rstrip(":.")
-
-
-def _only_imprecise(program: Program, actual: modes.Values, expected: modes.Values) -> bool:
-    """Whether every floating-point result is right to half of its digits, and all others exactly.
-
-    The CPU computes most bf16 ops in fp32 and rounds once. A backend that rounds at each step is
-    less precise, but its lowering is not wrong. Nor does a difference count that a rounding of the
-    inputs causes on the CPU too, as it does at a step of `floor`.
-    """
-    generator, nearby = torch.Generator().manual_seed(0), []
-    for _ in range(_NUDGED_RUNS):
-        slots = tuple(replace(s, value=nudged(s.value, generator)) for s in program.slots)
-        with contextlib.suppress(Exception):
-            nearby.append(modes.reference(replace(program, slots=slots)).by_name(program))
-    for name, value in actual.items():
-        if not torch.is_tensor(value) and value != expected[name]:
-            return False
-        if not torch.is_tensor(value) or modes.identical(value, on_cpu := expected[name]):
-            continue
-        if not (value.is_floating_point() or value.is_complex()):
-            return False
-        error = _distance(value, on_cpu)
-        for run in nearby:
-            if run[name].shape == on_cpu.shape:
-                error[error <= ROUNDING_FACTOR * _distance(run[name], on_cpu)] = 0
-        limit, size = (
-            math.sqrt(torch.finfo(value.dtype).eps),
-            _distance(on_cpu, on_cpu.new_zeros(())),
-        )
-        if error.max() > limit * size.max() or error.norm() > limit * size.norm():
-            return False
-    return True
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (widened(a) - widened(b)).abs().nan_to_num(0, 0)
 
 
 def _shown(value: Any) -> str:

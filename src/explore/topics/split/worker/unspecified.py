@@ -28,7 +28,7 @@ EMPTIES = (
 
 
 def reasons(
-    program: Program, expected: Values, names: list[str]
+    program: Program, actual: Values, expected: Values, names: list[str]
 ) -> tuple[dict[str, str], list[OpCall]]:
     """For each of `names` that has no one right value, why; and a call of each random op.
 
@@ -53,9 +53,19 @@ def reasons(
     varying = changed(run(contextlib.nullcontext()), expected)
     why_open = dict.fromkeys(varying, "it gives other values each time, on the CPU too")
     for prefer in ("first", "last") if plain.choices else ():
-        for name in set(changed(run(_Watcher(prefer)), watched)) - set(varying):
+        other = run(_Watcher(prefer))
+        for name in set(changed(other, watched)) - set(varying):
+            on_xla, on_cpu, otherwise = (
+                _kind(side.get(name)) for side in (actual, expected, other)
+            )
+            if on_xla != on_cpu == otherwise:  # the choice explains other values, but not this
+                continue
             why_open[name] = f"{name} depends on {' or '.join(plain.choices)}, which is unspecified"
     return why_open, []
+
+
+def _kind(value: Any) -> Any:
+    return (value.shape, value.dtype) if torch.is_tensor(value) else type(value)
 
 
 class _Watcher(TorchDispatchMode):

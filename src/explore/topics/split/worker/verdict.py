@@ -46,7 +46,7 @@ def compare_runs(
         return Judgement("measured" if why else "pass", overall, why or repr(overall))
 
     differing = [name for name, part in parts.items() if not part]
-    open_ended, random_calls = unspecified.reasons(program, on_cpu, differing)
+    open_ended, random_calls = unspecified.reasons(program, on_xla, on_cpu, differing)
     for call in random_calls:
         if stuck := draws.all_equal(*call):
             return Judgement("wrong", overall, stuck)
