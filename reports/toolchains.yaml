@@ -6,6 +6,8 @@ notebooks:
     toolchain: {tvm: [0.27.0.post1, latest]}
   - notebook: split_vs_slice
     toolchain: {torch-xla: [2.9.0, latest]}
+  - notebook: operator_support
+    toolchain: {torch-xla: [2.9.0, latest]}
 
 known:
   - weekly.yaml

@@ -4,6 +4,7 @@ timeout: 30m
 
 notebooks:
   - split_vs_slice
+  - operator_support
   - allreduce_sweep
   - rotary_correctness
   - fp8_scale_recipes
@@ -19,6 +20,37 @@ known:
     case: {mode: compile}
     note: Under torch.compile, a write to a slice from before a graph break lands in the wrong place.
     expires: 2027-06-30
+  - &silent
+    notebook: operator_support
+    cause: 'amax: wrong shape'
+    note: Silently wrong on torch-xla 2.9. The page of operator_support has a workaround.
+    expires: 2027-06-30
+  - {<<: *silent, cause: 'amin: wrong shape'}
+  - {<<: *silent, cause: 'avg_pool2d: wrong values'}
+  - {<<: *silent, cause: 'chunk_cat: wrong values'}
+  - {<<: *silent, cause: 'count_nonzero: wrong dtype'}
+  - {<<: *silent, cause: 'linalg_inv_ex: wrong shape'}
+  - {<<: *silent, cause: 'native_batch_norm: wrong values'}
+  - {<<: *silent, cause: 'norm: wrong values'}
+  - {<<: *silent, cause: 'rrelu_with_noise: equal draws'}
+  - {<<: *silent, cause: 'contiguous, write: wrong values'}
+  - {<<: *silent, cause: 'expand, write to the view: wrong values'}
+  - {<<: *silent, cause: 'split: wrong values'}
+  - {<<: *silent, cause: 'sync, write to the base: wrong values'}
+  - {<<: *silent, cause: 'sync, write to the view: wrong values'}
+  - {<<: *silent, cause: 'unfold, write to the view: wrong values'}
+  - &raises
+    notebook: operator_support
+    cause: 'raises: Check failed: !runtime::sys_util::GetEnvBool("XLA_DISABLE_FUNCTIONALIZATION", false)'
+    note: torch-xla 2.9 raises here, so nothing goes wrong unnoticed.
+    expires: 2027-06-30
+  - {<<: *raises, cause: 'raises: Concatenate expects at least one argument'}
+  - {<<: *raises, cause: 'raises: Error while lowering: aten::as_strided'}
+  - {<<: *raises, cause: 'raises: Invalid dimension size N'}
+  - {<<: *raises, cause: 'raises: NotImplementedError: Could not run ''aten::_sparse_coo_tensor_with_dims_and_tensors'' with arguments'}
+  - {<<: *raises, cause: 'raises: The operator aten::unfold appears to be a view operator'}
+  - {<<: *raises, cause: 'raises: The operator aten::view_as_complex appears to be a view operator'}
+  - {<<: *raises, cause: 'raises: Type not supported: ComplexHalf'}
   - cause: "cuda: a data race"
     note: TVM's CUDA source drops the warp syncs that its IR asks for. allreduce.mend inserts them.
     link: https://github.com/apache/tvm/pull/17632
