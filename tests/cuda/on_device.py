@@ -38,8 +38,10 @@ def subject(specimen):
     call = launcher.prepare(specimen.kernel(), specimen.arguments(), *shape, constants)
     twins = [each for each in SPECIMENS if each.name.split(",")[0] == specimen.name.split(",")[0]]
     strays = [each for each in twins if each.hazards & {"bounds", "alignment"}]
-    # A stray access ends the launch, so the other tools would have nothing to watch.
+    # A stray access or a bad mask ends the launch, so the other tools would have nothing to watch.
     tools = [] if specimen in strays else ["racecheck", "synccheck"]
+    if "mask" in specimen.hazards:
+        tools.remove("racecheck")
     if strays:
         tools.append("memcheck")
     return agreement.Subject({"kernel": specimen.name}, call, specimen.tolerance, tools)

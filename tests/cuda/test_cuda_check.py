@@ -246,20 +246,23 @@ def test_triton_s_decorators_and_grid_functions_work():
 
 @pytest.mark.needs("triton")
 @pytest.mark.parametrize("conj", [False, True])
-def test_our_triton_rotary_kernel_is_right_and_race_free_in_bf16(conj):
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_our_triton_rotary_kernel_is_right_and_race_free_in_bf16(conj, interleaved):
     from explore.topics.rotary.kernel import gpu
     from explore.topics.rotary.kernel.operands import Operands
+    from explore.topics.rotary.rope import halves
 
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(2, 9, 3, 24, generator=generator).bfloat16()
     angles = torch.randn(9, 1, 12, generator=generator).expand(2, 9, 3, 12)
     cos, sin, out = angles.cos().bfloat16(), angles.sin().bfloat16(), torch.zeros_like(x)
-    operands = Operands(x[..., :12], x[..., 12:], cos, sin, out[..., :12], out[..., 12:])
+    (x1, x2), (out1, out2) = (halves(each, 24, interleaved) for each in (x, out))
+    operands = Operands(x1, x2, cos, sin, out1, out2)
     for programs, arguments in gpu.launches(operands, conj):
         assert launch(gpu.rotary_kernel, *arguments, grid=programs).hazards == ()
     turn = torch.complex(cos.double(), sin.double() * (-1 if conj else 1))
-    right = torch.complex(x[..., :12].double(), x[..., 12:].double()) * turn
-    assert out.equal(torch.cat([right.real, right.imag], -1).bfloat16())
+    right = torch.complex(x1.double(), x2.double()) * turn
+    assert out1.equal(right.real.bfloat16()) and out2.equal(right.imag.bfloat16())
 
 
 def test_it_imports_on_a_bare_gpu_host():

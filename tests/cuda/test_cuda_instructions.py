@@ -136,13 +136,13 @@ def test_integers_agree_with_python_s(pattern):
 
 
 def test_carries_chain_as_in_one_wide_integer():
-    for opcode, sign in (("addc.cc.u64", 1), ("subc.cc.u32", -1)):
-        (a, b, carry), (low, out) = run(PROBES[opcode])
-        exact = [
-            divmod(x + sign * (y + c), 2 ** int(opcode[-2:]))
-            for x, y, c in zip(a, b, carry, strict=True)
-        ]
-        assert [(sign * o, d) for o, d in zip(out.tolist(), low.tolist(), strict=True)] == exact
+    (a, b, carry), (low, out) = run(PROBES["addc.cc.u64"])
+    exact = [divmod(x + y + c, 2**64) for x, y, c in zip(a, b, carry, strict=True)]
+    assert list(zip(out.tolist(), low.tolist(), strict=True)) == exact
+    # As on an H100, the flag of a subtraction is 1 where nothing is borrowed.
+    (a, b, carry), (low, out) = run(PROBES["subc.cc.u32"])
+    exact = [divmod(x - y - (1 - c), 2**32) for x, y, c in zip(a, b, carry, strict=True)]
+    assert [(o - 1, d) for o, d in zip(out.tolist(), low.tolist(), strict=True)] == exact
 
 
 @pytest.mark.quick

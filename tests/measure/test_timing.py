@@ -113,6 +113,19 @@ class MockDriver:
 
     def __init__(self, clock):
         self.clock, self.busy_until, self.events, self.cold, self.allocated = clock, 0, [], False, 0
+        self.gate = self.elsewhere = 0
+
+    def on_another_stream(self, seconds):
+        def launch():
+            self.elsewhere = max(self.gate, self.clock.now) + seconds
+
+        return launch
+
+    def cuCtxWaitEvent(self, context, event):
+        self.gate = self.events[event.value - 1]
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.busy_until = max(self.busy_until, self.elsewhere)
 
     def kernel(self, seconds, host_seconds, returns=None):
         """A contestant. It takes a tenth of the time if it finds its data in the cache."""
@@ -143,7 +156,7 @@ class MockDriver:
         return 600 if self.events[event.value - 1] > self.clock.now else 0
 
     def cuCtxSynchronize(self, *_):
-        self.clock.now = max(self.busy_until, self.clock.now)
+        self.clock.now = max(self.busy_until, self.elsewhere, self.clock.now)
 
     def cuEventElapsedTime(self, milliseconds, start, end):
         milliseconds._obj.value = 1e3 * (self.events[end.value - 1] - self.events[start.value - 1])
@@ -153,8 +166,6 @@ class MockDriver:
 
     def cuMemFree_v2(self, *_):
         self.allocated -= 1
-
-    cuEventSynchronize = cuCtxSynchronize
 
     def __getattr__(self, name):
         if name == "cuCtxRecordEvent":
@@ -170,7 +181,7 @@ class OnTheMockGpu:
 @pytest.fixture
 def gpu(clock, monkeypatch):
     driver = MockDriver(clock)
-    driver.cuCtxRecordEvent = lambda context, event: driver.cuEventRecord(event, None)
+    driver.cuCtxRecordEvent = lambda context, event: 0
     monkeypatch.setattr(cuda_timer, "_started_driver", lambda: driver)
     monkeypatch.setattr(cuda_timer, "perf_counter", lambda: clock.now)
     return driver
@@ -198,13 +209,19 @@ def test_beside_a_mock_gpu_work_on_the_cpu_keeps_the_wall_clock(gpu, clock):
     assert not any("launch" in result.metrics for result in results)
 
 
+def test_on_a_mock_gpu_work_on_another_stream_is_not_missed(gpu):
+    (result,) = race({"kernel": gpu.on_another_stream(1e-4)}, rounds=8)
+    assert (result.metrics["time"].value, result.evidence) == (pytest.approx(1e-4), "accelerator")
+    del gpu.cuCtxRecordEvent  # as before driver 555, which leaves only the wall clock
+    (result,) = race({"kernel": gpu.on_another_stream(1e-4)}, rounds=8)
+    assert result.metrics["time"].value == pytest.approx(1e-4)
+    assert "launch" not in result.metrics
+
+
 def test_a_mock_gpu_that_waits_for_the_host_is_said_to(gpu):
     (slow,) = race({"kernel": gpu.kernel(1e-3, 0.5, OnTheMockGpu())}, rounds=8)
-    assert "includes the host's" in slow.detail
-    del gpu.cuCtxRecordEvent  # as before driver 555
-    (old,) = race({"kernel": gpu.kernel(1e-3, 1e-4, OnTheMockGpu())}, rounds=8)
-    assert old.metrics["time"].value == pytest.approx(1.1e-3)
-    assert "includes the host's" in old.detail
+    assert slow.metrics["time"].value == pytest.approx(0.5, 0.01)
+    assert "with the host's part" in slow.detail
 
 
 @pytest.mark.needs("torch_xla")

@@ -10,7 +10,7 @@ from explore.cuda import device, launcher, sanitizer
 from explore.cuda.checks import SURVIVABLE, unfinished
 from explore.cuda.findings import Hazard
 from explore.cuda.launcher import MAX_STEPS, Call
-from explore.measure.comparison import compare_at, error_metrics, merge
+from explore.measure.comparison import compare_at, error_metrics, merge, verdict_of
 from explore.measure.sweeps import failed
 from explore.results import Result
 from explore.words import listed
@@ -81,7 +81,7 @@ def _same_values(template: Result, subject: Subject) -> tuple[Result, list[Hazar
         return replace(
             result, verdict="measured", detail=f"Its race may decide: {result.detail}"
         ), hazards
-    return replace(result, verdict="pass" if comparison.ok else "wrong"), hazards
+    return replace(result, verdict=verdict_of(comparison)), hazards
 
 
 def _same_hazards(template: Result, call: Call, hazards: list[Hazard]) -> Result:

@@ -32,7 +32,8 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_cupy(value: Any) -> bool:
-    return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
+    # Not isinstance, which fails while another thread is still importing CuPy.
+    return type(value).__module__.partition(".")[0] == "cupy" and hasattr(value, "strides")
 
 
 def address_of(array: Any) -> int:

@@ -13,7 +13,13 @@ from explore.cuda.arguments import Arguments, View
 from explore.cuda.findings import CAUSES, Hazard, NotModelled, StepLimit
 from explore.cuda.launcher import MAX_STEPS, Call, Extent
 from explore.errors import InputError
-from explore.measure.comparison import compare_at, error_metrics, merge, require_tolerances
+from explore.measure.comparison import (
+    compare_at,
+    error_metrics,
+    merge,
+    require_tolerances,
+    verdict_of,
+)
 from explore.measure.sweeps import failed
 from explore.results import Metric, Result, Results
 from explore.words import listed
@@ -152,7 +158,7 @@ def _judge_values(
     others = [view.name for view in views if view.allocation not in compared and view.changed()]
     return replace(
         blank,
-        verdict="pass" if comparison.ok else "wrong",
+        verdict=verdict_of(comparison),
         metrics=error_metrics(comparison),
         detail=repr(comparison)
         + (f"; written but not compared: {listed(others)}" if others else ""),

@@ -115,15 +115,8 @@ def compare(
         raise TypeError(
             "Both values are None. If the functions write in place, pass what they wrote."
         )
-    evidence = evidence_of([_on_its_device(leaf) for _, leaf in leaves(actual)])
+    evidence = evidence_of(actual)
     return replace(compare_at("", actual, expected, rtol, atol), evidence=evidence)
-
-
-def _on_its_device(value: Any) -> Any:
-    """A sparse tensor raises when asked where its memory is, so an empty dense one stands in."""
-    torch = sys.modules.get("torch")
-    is_sparse = torch and isinstance(value, torch.Tensor) and value.layout != torch.strided
-    return torch.empty(0, device=value.device) if torch and is_sparse else value
 
 
 def require_tolerances(rtol: float | None, atol: float | None) -> None:

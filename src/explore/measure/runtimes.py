@@ -27,7 +27,7 @@ def _on_accelerator(array: Any) -> bool:
     kind = getattr(device, "type", None) or getattr(device, "platform", None)  # torch, JAX
     if kind == "xla":
         return _xla_device_type() != "CPU"
-    return kind not in (None, "cpu", "meta") or hasattr(array, "__cuda_array_interface__")
+    return kind not in ("cpu", "meta") if kind else hasattr(array, "__cuda_array_interface__")
 
 
 def _xla_device_type() -> str | None:
@@ -105,9 +105,31 @@ def gpus_of(output: Any) -> set[int | None]:
     return set(map(_gpu_of, arrays))
 
 
+def stream_of(output: Any, gpu: int) -> int | None:
+    """The CUDA stream on which JAX computes, if `output` is JAX's. None is the default stream."""
+    if not any(hasattr(leaf, "block_until_ready") for _, leaf in leaves(output)):
+        return None
+    try:
+        import jax
+        from jax.experimental.buffer_callback import buffer_callback  # seen on 0.10 and 0.11
+    except ImportError:
+        return None  # then the timer looks for the work on all streams
+
+    streams: list[int] = []
+    tell = buffer_callback(
+        lambda context, out: streams.append(context.stream),
+        jax.ShapeDtypeStruct((1,), "float32"),
+        has_side_effect=True,
+    )
+    (device,) = [each for each in jax.local_devices() if each.local_hardware_id == gpu]
+    with jax.default_device(device):
+        jax.block_until_ready(tell())
+    return streams[0]
+
+
 def _gpu_of(array: Any) -> int | None:
     try:
         kind, index = array.__dlpack_device__()
-    except (BufferError, ValueError, TypeError):  # it is sharded, or on XLA or Metal
+    except (BufferError, ValueError, TypeError, RuntimeError):  # it is sharded, or on XLA or Metal
         return None
     return int(index) if kind == _DLPACK_CUDA else None

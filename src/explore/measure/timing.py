@@ -24,7 +24,6 @@ MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory
 MIN_ROUNDS = 8  # the fewest whose extremes bound a median at that confidence
 _WARM_UP_CALLS = 3
 _SHORTEST_SAMPLE = 1e-3  # seconds; faster functions are repeated to fill it
-_SHORTEST_KERNEL = 1e-6  # seconds that any kernel adds to an empty pair of events
 
 
 def race(
@@ -76,12 +75,13 @@ def race(
         # Before the others are held: compiling may need a lock that one of them has.
         for lane in lanes:
             lane.warm_up(setup, timers)
-        with quiet.machine_to_myself():
+        with quiet.machine_to_myself() as warnings:
             for _ in range(rounds):
                 for lane in order.sample(lanes, len(lanes)):
                     lane.sample(setup)
                 step()
-    return Results(_summary(lane, lanes[0], setup) for lane in lanes)
+    summaries = (_summary(lane, lanes[0], setup) for lane in lanes)
+    return Results(replace(each, detail="; ".join([each.detail, *warnings])) for each in summaries)
 
 
 @dataclass
@@ -95,7 +95,9 @@ class _Lane:
     repeats: int = 1
     calls: int = 0  # begun, or about to be
     timer: cuda_timer.Timer | None = None  # if its work is on an NVIDIA GPU
+    streams: cuda_timer.Streams | None = None
     on_gpu: list[cuda_timer.Sample] = field(default_factory=list)
+    note: str = ""
     host_seconds: float = 0.0  # what the last warm-up call took to return
 
     def warm_up(self, setup: Callable[[], Any] | None, timers: cuda_timer.Timers) -> None:
@@ -113,31 +115,34 @@ class _Lane:
                 self.result = failed(self.result, error)
                 return
         self.result = replace(self.result, evidence=runtimes.settle(runtimes.evidence_of(output)))
-        gpus = runtimes.gpus_of(output)
-        if len(gpus) == 1:
-            self.timer = timers.on(gpus.pop())
-        elif not gpus:
-            self._look_for_kernels(timers.on_current_gpu(), setup)
+        try:
+            self._look_for_kernels(output, setup, timers)
+        except Exception as error:
+            self.result = failed(self.result, error)
         if not setup and not self.barriers and not self.timer:
             self.repeats = math.ceil(_SHORTEST_SAMPLE / max(self.host_seconds, 1e-7))
 
     def _look_for_kernels(
-        self, timer: cuda_timer.Timer | None, setup: Callable[[], Any] | None
+        self, output: Any, setup: Callable[[], Any] | None, timers: cuda_timer.Timers
     ) -> None:
-        """A function that returns no array may still launch a kernel. The GPU's clock tells."""
-        if timer is None:
+        """Take the GPU's clock if it shows this function's work, which may return no array."""
+        gpus = runtimes.gpus_of(output)
+        gpu = next(iter(gpus)) if gpus else timers.current_gpu()
+        if len(gpus) > 1 or gpu is None or not (timer := timers.on(gpu)):
             return
-        self.timer = timer
-        for _ in range(_WARM_UP_CALLS):
-            self.sample(setup)
-        queued = [sample.device_seconds for sample in self.on_gpu if not sample.waited]
-        if queued and min(queued) > timer.idle_seconds + _SHORTEST_KERNEL:
+
+        def trial(streams: cuda_timer.Streams) -> cuda_timer.Sample:
+            if setup:
+                setup()
+            self.calls += 1
+            return timer.time(self.fn, self.host_seconds, streams)
+
+        if streams := timer.find_work(trial, runtimes.stream_of(output, gpu)):
+            self.timer, self.streams = timer, streams
             self.result = replace(self.result, evidence="accelerator")
-        else:
-            self.timer = None
-            if not queued:  # the events could not tell, so wait for the GPU in case
-                self.barriers.append(lambda _: timer.synchronize())
-        self.seconds, self.on_gpu = [], []
+        else:  # it runs on the CPU, or it waits for the GPU itself, or it is too slow to queue
+            self.barriers.append(lambda _: timer.synchronize())
+            self.note = "timed by the wall clock, with the host's part" if gpus else ""
 
     def sample(self, setup: Callable[[], Any] | None) -> None:
         if self.result.verdict == "error":
@@ -153,7 +158,7 @@ class _Lane:
             self.result = failed(self.result, error)
 
     def _on(self, timer: cuda_timer.Timer) -> float:
-        self.on_gpu.append(timer.time(self.fn, self.host_seconds))
+        self.on_gpu.append(timer.time(self.fn, self.host_seconds, self.streams))
         return self.on_gpu[-1].device_seconds
 
     def _on_the_host(self) -> float:
@@ -220,9 +225,10 @@ def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> R
 def _what_was_timed(lane: _Lane, metrics: Mapping[str, Metric]) -> str:
     """A warning where a GPU's time alone would mislead."""
     if not lane.on_gpu:
-        return ""
+        return lane.note and f"; {lane.note}"
     if 2 * sum(sample.waited for sample in lane.on_gpu) > len(lane.on_gpu):
         return "; the GPU waited for the host, so its time includes the host's"
     if metrics["launch"].value > metrics["time"].value:
-        return f"; launching it takes the host {metrics['launch']}, longer than it runs"
+        launch = replace(metrics["launch"], interval=None)
+        return f"; launching it takes the host {launch}, longer than it runs"
     return ""

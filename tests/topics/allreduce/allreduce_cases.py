@@ -14,7 +14,7 @@ _HEADS = {
 }
 MOCK_CUPY = """
 import types
-from numpy import asarray, asarray as asnumpy, full
+from numpy import asarray, asarray as asnumpy, full, ones
 
 limits = dict(MaxThreadsPerBlock=1024, MaxBlockDimX=1024, MaxBlockDimY=1024, MaxBlockDimZ=64)
 cuda = types.SimpleNamespace(

@@ -34,7 +34,8 @@ def test_a_host_without_tvm_is_told_how_to_get_kernels_and_runs_them(tmp_path, m
         results = Results(map(Result.from_dict, json.loads(done.stdout)))
         assert results.where(target="metal").counts() == {"skipped": 1}
         assert results.where(target="opencl").counts() == {"skipped": 1}
-        return results.where(backend="cupy:cuda")
+        # The mock cannot load PTX, so tests/cuda covers the comparison with the simulator.
+        return Results(r for r in results.where(backend="cupy:cuda") if r.check.endswith("/values"))
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv(host.DEVICE_VARIABLE, raising=False)

@@ -118,7 +118,8 @@ def _copy_sign(form: Form) -> Operation:
 
 def _convert(form: Form) -> Operation:
     target, source = form.types
-    ftz = "ftz" in form.modifiers  # in a conversion, it concerns f32 alone
+    # In a conversion, .ftz concerns f32 alone. On the way to f16, an H100 ignores it.
+    ftz = "ftz" in form.modifiers and target != "f16"
     whole = form.among(("rni", "rzi", "rmi", "rpi"))
     packs_two = target.endswith("x2") and not source.endswith("x2")
 

@@ -59,14 +59,15 @@ def _multiply(form: Form) -> Operation:
 def _with_carry(form: Form) -> Operation:
     """add.cc, addc, sub.cc, subc, mad.cc and madc, which chain into wider integers."""
     takes_carry, multiplies = form.name.endswith("c"), form.name.startswith("mad")
+    subtracts = form.name.startswith("sub")
 
     def function(*operands: Array) -> tuple[Array, Array]:
         a, b = operands[:2]
         if multiplies:
             a, b = _high_product(a, b) if "hi" in form.modifiers else a * b, operands[2]
-        a, b, carry = _unsigned(a), _unsigned(b), operands[-1] if takes_carry else False
-        if form.name.startswith("sub"):
-            return a - b - carry, (a < b) | ((a == b) & carry)
+        a, b, carry = _unsigned(a), _unsigned(b), operands[-1] if takes_carry else subtracts
+        if subtracts:  # a GPU adds the complement, so its flag is set when there is no borrow
+            b = ~b
         total = a + b + carry
         return total, (total < a) | ((total == a) & carry)
 

@@ -14,6 +14,7 @@ from explore.errors import InputError
 from explore.results import Result
 from explore.topics.allreduce.checks import RUNTIMES, check
 from explore.topics.allreduce.compiler import generate
+from explore.topics.allreduce.devices.cuda import without_includes
 from explore.topics.allreduce.edits import mend
 from explore.topics.allreduce.kernels import Kernel, case_of
 from explore.topics.allreduce.reference import inputs
@@ -65,7 +66,8 @@ def against_the_simulator(kernels: list[Kernel]) -> Iterator[Result]:
 def _subject(kernel: Kernel, is_mended: bool, tools: tuple[str, ...]) -> agreement.Subject:
     signed = inputs(kernel, 0)[1]
     arguments = signed, np.zeros(signed.shape[:-1], np.float32)
-    call = launcher.prepare(cuda.compile(kernel.source), arguments, 1, kernel.shape[::-1], 0, {})
+    compiled = cuda.compile(without_includes(kernel.source))
+    call = launcher.prepare(compiled, arguments, 1, kernel.shape[::-1], 0, {})
     case = {**case_of(kernel.shape, kernel.op, kernel.target), "mended": is_mended}
     return agreement.Subject(case, call, {"rtol": 0, "atol": 0}, tools)
 

@@ -10,7 +10,7 @@ import torch
 
 from explore import host
 from explore.errors import InputError, one_line
-from explore.measure.comparison import Comparison, compare, error_metrics
+from explore.measure.comparison import Comparison, compare, error_metrics, verdict_of
 from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.measure.reproducers.tensors import tensor
@@ -176,7 +176,7 @@ def _judged(blank: Result, product: _Product) -> Result:
         result = replace(
             blank,
             evidence=found.evidence or "none",
-            verdict="pass" if found.ok else "wrong",
+            verdict=verdict_of(found),
             metrics=error_metrics(found),
             detail=repr(found),
         )

@@ -19,11 +19,10 @@ from torch import Tensor
 from explore import packages, validate
 from explore.errors import InputError, one_line
 from explore.measure import compare, race, runtimes
-from explore.measure.comparison import error_metrics
+from explore.measure.comparison import error_metrics, verdict_of
 from explore.measure.sweeps import failed
 from explore.measure.timing import MIN_ROUNDS
 from explore.results import Result, Results
-from explore.results.result import Verdict
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     Kernel,
@@ -250,6 +249,6 @@ def _verified(template: Result, out: Any, reference: Any) -> Result:
         peak = float(reference.detach().nan_to_num(0, 0, 0).abs().max()) if reference.numel() else 0
         atol = 2 * ROUNDINGS * eps * peak
     comparison = compare(out, reference, atol=atol)
-    verdict: Verdict = "pass" if comparison.ok else "wrong"
+    verdict = verdict_of(comparison)
     metrics = error_metrics(comparison)
     return replace(template, verdict=verdict, metrics=metrics, detail=repr(comparison))

@@ -39,6 +39,7 @@ def against_do_bench() -> Iterator[Result]:
     memory, operands = operands_for("large", "halves", torch.float32, "cuda", seed=0)
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     contestants: dict[str, Callable[[], Tensor | None]] = {
+        "negate 4 KiB": memory.flatten()[: 2**10].neg_,
         "negate 4 MiB": memory.flatten()[: 2**20].neg_,
         "copy 64 MiB": functools.partial(torch.empty_like(memory).copy_, memory),
         "rotary kernel": functools.partial(apply_rotary, *operands, False),

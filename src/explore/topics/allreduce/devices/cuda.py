@@ -1,9 +1,8 @@
-"""CUDA source on an NVIDIA GPU, through CuPy. Tested against a mock only."""
+"""CUDA source on an NVIDIA GPU, through CuPy."""
 
-import importlib.util
 import re
 
-from explore import host, packages
+from explore import host
 from explore.cuda import nvrtc
 from explore.topics.allreduce.devices.batches import Launch, Outcome, Ran, entry_point, refusal
 
@@ -36,13 +35,9 @@ def with_c_linkage(source: str) -> str:
 
 
 def absent(device: str) -> str | None:
-    if "cuda" not in host.devices():
-        return "there is no NVIDIA GPU here; run this on a host with one, and with CuPy"
-    if device not in ("auto", "cuda"):
-        return f"the device is {device}; choose cuda or auto"
-    if importlib.util.find_spec("cupy") is None:
-        return f"CuPy is not installed. Run: {packages.install_command(['cupy-cuda12x'])}"
-    return None
+    if why := host.obstacle("cuda", "cupy"):
+        return why
+    return None if device in ("auto", "cuda") else f"the device is {device}; choose cuda or auto"
 
 
 def run(launches: list[Launch], device: str) -> list[Outcome]:
