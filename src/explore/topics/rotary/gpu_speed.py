@@ -1,6 +1,7 @@
-"""On an NVIDIA GPU: the Triton kernel beside a copy, and `race` beside Triton's own timer."""
+"""On an NVIDIA GPU: the Triton kernel beside a copy, and the checks of `race`'s own clock."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explore import host
 from explore.measure import race
 from explore.results import Metric, Result
 from explore.topics.rotary.kernel.apply import apply_rotary
@@ -58,3 +60,30 @@ def against_do_bench() -> Iterator[Result]:
             detail = f"race gives {ours.value / theirs:.2f} times what do_bench does"
             result = replace(result, metrics=metrics, detail=detail)
         yield result
+
+
+def across_libraries() -> Iterator[Result]:
+    """The same pass over 64 MiB from each library and stream. `race` should time them alike."""
+    x = torch.randn(2**24, device="cuda")
+    out, side = torch.empty_like(x), torch.cuda.Stream()
+
+    def on_a_side_stream() -> None:
+        with torch.cuda.stream(side):
+            torch.neg(x, out=out)
+
+    contestants: dict[str, Callable[[], Any]] = {
+        "torch": functools.partial(torch.neg, x, out=out),
+        "torch, on a side stream": on_a_side_stream,
+    }
+    if not host.obstacle("cuda", "cupy"):
+        import cupy
+
+        contestants["CuPy"] = functools.partial(cupy.copyto, cupy.asarray(out), cupy.asarray(x))
+    if not host.obstacle("cuda", "jax"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        contestants["JAX"] = functools.partial(
+            jax.jit(jax.numpy.negative), jax.dlpack.from_dlpack(x)
+        )
+    yield from race(contestants, check="rotary/across_libraries", backend="cuda")

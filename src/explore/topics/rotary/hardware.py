@@ -51,6 +51,7 @@ def _on_gpu(device: str) -> Iterator[Result]:
         yield from rotary.time_workload("large", device=device)
         yield from gpu_speed.against_a_copy()
         yield from gpu_speed.against_do_bench()
+        yield from gpu_speed.across_libraries()
 
 
 def _rope(x: Tensor, positions: Tensor, interleaved: bool = False) -> Tensor:
