@@ -66,7 +66,7 @@ def verdict(met: bool) -> str:
 
 
 if shutil.which("oclgrind-kernel"):
-    ours, theirs = explore.race({"explore.cuda": simulate, "Oclgrind": oclgrind}, rounds=5)
+    ours, theirs = explore.race({"explore.cuda": simulate, "Oclgrind": oclgrind}, rounds=8)
     ratio = theirs.metrics["ratio"]
     print(f"explore.cuda {ours.metrics['time']}, Oclgrind {theirs.metrics['time']}")
     print(f"{ratio} times faster; the target is {FASTER}: {verdict(ratio.value >= FASTER)}")

@@ -18,7 +18,7 @@ _LAUNCHES = re.compile(r"<<<|\bmain\s*\(")
 
 
 def _spaces(found: re.Match[str]) -> str:
-    return re.sub(r"[^\n]", " ", found[0])
+    return "\n".join(" " * len(line) for line in found[0].split("\n"))
 
 
 def without_comments(source: str, keep_quoted: bool = False) -> str:

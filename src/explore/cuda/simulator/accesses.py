@@ -53,16 +53,20 @@ class Pointer:
     def resolve(self, wave: Wave, verb: str) -> tuple[list[Part], Array | None]:
         """The accesses that may go ahead, and origins for the threads whose access may not."""
         base, origin = self.base.read(wave)
-        address = wave.each(base.astype(np.int64, copy=False) + self.offset)
+        address = base.astype(np.int64, copy=False) + self.offset
         if self.wraps:
             address &= 0xFFFFFFFF
-        lowest, highest = int(address.min()), int(address.max())
+        lowest = highest = all_bits = int(address[0])
+        if len(address) > 1:
+            lowest, highest = int(np.minimum.reduce(address)), int(np.maximum.reduce(address))
+            all_bits = int(np.bitwise_or.reduce(address))
+        address = wave.each(address)
         buffer, start = wave.buffers.get(slot := slot_of(lowest)), address_of(slot)
         if (
             buffer
             and (origin is None or not origin.any())
             and start <= lowest <= highest <= start + buffer.size - self.width
-            and not np.bitwise_or.reduce(address) & self.width - 1
+            and not all_bits & self.width - 1
             and (buffer.valid is None or self._within(buffer, address - start).all())
         ):
             return [_part(wave, buffer, _EVERY, address - start)], None

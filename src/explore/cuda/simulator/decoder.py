@@ -226,7 +226,7 @@ def skip_undecided(wave: Wave, step: Step, origin: Array) -> None:
     rank = functools.partial(_rank_of, program)
     while not seen or len(frontier) > 1:
         current = program.steps[index := min(frontier, key=rank)]
-        is_jump = current.opcode == "bra"
+        is_jump = current.opcode in ("bra", "nop")
         if (seen and index == step.index) or not (is_jump or _only_computes(current)):
             wave.log.require_defined(origin, "decides what the thread does")
             if not step.targets or step.targets[0] < step.index:
@@ -271,6 +271,7 @@ DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("ldmatrix", "stmatrix"), warps.move_matrices),
     **dict.fromkeys(("exit", "trap"), _exit),
     "call": _call,
+    "nop": _nothing,
     # These concern timing, caches or the console, and change no value.
     **dict.fromkeys(("nanosleep", "prefetch", "prefetchu", "griddepcontrol", "printf"), _nothing),
     "createpolicy": _cache_policy,

@@ -81,17 +81,21 @@ def link(module: ptx.Module, name: str) -> Program:
         starts, jumps = [], []
         for instruction in stack[-1].body:
             starts.append(len(program.steps))
+            if (kind := instruction.opcode.partition(".")[0]) == "nop":
+                continue
             step = add(instruction.opcode, instruction, instruction.guard, places, bindings)
-            if step.name == "ret" and len(stack) == 1:
+            if kind == "ret" and len(stack) == 1:
                 step.opcode = "exit"
-            elif step.name in ("ret", "bra", "brx"):
+            elif kind in ("ret", "bra", "brx"):
                 jumps.append(step)
-            elif step.name == "call":
+            elif kind == "call":
                 call(step, stack)
         starts.append(len(program.steps))
         for step in jumps:
             step.targets = tuple(starts[index] for index in _label_indices(step))
             step.opcode = "brx" if step.name == "brx" else "bra"
+            if step.targets == (step.index + 1,):  # unoptimized code is full of these
+                step.opcode, step.targets, step.guard = "nop", (), None
 
     def call(step: Step, stack: list[Function]) -> None:
         operands = ptx.split_operands(step.operands)

@@ -229,7 +229,7 @@ def split_operands(text: str) -> list[str]:
 
 def elements(operand: str) -> list[str]:
     """The parts of {a,b}, (a,b) or a|b. A plain operand is its own only part."""
-    return [part for part in re.split("[,|]", operand.strip("{}()")) if part]
+    return [part for part in operand.strip("{}()").replace("|", ",").split(",") if part]
 
 
 def split_address(operand: str) -> tuple[str, int]:

@@ -66,7 +66,8 @@ class Registers:
         if origins is None or not (origins := origins[on]).any():
             return values, None
         if (unset := origins == UNSET).any():
-            never_set = self.log.undefined(on + self.first, "reads a variable that nothing has set")
+            what = register.name if register.type == "array" else "a variable"
+            never_set = self.log.undefined(on + self.first, f"reads {what}, which nothing has set")
             origins = np.where(unset, never_set, origins)
         return values, origins
 

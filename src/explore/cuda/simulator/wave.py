@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,6 +191,7 @@ class Operand:
         return wave.read(self.register, self.dtype)
 
 
+@lru_cache(maxsize=4096)
 def literal(text: str, type_: str) -> Array:
     """A PTX constant, as an array of one element."""
     dtype, prefix = DTYPES[type_], text[:2].lower()
@@ -207,11 +208,15 @@ def literal(text: str, type_: str) -> Array:
 
 def destinations(step: Step, text: str) -> list[Register | None]:
     """The registers of a result, with None for each part that is thrown away."""
-    registers = [step.find(name) for name in ptx.elements(text)]
-    for name, register in zip(ptx.elements(text), registers, strict=True):
-        if name != "_" and not (isinstance(register, Register) and register.size <= 8):
+    registers: list[Register | None] = []
+    for name in ptx.elements(text):
+        if isinstance(register := step.find(name), Register) and register.size <= 8:
+            registers.append(register)
+        elif name == "_":
+            registers.append(None)
+        else:
             raise NotModelled(f"the operand {name}")
-    return [register if isinstance(register, Register) else None for register in registers]
+    return registers
 
 
 # What a step does. It returns STOP if it has taken charge of the running threads.

@@ -27,7 +27,7 @@ def decode(program: Program, step: Step) -> Action:
         return collective(_ballot, "s32", words[0])
     if name == "simd":
         return collective(functools.partial(_across_simdgroup, words[0]), words[1], None)
-    if name in ("return", "array"):  # marks, which have been read before the kernel runs
+    if name == "return":  # from a function that the kernel calls
         return lambda wave: None
     if name == "activemask":
         return warps.active_mask(program, step)

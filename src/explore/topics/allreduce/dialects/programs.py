@@ -4,23 +4,21 @@ The optimizer is off, so that every load, store and unset variable is there as i
 a multiply is never fused with an add.
 """
 
-import bisect
 import contextlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from explore import cuda
 from explore.cuda import NotModelled, compiler, nvrtc, signatures
 from explore.cuda.simulator import program, ptx
 from explore.errors import InputError
-from explore.topics.allreduce.dialects import instructions
+from explore.topics.allreduce.dialects import instructions, local_arrays
 from explore.topics.allreduce.dialects.translation import translate
 from explore.topics.allreduce.kernels import Kernel
 
 _BUILTINS = Path(__file__).with_name("builtins.h")
-_FRAME = re.compile(r"%SP(?:\s*[,+]\s*(\d+))?\b")
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def compile_one(kernel: Kernel, lanes: int) -> Compiled:
     return _link(ptx.parse(built.ptx, built.own_files), built.entry, text)
 
 
-def compile_together(kernels: Sequence[Kernel], lanes: int) -> list[Compiled | None]:
+def compile_together(kernels: Sequence[Kernel], lanes: int) -> Iterator[Compiled | None]:
     """Kernels of one target, in one run of NVRTC, whose start-up is most of its cost.
 
     None stands for a kernel that has to be compiled alone.
@@ -59,9 +57,18 @@ def compile_together(kernels: Sequence[Kernel], lanes: int) -> list[Compiled | N
             compiler.require_bounded(text)
             if not re.search(r"#\s*(?:include|undef|line)\b", text):
                 texts[number] = re.sub(r'extern\s*"C"', 'extern "C++"', text)
-    done: list[Compiled | None] = [None] * len(kernels)
-    if len(texts) < 2:
-        return done
+    module = _one_module(texts, kernels[0].target, lanes) if len(texts) > 1 else ptx.Module()
+    entries = [name for name, function in module.functions.items() if function.is_kernel]
+    for number in range(len(kernels)):
+        linked = None
+        if len(own := [name for name in entries if f"kernel_{number}_" in name]) == 1:
+            with contextlib.suppress(NotModelled):
+                linked = _link(module, own[0], texts[number])
+        yield linked
+
+
+def _one_module(texts: dict[int, str], target: str, lanes: int) -> ptx.Module:
+    """Each text in a namespace of its own. The module is empty if one of them needs more care."""
     source = ""
     for number, text in texts.items():
         macros = set(re.findall(r"#\s*define\s+(\w+)", text))
@@ -69,20 +76,13 @@ def compile_together(kernels: Sequence[Kernel], lanes: int) -> list[Compiled | N
         source += f'namespace kernel_{number}_ {{\n#include "kernel_{number}.cu"\n}}\n'
         source += "".join(f'#pragma pop_macro("{macro}")\n' for macro in macros)
     headers = {f"kernel_{number}.cu": f"{text}\n" for number, text in texts.items()}
-    flags = ["-arch=compute_90", *_options(kernels[0].target, lanes)]
+    flags = ["-arch=compute_90", *_options(target, lanes)]
     output = nvrtc.run(source, flags, headers=headers)
     if compiler.USED_BEFORE_SET.search(output.log):
-        return done
+        return ptx.Module()
     files = ptx.source_files(output.ptx)
-    module = ptx.parse(
-        output.ptx, {n: "" for n, file in files.items() if Path(file).name in headers}
-    )
-    entries = [name for name, function in module.functions.items() if function.is_kernel]
-    for number, text in texts.items():
-        if len(own := [name for name in entries if f"kernel_{number}_" in name]) == 1:
-            with contextlib.suppress(NotModelled):
-                done[number] = _link(module, own[0], text)
-    return done
+    own_files = {number: "" for number, file in files.items() if Path(file).name in headers}
+    return ptx.parse(output.ptx, own_files)
 
 
 def _options(target: str, lanes: int) -> list[str]:
@@ -98,7 +98,7 @@ def _link(module: ptx.Module, entry: str, text: str) -> Compiled:
             "The kernel's arguments must be the input and the output, as arrays of float. "
             "For any other kernel, use explore.cuda.check."
         )
-    _separate_local_arrays(module.functions[entry])
+    local_arrays.separate(module.functions[entry])
     linked = program.link(module, entry)
     for step in linked.steps:
         if step.opcode == "dialect.return" and len(step.places) == 1:  # in the kernel itself
@@ -107,34 +107,3 @@ def _link(module: ptx.Module, entry: str, text: str) -> Compiled:
             step.run = instructions.decode(linked, step)
     program.rank_blocks(linked)
     return Compiled(linked, tuple(parameter.name for parameter in parameters))
-
-
-def _separate_local_arrays(kernel: ptx.Function) -> None:
-    """Give each local array bounds of its own. They all lie in one frame, at offsets from %SP."""
-    frame = next((variable for variable in kernel.variables if variable.space == "local"), None)
-    if not frame:
-        return
-    uses: dict[int, int] = {}  # the offset that each instruction names
-    pointers: dict[str, int] = {}  # the registers that point at the start of an object
-    marked: dict[int | None, tuple[str, int]] = {}  # names and sizes, by offset
-    for index, (opcode, operands, *_) in enumerate(kernel.body):
-        if opcode.startswith("dialect.array."):
-            pointer, length = ptx.split_operands(operands)
-            marked[pointers.get(pointer)] = opcode.rpartition(".")[2], ptx.integer(length)
-        elif opcode != "cvta.local.u64" and (found := _FRAME.search(operands)):
-            uses[index] = int(found[1] or 0)
-            if opcode == "add.u64":
-                pointers[ptx.split_operands(operands)[0]] = uses[index]
-    starts = sorted({0, *pointers.values()})
-    kernel.variables.remove(frame)
-    kernel.variables.append(unused := replace(frame, size=1))
-    kernel.body[0].scope.symbols[frame.name] = unused
-    for start, end in zip(starts, [*starts[1:], frame.size], strict=True):
-        name, size = marked.get(start, (frame.name, end - start))
-        kernel.variables.append(array := ptx.Variable(name, "local", "b8", size, is_array=True))
-        kernel.body[0].scope.symbols[f"local_{start}"] = array
-    for index, offset in uses.items():
-        old, start = kernel.body[index], starts[bisect.bisect_right(starts, offset) - 1]
-        opcode = "mov.u64" if old.opcode == "add.u64" else old.opcode
-        operands = _FRAME.sub(f"local_{start}+{offset - start}", old.operands)
-        kernel.body[index] = old._replace(opcode=opcode, operands=operands)

@@ -6,6 +6,7 @@ import re
 from explore.cuda import NotModelled
 from explore.cuda.host_code import without_comments
 from explore.topics.allreduce.devices.cuda import without_includes
+from explore.topics.allreduce.dialects import local_arrays
 from explore.topics.allreduce.kernels import Kernel
 
 MAX_CHARACTERS = 200_000
@@ -13,15 +14,6 @@ _WARP_FUNCTION = re.compile(
     r"\b__(?:shfl(?:_up|_down|_xor)?_sync|activemask|syncwarp|ballot_sync)\b"
 )
 _SHARED = {"metal": "threadgroup", "opencl": "(?:__)?local"}
-_KERNEL_BODY = re.compile(r"__global__[^;{]*(\{.*?(?:\n\}|\Z))", re.DOTALL)
-_LOCAL_ARRAY = re.compile(
-    r"(?<=[;{}])(\s*)((?:alignas\(\d+\) )?(?:(?:const|volatile|unsigned) )*"
-    r"(?:float|double|u?int|u?long|u?short|u?char) +(\w+)(?:\[[^]\n]*\])+(?: *= *\{[^;]*\})?;)"
-)
-_MARKED_ARRAY = (
-    r'\1alignas(256) \2 asm volatile("dialect.array.\3 %0, %1;" :: "l"(\3), "n"(sizeof(\3))); '
-    r'alignas(256) char after_\3[1]; asm volatile("" :: "l"(after_\3));'
-)
 _KEYWORDS = {
     "metal": {"kernel": "__global__", "device|thread": "", "constant": "const"},
     "opencl": {
@@ -58,7 +50,7 @@ def translate(kernel: Kernel) -> str:
     text = without_comments(kernel.source, keep_quoted=True)
     text = re.sub(r"\breturn(\s*);", r'{ asm volatile("dialect.return;"); return\1; }', text)
     if kernel.target == "cuda":
-        return _mark_local_arrays(_WARP_FUNCTION.sub(r"dialect::\g<0>", without_includes(text)))
+        return local_arrays.mark(_WARP_FUNCTION.sub(r"dialect::\g<0>", without_includes(text)))
     text = re.sub(r"(?m)^[ \t]*#[ \t]*include[ \t]*<.*", "", text)
     if kernel.target == "metal":
         text = _METAL_KERNEL.sub(lambda found: _metal_head(found, kernel), text)
@@ -70,21 +62,9 @@ def translate(kernel: Kernel) -> str:
         raise NotModelled(
             "The simulator does not model shared memory that is passed as an argument."
         )
-    return _mark_local_arrays(
+    return local_arrays.mark(
         re.sub(shared, "__shared__", re.sub(rf"{shared}(?=[\w\s:<>]*[*&])", "", text))
     )
-
-
-def _mark_local_arrays(text: str) -> str:
-    """PTX keeps neither the name nor the length of a local array, so have the kernel state them.
-
-    The alignment leaves a gap around each, into which a constant index that strays will fall.
-    """
-    body = _KERNEL_BODY.search(text)
-    if not body or re.search(r"\b(?:struct|union|class)\b", body[1]):
-        return text
-    marked = _LOCAL_ARRAY.sub(_MARKED_ARRAY, body[1])
-    return text[: body.start(1)] + marked + text[body.end(1) :]
 
 
 def _metal_head(head: re.Match[str], kernel: Kernel) -> str:
