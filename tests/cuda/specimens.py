@@ -162,6 +162,8 @@ add(F, "library_math", lambda: (normal(64), zeros(64, 8)), shape(1, 64),
     lambda x, _: {1: library_math(x)}, rtol=2e-6, atol=1e-7)
 add(F, "half_pairs", lambda: (normal(64, dtype="f2"), normal(64, dtype=BF16), 0.5), shape(1, 32),
     lambda h, b, _: {0: np.maximum(h * h, np.float16(0.5)), 1: b + b}, rtol=0, atol=0)
+add(F, "transpose_matrices", lambda: (whole(4, 8, 8, dtype="i2"), zeros(4, 8, 8, dtype="i2")),
+    shape(1, 32), lambda x, _: {1: x.transpose(0, 2, 1)})
 add(F, "quantize", lambda: (normal(4, 32), zeros(4, 32, dtype=FP8), zeros(4)), shape(4, 32),
     lambda x, *_: quantized(x), rtol=0, atol=0)
 

@@ -30,6 +30,7 @@ ways = st.sampled_from(
         "{ bra over; add.u32 %r1, %r1, 9; over: add.u32 %r1, %r1, N; }",
         "setp.ne.u32 q, 0, 0; @q exit; @!q add.u32 %r1, %r1, N;",
         "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, N; mov.b32 %r2, { lo,hi }; add.u32 %r1, %r1, %r2; }",
+        "{ t: .branchtargets a, b; brx.idx 1, t; a: exit; b: add.u32 %r1, %r1, N; }",
         '.pragma "nounroll"; sub.u32 %r1, %r1, -N;',
     ]
 )

@@ -97,6 +97,22 @@ __global__ void quantize(const float* x, __nv_fp8_e4m3* codes, float* scales) {
   if (threadIdx.x == 0) scales[blockIdx.x] = top / 448;
 }
 
+// Four 8 x 8 matrices are loaded transposed, and stored as they are.
+__global__ void transpose_matrices(const short* x, short* y) {
+  __shared__ alignas(16) short from[32][8], to[32][8];
+  for (int i = 0; i < 8; ++i) from[threadIdx.x][i] = x[8 * threadIdx.x + i];
+  __syncwarp();
+  unsigned a, b, c, d;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "r"((unsigned)__cvta_generic_to_shared(from[threadIdx.x])) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+               :: "r"(a), "r"(b), "r"(c), "r"(d),
+                  "r"((unsigned)__cvta_generic_to_shared(to[threadIdx.x])) : "memory");
+  __syncwarp();
+  for (int i = 0; i < 8; ++i) y[8 * threadIdx.x + i] = to[threadIdx.x][i];
+}
+
 static std::vector<float> ones(int n) { return std::vector<float>(n, 1.0f); }
 
 int main() {
