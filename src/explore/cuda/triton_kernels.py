@@ -18,7 +18,7 @@ from explore.cuda.simulator import ptx
 from explore.errors import InputError
 from explore.words import dtype_name
 
-_CAPABILITY = 90
+CAPABILITY = 90
 _DECLARED = {"fp32": "float", "fp64": "double", "fp16": "__half", "bf16": "__nv_bfloat16"}
 
 
@@ -30,6 +30,7 @@ class Specialized:
     threads: int
     shared: int
     note: str
+    cubin: bytes
 
 
 class _Pointer:
@@ -57,7 +58,7 @@ def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any])
     from triton.runtime import jit
 
     function, constants, note = _unwrapped(function, args, dict(constants))
-    target = GPUTarget("cuda", _CAPABILITY, 32)
+    target = GPUTarget("cuda", CAPABILITY, 32)
     backend = make_backend(target)
     binder = jit.create_function_from_signature(function.signature, function.params, backend)
     try:
@@ -83,7 +84,8 @@ def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any])
     scratch = [None] * (len(kernel.parameters) - len(passed))
     named = {name: getattr(value, "array", value) for name, value in bound.items()}
     threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-    return Specialized(kernel, [v for _, v in passed] + scratch, named, threads, shared, note)
+    values = [value for _, value in passed] + scratch
+    return Specialized(kernel, values, named, threads, shared, note, compiled.asm["cubin"])
 
 
 def _unwrapped(

@@ -77,14 +77,15 @@ def test_our_kernel_has_the_bits_of_the_cpu_kernel():
 
 def test_it_compiles_where_triton_turns_sizes_of_one_into_constants():
     def compile_them():
-        from explore.topics.rotary.kernel import gpu, triton_internals
+        from explore.cuda.triton_kernels import specialize
+        from explore.topics.rotary.kernel import gpu
         from explore.topics.rotary.kernel.operands import Operands
 
         one, table = torch.ones(()), torch.ones(5, 1, 3)
         x = torch.ones(2, 5, 4, 6, dtype=torch.bfloat16)
         calls = [[one] * 6, [x[..., ::2], x[..., 1::2], table, table, x[..., ::2], x[..., 1::2]]]
         return [
-            triton_internals.compile_launch(gpu.rotary_kernel, arguments, 90).asm["ptx"]
+            specialize(gpu.rotary_kernel, arguments, {}).kernel.ptx
             for call in calls
             for _, arguments in gpu.launches(Operands(*call), True)
         ]

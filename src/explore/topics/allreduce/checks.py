@@ -57,12 +57,12 @@ class _Options:
             chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"), library="cupy")
             object.__setattr__(self, "device", chosen)
 
-    def blank(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
+    def template(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
         check = "/".join(filter(None, ("allreduce", self.name, question)))
         return Result(check, case_of(shape, op, target), backend, "none", "skipped")
 
-    def blank_for(self, question: str, backend: str, kernel: Kernel) -> Result:
-        return self.blank(question, backend, kernel.shape, kernel.op, kernel.target)
+    def template_for(self, question: str, backend: str, kernel: Kernel) -> Result:
+        return self.template(question, backend, kernel.shape, kernel.op, kernel.target)
 
     def leading_to(self, result: Result) -> dict[str, Any]:
         """The arguments of `check` that give this result, and few others."""
@@ -161,7 +161,9 @@ def _simulate(kernels: list[Kernel], options: _Options) -> Iterator[tuple[list[R
         [None] * len(kernels) if why_not else programs.compile_together(kernels, options.lanes)
     )
     for kernel, program in zip(kernels, compiled, strict=True):
-        values, hazards = (options.blank_for(ask, backend, kernel) for ask in ("values", "hazards"))
+        values, hazards = (
+            options.template_for(ask, backend, kernel) for ask in ("values", "hazards")
+        )
         if why_not:
             yield [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
         else:
@@ -188,27 +190,29 @@ def _launch(
 
 
 def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:
-    blank = options.blank_for("values", RUNTIMES[kernel.target].NAME, kernel)
+    template = options.template_for("values", RUNTIMES[kernel.target].NAME, kernel)
     if isinstance(outcome, DidNotRun):
-        return _unfinished(blank, outcome, kernel)
-    result = judge(replace(blank, evidence=outcome.evidence), kernel, options.seed, outcome.outputs)
+        return _unfinished(template, outcome, kernel)
+    result = judge(
+        replace(template, evidence=outcome.evidence), kernel, options.seed, outcome.outputs
+    )
     return replace(result, detail=f"{result.detail}; on {outcome.device}")
 
 
 def _resources(kernel: Kernel, usage: nvrtc.Usage | DidNotRun, options: _Options) -> Result:
-    blank = options.blank_for("resources", nvrtc.NAME, kernel)
+    template = options.template_for("resources", nvrtc.NAME, kernel)
     if isinstance(usage, DidNotRun):
-        return _unfinished(blank, usage, kernel)
+        return _unfinished(template, usage, kernel)
     metrics = {
         "registers": Metric(usage.registers, better="lower"),
         "shared_memory": Metric(usage.shared_bytes, "B", "lower"),
     }
-    return replace(blank, evidence="compiled", verdict="measured", metrics=metrics)
+    return replace(template, evidence="compiled", verdict="measured", metrics=metrics)
 
 
-def _unfinished(blank: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
+def _unfinished(template: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
     kept = {} if outcome.verdict == "skipped" else {"log": outcome.log, "source": kernel.source}
-    return replace(blank, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
+    return replace(template, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
 
 
 def _finished(result: Result, kernel: Kernel, options: _Options) -> Result:

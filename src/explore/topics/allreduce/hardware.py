@@ -39,8 +39,10 @@ def checks(kernels: Path | None = None) -> Iterator[Result]:
         chosen = [] if why_not else _kernels(target, saved)
         if not chosen:
             why_not = why_not or f"neither TVM nor a saved {target} kernel is here. {_BRING_THEM}"
-            blank = Result("allreduce/values", {"target": target}, runtime.NAME, "none", "skipped")
-            yield replace(blank, detail=why_not)
+            template = Result(
+                "allreduce/values", {"target": target}, runtime.NAME, "none", "skipped"
+            )
+            yield replace(template, detail=why_not)
             continue
         yield from check(chosen, executors="device")
         if target == "cuda":  # an edit of Metal source would need Xcode

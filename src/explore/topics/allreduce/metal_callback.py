@@ -37,16 +37,16 @@ def _compile(shape: Shape, op: str, registered: bool) -> Result:
         return compiler.metal_library(source) if has_xcode else bytearray(source.encode())
 
     case = case_of(shape, op, "metal") | {"callback": registered}
-    blank = Result("allreduce/metal_compile", case, "tvm:metal", "compiled", "pass")
+    template = Result("allreduce/metal_compile", case, "tvm:metal", "compiled", "pass")
     with compiler.metal_callback(callback if registered else None):
         try:
             source = compiler.generate(shape, op, "metal").source
         except Exception as error:
-            return failed(blank, error)
+            return failed(template, error)
     if len(received) != registered or not all(text in source for text in received):
         detail = f"expected one call with the kernel's source, and got {len(received)} calls"
-        return replace(blank, verdict="wrong", detail=detail)
+        return replace(template, verdict="wrong", detail=detail)
     if registered:
         then = "xcrun compiled it" if has_xcode else "with no Xcode here, it built nothing"
-        return replace(blank, detail=f"the callback got the source once; {then}")
-    return replace(blank, detail="TVM kept the source, to compile at run time")
+        return replace(template, detail=f"the callback got the source once; {then}")
+    return replace(template, detail="TVM kept the source, to compile at run time")

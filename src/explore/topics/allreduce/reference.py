@@ -33,7 +33,7 @@ def rounding_bound(data: Floats, op: str) -> NDArray[np.float64]:
     return np.asarray(depth * 2.0**-24 * np.abs(data).sum(-1, dtype=np.float64))
 
 
-def judge(blank: Result, kernel: Kernel, seed: int, outputs: Sequence[Floats]) -> Result:
+def judge(template: Result, kernel: Kernel, seed: int, outputs: Sequence[Floats]) -> Result:
     (original, signed), (on_original, on_signed) = inputs(kernel, seed), outputs
     reduce: Any = np.sum if kernel.op == "sum" else np.max
     first = compare_at("B", on_original, reduce(original, axis=-1), TOLERANCE, TOLERANCE)
@@ -50,14 +50,14 @@ def judge(blank: Result, kernel: Kernel, seed: int, outputs: Sequence[Floats]) -
     }
     if first.ok and used.max() <= 1:
         detail = f"{first!r}; signed data is within the rounding bound"
-        return replace(blank, verdict="pass", metrics=metrics, detail=detail)
+        return replace(template, verdict="pass", metrics=metrics, detail=detail)
     worst = np.unravel_index(used.argmax(), used.shape)
     detail = (
         f"on signed data B{list(map(int, worst))} is {on_signed[worst]:.9g}, expected "
         f"{exact[worst]:.9g}, and rounding explains at most {bound[worst]:.2g}"
     )
     return replace(
-        blank,
+        template,
         verdict="wrong",
         metrics=metrics,
         detail=detail if first.ok else repr(first),

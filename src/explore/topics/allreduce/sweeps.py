@@ -57,7 +57,7 @@ def sweep(
             try:
                 kernels.append(compiler.generate(*point))
             except Exception as error:
-                result = failed(settled.blank("generate", "tvm", *point), error)
+                result = failed(settled.template("generate", "tvm", *point), error)
                 errors.append(reproducers.of_generate(result, *point))
             step()
     return check(kernels, **vars(settled)) + errors

@@ -96,11 +96,11 @@ def sweep_workloads(
     with progress("allreduce: workloads", len(points)) as step:
         for name, length, block in points:
             case: Any = {"workload": name, "length": length, "threads": block or "TVM's choice"}
-            blank = Result("allreduce/workloads/generate", case, "tvm", "none", "skipped")
+            template = Result("allreduce/workloads/generate", case, "tvm", "none", "skipped")
             try:
-                found = _check(WORKLOADS[name], length, block, on, seed, blank)
+                found = _check(WORKLOADS[name], length, block, on, seed, template)
             except Exception as error:
-                found = [failed(blank, error)]
+                found = [failed(template, error)]
             options = {
                 "lengths": [length],
                 "threads": [block or 1],
@@ -113,10 +113,10 @@ def sweep_workloads(
 
 
 def _check(
-    workload: Workload, length: int, block: int | None, device: str, seed: int, blank: Result
+    workload: Workload, length: int, block: int | None, device: str, seed: int, template: Result
 ) -> list[Result]:
     if why := nvrtc.absent():
-        return [replace(blank, detail=why)]
+        return [replace(template, detail=why)]
     random = np.random.default_rng([seed, length])
     shapes = [(1, _ROWS, length), (length,)][: 1 + workload.has_weight]
     span = workload.span
@@ -145,7 +145,7 @@ def _check(
         replace(
             result,
             check=result.check.replace("cuda", "allreduce/workloads"),
-            case=blank.case,
+            case=template.case,
             detail=f"{result.detail}; {math.prod(threads)} threads a block",
         )
         for result in results

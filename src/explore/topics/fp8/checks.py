@@ -123,17 +123,17 @@ def products_on(
     for where, (label, sample) in itertools.product(obstacles, sampler.samples.items()):
         case = {"recipe": recipe if isinstance(recipe, str) else "yours", "on": where}
         backend = f"torch._scaled_mm:{where}"
-        blank = Result("fp8/products", {"product": label, **case}, backend, "none", "skipped")
+        template = Result("fp8/products", {"product": label, **case}, backend, "none", "skipped")
         formats = [sampler.formats[name] for name in sample[0]]
         if obstacle := obstacles[where]:
-            results.append(replace(blank, detail=obstacle))
+            results.append(replace(template, detail=obstacle))
         elif None in formats:
-            results.append(replace(blank, detail="the recipe leaves an operand uncast"))
+            results.append(replace(template, detail="the recipe leaves an operand uncast"))
         elif where == "cuda" and formats == ["e5m2", "e5m2"]:
             why = "cuBLAS has no product of two E5M2 operands"
-            results.append(replace(blank, verdict="unsupported", detail=why))
+            results.append(replace(template, verdict="unsupported", detail=why))
         else:
-            results.append(_judged(blank, _product(sampler, sample, where)))
+            results.append(_judged(template, _product(sampler, sample, where)))
     return Results(results)
 
 
@@ -165,16 +165,16 @@ def _product(sampler: _Sampler, sample: Sample, device: str) -> _Product:
     return _Product(left, right, descales, aligned(simulated), device, atol)
 
 
-def _judged(blank: Result, product: _Product) -> Result:
+def _judged(template: Result, product: _Product) -> Result:
     try:
         found = product.compared()
     except NotImplementedError as error:
-        return replace(blank, verdict="unsupported", detail=one_line(error))
+        return replace(template, verdict="unsupported", detail=one_line(error))
     except RuntimeError as error:
-        result, place = failed(blank, error), (0, 0)
+        result, place = failed(template, error), (0, 0)
     else:
         result = replace(
-            blank,
+            template,
             evidence=found.evidence or "none",
             verdict=verdict_of(found),
             metrics=error_metrics(found),

@@ -54,13 +54,13 @@ def tiny_model_on(device: str) -> Results:
 
 def casts_on(device: str, obstacle: str | None) -> Iterator[Result]:
     for fmt, form in FORMATS.items():
-        blank = Result("fp8/device_cast", {"fmt": fmt}, f"torch:{device}", "none", "skipped")
+        template = Result("fp8/device_cast", {"fmt": fmt}, f"torch:{device}", "none", "skipped")
         if obstacle:
-            yield replace(blank, detail=obstacle)
+            yield replace(template, detail=obstacle)
             continue
         case = {"fmt": fmt, "dtype": form.dtype, "device": device}
-        (result,) = sweep(device_cast, [case], check=blank.check, backend=blank.backend)
-        result = replace(result, case=blank.case)
+        (result,) = sweep(device_cast, [case], check=template.check, backend=template.backend)
+        result = replace(result, case=template.case)
         if result.verdict in FINDINGS:
             source = Source()
             source.write(torch)

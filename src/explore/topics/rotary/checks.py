@@ -64,24 +64,24 @@ def check(
         for conj in (False, True)
     ]
     label, backend = f"rotary/{name or function_name(fn)}", f"torch:{device}"
-    blank = Result(label, {}, backend, "none", "skipped")
-    run = functools.partial(_run_case, fn, blank, device, seed)
+    template = Result(label, {}, backend, "none", "skipped")
+    run = functools.partial(_run_case, fn, template, device, seed)
     points = map(vars, cases)
     results = sweep(run, points, check=label, backend=backend, isolate=isolate, timeout=timeout)
     return reproducers.of_check(_with_context(results), cases, fn, device, seed, timeout)
 
 
-def _run_case(fn: Kernel, blank: Result, device: str, seed: int, **point: Any) -> Result:
+def _run_case(fn: Kernel, template: Result, device: str, seed: int, **point: Any) -> Result:
     case = Case(**point)
     if device == "mps" and case.dtype == torch.float64:
-        return replace(blank, verdict="unsupported", detail="Metal has no fp64")
+        return replace(template, verdict="unsupported", detail="Metal has no fp64")
     if device == "mps" and case.layout == FAR:
         why = "torch's own indexing on Metal wraps or aborts past 2^31, so it cannot judge this"
-        return replace(blank, verdict="unsupported", detail=why)
+        return replace(template, verdict="unsupported", detail=why)
     try:
         operands, arenas = lay_out(case, device, seed)
     except NoRoomError as error:
-        return replace(blank, detail=str(error))
+        return replace(template, detail=str(error))
     before = Operands(*map(exactly, operands))
     outputs = operands[4:]
     originals = [out.clone() for out in outputs]
@@ -89,14 +89,14 @@ def _run_case(fn: Kernel, blank: Result, device: str, seed: int, **point: Any) -
     views = {id(tensor): tensor.detach() for tensor in operands}
     limited = case.layout == FAR and device == "cpu"
     with no_room_to_copy() if limited else contextlib.nullcontext():
-        blank, _ = attempt(blank, fn, *(views[id(tensor)] for tensor in operands), case.conj)
-    if limited and blank.verdict == "error" and re.search("alloc|MemoryError", blank.detail):
+        template, _ = attempt(template, fn, *(views[id(tensor)] for tensor in operands), case.conj)
+    if limited and template.verdict == "error" and re.search("alloc|MemoryError", template.detail):
         why = "it copies all that lies between the tokens, which is gigabytes in this case"
-        return replace(blank, verdict="skipped", detail=why)
-    if blank.verdict != "pass":
-        return blank
+        return replace(template, verdict="skipped", detail=why)
+    if template.verdict != "pass":
+        return template
     result = judge_call(
-        blank, before, torch.stack(list(map(exactly, outputs))), case.conj, case.dtype
+        template, before, torch.stack(list(map(exactly, outputs))), case.conj, case.dtype
     )
     for out, original in zip(outputs, originals, strict=True):
         out.copy_(original)  # so that whatever still differs is no output

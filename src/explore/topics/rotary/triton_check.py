@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from explore import packages, validate
+from explore.cuda.triton_kernels import CAPABILITY, specialize
 from explore.measure.sweeps import Job, failed, run_apart
 from explore.results import Metric, Result, Results
 from explore.topics.rotary import reproducers
@@ -16,14 +17,12 @@ from explore.topics.rotary.arguments import (
     read_dtypes,
 )
 from explore.topics.rotary.checks import check
-from explore.topics.rotary.kernel import triton_internals
 from explore.topics.rotary.kernel.operands import DTYPES, Operands
 from explore.topics.rotary.rope import halves
 from explore.words import dtype_name
 
-_CAPABILITY = 90
 _INTERPRETED = Result("rotary/triton", {}, "triton:interpreter", "none", "skipped")
-_COMPILED = Result("rotary/triton_compiles", {}, f"triton:sm_{_CAPABILITY}", "none", "skipped")
+_COMPILED = Result("rotary/triton_compiles", {}, f"triton:sm_{CAPABILITY}", "none", "skipped")
 
 
 def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
@@ -37,10 +36,10 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
     """
     chosen, seed = read_dtypes(dtypes), validate.seed(seed)
     if why := packages.missing(["triton"], "triton"):
-        return Results(replace(blank, detail=why) for blank in (_INTERPRETED, _COMPILED))
+        return Results(replace(template, detail=why) for template in (_INTERPRETED, _COMPILED))
     work = [
-        Job(replace(blank, case={"dtype": dtype_name(dtype)}), functools.partial(run, dtype))
-        for blank, run in (
+        Job(replace(template, case={"dtype": dtype_name(dtype)}), functools.partial(run, dtype))
+        for template, run in (
             (_INTERPRETED, functools.partial(_interpret, seed)),
             (_COMPILED, _compile),
         )
@@ -77,23 +76,23 @@ def _compile(dtype: torch.dtype) -> list[Result]:
     os.environ["TRITON_INTERPRET"] = "0"
     from explore.topics.rotary.kernel import gpu
 
-    blank = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
+    template = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
     x = halves(torch.empty(2, 16, 32, 128, dtype=dtype), 128, False)
     table = torch.empty(16, 1, 64, dtype=dtype)
     ((_, arguments),) = gpu.launches(Operands(*x, table, table, *x), False)
     try:
-        compiled = triton_internals.compile_launch(gpu.rotary_kernel, arguments, _CAPABILITY)
+        compiled = specialize(gpu.rotary_kernel, arguments, {})
     except Exception as error:
-        return [failed(blank, error)]
-    ptx = compiled.asm["ptx"]
+        return [failed(template, error)]
+    ptx = compiled.kernel.ptx
     stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
     narrowest = min(int(lanes or 1) * int(bits) for lanes, bits in stores)
     compiles = replace(
-        blank,
+        template,
         verdict="pass",
         evidence="compiled",
         metrics={
-            "cubin": Metric(len(compiled.asm["cubin"]), "B"),
+            "cubin": Metric(len(compiled.cubin), "B"),
             "store_width": Metric(narrowest, "bit", "higher"),
         },
         detail=f"compiles for strided halves in place, with {narrowest}-bit stores",

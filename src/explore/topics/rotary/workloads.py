@@ -107,9 +107,9 @@ def _verify_and_time(
     memory, operands = operands_for(workload, layout, dtype, device, seed)
     x1, x2, cos, sin = operands[:4]
     case: dict[str, Any] = {"workload": workload, "layout": layout, "dtype": dtype}
-    blank = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
+    template = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
     before = x1.clone(), x2.clone()
-    verified, _ = attempt(blank, fn, *operands, False)
+    verified, _ = attempt(template, fn, *operands, False)
     if verified.verdict == "pass":
         verified = judge_whole(verified, Operands(*before, cos, sin, *before), (x1, x2), False)
     if verified.verdict != "pass":
@@ -125,7 +125,9 @@ def _verify_and_time(
     # As fp32 whatever the dtype, since torch converts narrow floats even to negate them.
     contestants = {FLOOR: memory.view(torch.float32).neg_, "kernel": calling(fn)}
     contestants |= {rival: calling(RIVALS[rival]()) for rival in rivals}
-    timed = race(contestants, check="rotary/speed", case=case, rounds=rounds, backend=blank.backend)
+    timed = race(
+        contestants, check="rotary/speed", case=case, rounds=rounds, backend=template.backend
+    )
     return Results([verified, *(_with_bandwidth(r, 2 * memory.nbytes, verified) for r in timed)])
 
 
