@@ -20,7 +20,7 @@ def variables(met: Iterable[Any]) -> list[Variable]:
 
     Empty ones count too: a cache that one run fills has to be empty again for the next.
     """
-    found: dict[tuple[int, str], Variable] = {}
+    holding: dict[tuple[int, str], Variable] = {}
     waiting, seen = list(met), {}
     while waiting:
         value = waiting.pop()
@@ -31,8 +31,8 @@ def variables(met: Iterable[Any]) -> list[Variable]:
             waiting += [held, type(held)]
             is_empty = held is None or (type(held) in (dict, list) and not held)
             if _is_imported(owner) and (is_empty or named_tensors.tensors_in([(name, held)])):
-                found[id(owner), name] = owner, name, held
-    return list(found.values())
+                holding[id(owner), name] = owner, name, held
+    return list(holding.values())
 
 
 def _read_by(value: Any) -> Iterator[Variable]:

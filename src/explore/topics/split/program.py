@@ -93,7 +93,7 @@ def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
     from explore.measure.shipping import pack
 
-    found: dict[int, tuple[int, torch.Tensor]] = {}
+    positions: dict[int, tuple[int, torch.Tensor]] = {}
     classes: set[type] = set()
     code: list[Any] = []
 
@@ -103,7 +103,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
             code.append(value)
         if not isinstance(value, torch.Tensor):
             return None
-        return found.setdefault(id(value), (len(found), value))[0]
+        return positions.setdefault(id(value), (len(positions), value))[0]
 
     call = (fn, tuple(args), dict(kwargs))
     pickled = pack((call, []), persistent_id=position)
@@ -111,7 +111,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
         pickled = pack((call, variables), persistent_id=position)
     named = [*named_tensors.roots(*call), *((name, held) for _, name, held in variables)]
     names = {id(value): path for path, value in named_tensors.reachable(named)}
-    for key, (_, tensor) in found.items():
+    for key, (_, tensor) in positions.items():
         _require_values(names.get(key, "A captured tensor"), tensor)
     slots = tuple(
         Slot(
@@ -121,7 +121,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
             is_leaf=tensor.is_leaf,
             is_parameter=isinstance(tensor, torch.nn.Parameter),
         )
-        for key, (position, tensor) in found.items()
+        for key, (position, tensor) in positions.items()
     )
     packages = frozenset(str(kind.__module__).partition(".")[0] for kind in classes)
     return Program(pickled, slots, packages)

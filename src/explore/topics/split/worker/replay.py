@@ -81,14 +81,14 @@ class Replay:
         labels = self._labels + [
             f"output[{n}]" if returned > 1 else "output" for n in range(returned)
         ]
-        found = {}
+        differences = {}
         for index, (on_xla, on_cpu) in enumerate(pairs):
             if index in SIGNED_FACTORS.get(self._op.overloadpacket, ()):
                 continue
             if torch.is_tensor(on_xla) and torch.is_tensor(on_cpu):
                 exact = None if self._op.is_view else functools.partial(self._exact, index)
-                found[index] = difference(labels[index], on_xla, on_cpu, exact)
-        return {index: what for index, what in found.items() if what}
+                differences[index] = difference(labels[index], on_xla, on_cpu, exact)
+        return {index: what for index, what in differences.items() if what}
 
     def _picks(self, values: Tensor, indices: Tensor) -> bool:
         """Whether a ranking's `indices` pick its `values`, each from another place."""

@@ -24,16 +24,16 @@ Sample = tuple[Any, Any]  # a value on the CPU, and the same in fp64
 
 def standings(program: Program, actual: Values, expected: Values) -> dict[str, Standing]:
     """Judge each of `actual`, all of which are past the dtype's tolerance."""
-    found: dict[str, Standing] = dict.fromkeys(actual, "wrong")
+    judged_as: dict[str, Standing] = dict.fromkeys(actual, "wrong")
     samples: dict[str, list[Sample]] = {name: [] for name in actual}
     for on_cpu, exact in _runs(program, expected):
-        for name in [name for name in found if found[name] == "wrong"]:
+        for name in [name for name in judged_as if judged_as[name] == "wrong"]:
             samples[name].append((_tensor(on_cpu.get(name)), _tensor(exact.get(name))))
-            found[name] = _standing(_tensor(actual[name]), samples[name])
-        wrong = [name for name in found if found[name] == "wrong"]
+            judged_as[name] = _standing(_tensor(actual[name]), samples[name])
+        wrong = [name for name in judged_as if judged_as[name] == "wrong"]
         if not wrong or any(_beyond_luck(actual[name], *samples[name][0]) for name in wrong):
             break
-    return found
+    return judged_as
 
 
 def _runs(program: Program, expected: Values) -> Iterator[tuple[Values, Values]]:
@@ -119,14 +119,14 @@ def _standing(actual: Any, samples: list[Sample]) -> Standing:
     judged = worth_judging(actual, expected, exact)
     if not judged.any() or not identical(actual[~finite], expected[~finite]):
         return "wrong"
-    ours = (actual - exact)[judged].abs()
+    xla_error = (actual - exact)[judged].abs()
     errors = [(widened(cpu) - wide)[judged].abs().nan_to_num(0, 0) for cpu, wide in usable]
     worst, whole = max(e.max().item() for e in errors), max(e.norm().item() for e in errors)
     size = exact[judged].norm()
     # A tensor that is zero in exact arithmetic, like a key bias's gradient, holds only rounding.
     only_rounding = size <= 1e-3 * errors[0].norm()
     factor = ROUNDING_FACTOR**2 if only_rounding else ROUNDING_FACTOR
-    if not (ours.max() <= factor * worst and ours.norm() <= factor * whole):
+    if not (xla_error.max() <= factor * worst and xla_error.norm() <= factor * whole):
         return "wrong"
     return "rounding" if only_rounding or whole <= TRUSTED_ERROR * size else "undecided"
 
@@ -146,5 +146,7 @@ def _beyond_luck(actual: Any, expected: Any, exact: Any) -> bool:
     """So far off, over so many values, that more runs of the CPU would be wasted."""
     if not all(_inexact(t) and t.shape == actual.shape for t in (actual, expected, exact)):
         return False
-    ours, theirs = ((widened(t) - exact).nan_to_num(0, 0, 0).norm() for t in (actual, expected))
-    return bool(actual.numel() >= _PLENTY and ours > 1000 * theirs)
+    xla_error, cpu_error = (
+        (widened(t) - exact).nan_to_num(0, 0, 0).norm() for t in (actual, expected)
+    )
+    return bool(actual.numel() >= _PLENTY and xla_error > 1000 * cpu_error)

@@ -140,13 +140,13 @@ class Stepper(TorchDispatchMode):
             self.uncompared[op.name()] = None
             return returned
         doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
-        for index, found in differences.items():
+        for index, mismatch in differences.items():
             twin = made[index]
-            finding = Finding(step, found, [twin.ref] if twin else [], values)
+            finding = Finding(step, mismatch, [twin.ref] if twin else [], values)
             # A side result, such as saved statistics, may follow the backend's own convention.
             aside = index > len(step.written) and len(op._schema.returns) > 1
-            if not found.plain:
-                if not self.least_precise or found.excess > self.least_precise.difference.excess:
+            if not mismatch.plain:
+                if not self.least_precise or mismatch.excess > self.least_precise.difference.excess:
                     self.least_precise = finding
             elif twin and (aside or (doubt and op.is_view)):
                 twin.value, twin.doubt = replay.expected[index], finding if aside else doubt
@@ -183,14 +183,16 @@ class Stepper(TorchDispatchMode):
         if twin.doubt or not self._last_write or self._last_write.position <= twin.agreed_at:
             return
         actual = self._twins.read(tensor)
-        if found := difference("alias", actual, twin.value, None):
+        if mismatch := difference("alias", actual, twin.value, None):
             write = lost_write(twin, actual)
             origin = twin.origin
             other = f"the result of {origin.op.name()} ({origin.place._where()})" if origin else ""
             how = "does not reach" if write else "also changes"
             sharing = "the same memory" if write else "other memory"
-            detail = f"the write {how} {other or 'an input'}, which has {sharing}: {found.detail}"
-            aliasing = Difference(detail, found.max_abs)
+            detail = (
+                f"the write {how} {other or 'an input'}, which has {sharing}: {mismatch.detail}"
+            )
+            aliasing = Difference(detail, mismatch.max_abs)
             twin.doubt = Finding(write or self._last_write, aliasing, [twin.ref])
             self._report(twin.doubt)
         twin.agreed_at = self.ops

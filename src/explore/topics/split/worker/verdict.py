@@ -77,11 +77,11 @@ def compare_runs(
 
 
 def _compare(name: str, actual: Any, expected: Any, settings: Settings) -> Comparison:
-    found = compare_at(name, actual, expected, settings.rtol, settings.atol)
+    comparison = compare_at(name, actual, expected, settings.rtol, settings.atol)
     if torch.is_tensor(actual) and torch.is_tensor(expected) and actual.dtype != expected.dtype:
         dtypes = f"{actual.dtype}, expected {expected.dtype}".replace("torch.", "")
-        return replace(found, problems=(f"{name} is {dtypes}", *found.problems))
-    return found
+        return replace(comparison, problems=(f"{name} is {dtypes}", *comparison.problems))
+    return comparison
 
 
 def _why_vacuous(values: list[Any]) -> str | None:
