@@ -108,11 +108,11 @@ def _run_apart(
                 child.wait()
         found = [Result.from_dict(json.loads(line)) for line in lines if line.endswith("\n")]
         log.seek(0)
-        said = log.read().decode(errors="replace").strip()[-_LOG_CHARACTERS:]
+        printed = log.read().decode(errors="replace").strip()[-_LOG_CHARACTERS:]
     if status == 0:
         return found, None
     again = f"import {module} as hardware\n\nprint(*hardware.checks())\n"
-    last_line = said.rpartition("\n")[2] if status == 1 else ""
+    last_line = printed.rpartition("\n")[2] if status == 1 else ""
     return found, Result(
         check=f"{topic}/hardware",
         case={},
@@ -122,7 +122,7 @@ def _run_apart(
         detail=f"stopped after {timeout:.3g} s"
         if status is None
         else last_line or f"it {how_it_ended(status)}",
-        artifacts={"log": said, "reproducer": again},
+        artifacts={"log": printed, "reproducer": again},
     )
 
 

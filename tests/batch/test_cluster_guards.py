@@ -138,7 +138,7 @@ def test_losing_the_one_worker_with_the_packages_is_no_skip(tmp_path, monkeypatc
     path = write_notebook(tmp_path / "n.ipynb", explore={"requires": ["kit"]})
     (entry,), reports = make_plan([str(path)], Options()).entries, []
     cluster = dispatch.Cluster(None, None, pytest.fail)
-    (pending,) = cluster.expect([entry], [runner.blank(entry)])
+    (pending,) = cluster.expect([entry], [runner.pending_execution(entry)])
     del present["stocked"]
     cluster.execute([(entry, pending, tmp_path / "out.ipynb")], reports.append)
     assert [(each.status, "is left" in each.failure.message) for each in reports] == [

@@ -107,7 +107,9 @@ def bisect(
             entry = entry_on(release)
             place = sum(tried < release for tried in (*search.differences, *search.passed_over))
             with ThisMachine(1, say) as machine:
-                run.notebooks[place:place] = machine.expect([entry], [runner.blank(entry)])
+                run.notebooks[place:place] = machine.expect(
+                    [entry], [runner.pending_execution(entry)]
+                )
                 runner.fill(run, [entry], machine, announce)
             if not run.complete:
                 break

@@ -24,7 +24,7 @@ Job = tuple[Entry, Execution, Path]  # with where its executed notebook goes
 class Venue(Protocol):
     """Where notebooks are executed: this machine, or a cluster."""
 
-    def expect(self, entries: Sequence[Entry], blanks: Sequence[Execution]) -> list[Execution]:
+    def expect(self, entries: Sequence[Entry], pending: Sequence[Execution]) -> list[Execution]:
         """Get ready, and fill in what is known of each execution before it starts."""
 
     def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
@@ -45,7 +45,7 @@ def run_plan(
     on_start: Callable[[], None] = lambda: None,
 ) -> Run:
     """Store a new run in `out` and execute it. `on_start` is called in between."""
-    pending = venue.expect(plan.entries, list(map(blank, plan.entries)))
+    pending = venue.expect(plan.entries, list(map(pending_execution, plan.entries)))
     commit = host.git_commit(Path.cwd())
     run = store.create(out, commit, plan.series, plan.known, [*pending, *included], plan_file)
     on_start()
@@ -84,7 +84,7 @@ def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -
         run.save()
 
 
-def blank(entry: Entry) -> Execution:
+def pending_execution(entry: Entry) -> Execution:
     """What is known of an execution wherever it takes place."""
     notebook = entry.notebook
     leads = [wish.toolchain.lead for wish in entry.toolchain if wish.name != str(wish.source)]

@@ -142,12 +142,16 @@ def _outputs(bound: Arguments, args: Sequence[Any], expected: Any) -> dict[int, 
 
 
 def _judge_values(
-    blank: Result, bound: Arguments, outputs: dict[int, Any], rtol: float | None, atol: float | None
+    template: Result,
+    bound: Arguments,
+    outputs: dict[int, Any],
+    rtol: float | None,
+    atol: float | None,
 ) -> Result:
     views: list[View] = bound.views
     if not outputs:
         detail = "no values were compared; pass expected={position: contents}"
-        return replace(blank, evidence="none", verdict="skipped", detail=detail)
+        return replace(template, evidence="none", verdict="skipped", detail=detail)
     comparison = merge(
         [
             compare_at(views[n].name, views[n].result(), right, rtol, atol)
@@ -157,7 +161,7 @@ def _judge_values(
     compared = {views[number].allocation for number in outputs}
     others = [view.name for view in views if view.allocation not in compared and view.changed()]
     return replace(
-        blank,
+        template,
         verdict=verdict_of(comparison),
         metrics=error_metrics(comparison),
         detail=repr(comparison)
@@ -165,9 +169,9 @@ def _judge_values(
     )
 
 
-def judge_hazards(blank: Result, found: Sequence[Hazard], source: str, language: str) -> Result:
-    metrics = {"hazards": Metric(len(found), better="lower"), **blank.metrics}
-    result = replace(blank, evidence="simulated", metrics=metrics)
+def judge_hazards(template: Result, found: Sequence[Hazard], source: str, language: str) -> Result:
+    metrics = {"hazards": Metric(len(found), better="lower"), **template.metrics}
+    result = replace(template, evidence="simulated", metrics=metrics)
     if not found:
         return replace(result, verdict="pass", detail="no hazard found")
     lines = source.split("\n")
@@ -182,10 +186,10 @@ def judge_hazards(blank: Result, found: Sequence[Hazard], source: str, language:
     )
 
 
-def unfinished(blank: Result, error: Exception) -> Result:
+def unfinished(template: Result, error: Exception) -> Result:
     """The result of a simulation that ended in this error."""
     if isinstance(error, NotModelled):
-        return replace(blank, verdict="unsupported", detail=str(error))
+        return replace(template, verdict="unsupported", detail=str(error))
     if isinstance(error, StepLimit):
-        return replace(blank, evidence="simulated", verdict="timeout", detail=str(error))
-    return failed(blank, error)
+        return replace(template, evidence="simulated", verdict="timeout", detail=str(error))
+    return failed(template, error)

@@ -202,10 +202,15 @@ def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) 
     return job.run()
 
 
+def is_inside_a_sweep() -> bool:
+    """If so, an interrupt has to be raised, so that it stops the outer sweep as well."""
+    return _is_sweeping.get()
+
+
 def _collect(label: str, work: Sequence[Job], outcomes: Outcomes) -> Results:
     """Gather the outcomes in order. Only the outermost sweep absorbs an interrupt."""
     finished: dict[int, list[Result]] = {}
-    is_nested = _is_sweeping.get()
+    is_nested = is_inside_a_sweep()
     _is_sweeping.set(True)
     try:
         with progress(label, len(work)) as step, contextlib.closing(outcomes):

@@ -45,8 +45,10 @@ def _progress_line(execution: Execution) -> str:
     line = f"{execution.name}: {execution.status}"
     if execution.seconds:
         line += f" after {execution.seconds:.0f} s ({display.counts_text(execution.results)})"
-    said = execution.failure.message if execution.failure else next(iter(execution.headlines), "")
-    return printable(f"{line}\n  {said}".rstrip())
+    message = (
+        execution.failure.message if execution.failure else next(iter(execution.headlines), "")
+    )
+    return printable(f"{line}\n  {message}".rstrip())
 
 
 def verdict(summary: Summary) -> str:

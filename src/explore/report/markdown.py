@@ -179,10 +179,10 @@ def _finding(line: Line, style: _Plain) -> str:
     standing = STANDING_WORDS[line.label]
     if line.mark and line.label != "changed":
         standing += f" {line.mark.expires}"
-    said = f"{style.strong(standing) if line.attention else standing}: "
-    said += f"{style.link(line.subject, line.link)}, {display.counts_text(line.results)}"
-    said += f", first seen {day(line.first_seen)}." if line.first_seen else "."
+    sentence = f"{style.strong(standing) if line.attention else standing}: "
+    sentence += f"{style.link(line.subject, line.link)}, {display.counts_text(line.results)}"
+    sentence += f", first seen {day(line.first_seen)}." if line.first_seen else "."
     if line.mark:
-        said += f" {style.text(line.mark.note)}"
-        said += f" ({style.link(line.mark.link, line.mark.link)})" if line.mark.link else ""
-    return said
+        sentence += f" {style.text(line.mark.note)}"
+        sentence += f" ({style.link(line.mark.link, line.mark.link)})" if line.mark.link else ""
+    return sentence

@@ -189,9 +189,9 @@ def _checked(wave: Wave, masks: Array) -> Array:
         if broken.any():
             at, lane = divmod(int(broken.argmax()), wave.grid.lanes)
             thread, other = int(on[at]), int(mates[at, lane])
-            said = problem.format(lane=lane, other=wave.name(other), present=int(present[at]))
+            fault = problem.format(lane=lane, other=wave.name(other), present=int(present[at]))
             given = int(masks[at]) % 2 ** max(32, wave.grid.lanes)
-            message = f"the mask {given:#x} of {wave.name(thread)} {said}"
+            message = f"the mask {given:#x} of {wave.name(thread)} {fault}"
             wave.log.report("mask", message, *dict.fromkeys((thread, other)))
             return present  # one fault is one hazard: go on as if the mask were right
     return named

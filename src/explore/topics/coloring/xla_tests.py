@@ -153,8 +153,8 @@ def execute_original(program: str, ranks: int, platform: str, timeout: float) ->
         except XlaError as error:
             result = error.as_result("coloring/executed", case, _BACKENDS[platform])
         else:
-            blank = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
-            result = judge_run(blank, seen, nvshmem)
+            template = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
+            result = judge_run(template, seen, nvshmem)
         if result.verdict != "unsupported":
             break
     if result.verdict not in FINDINGS:
@@ -164,27 +164,27 @@ def execute_original(program: str, ranks: int, platform: str, timeout: float) ->
     )
 
 
-def judge_run(blank: Result, seen: Sequence[execution.Rank], nvshmem: bool = True) -> Result:
-    program, ranks = str(blank.case["program"]), len(seen)
+def judge_run(template: Result, seen: Sequence[execution.Rank], nvshmem: bool = True) -> Result:
+    program, ranks = str(template.case["program"]), len(seen)
     on_gpu = all(rank.platform != "cpu" for rank in seen)
     metrics = {}
     if program == "mosaic_kernel":  # its handler writes nothing, so its values mean nothing
         kinds = sorted({kind for rank in seen for kind in rank.memory_kinds})
         right = kinds == ["device"]
-        said = f"The memory kind of the input and the output is {' and '.join(kinds)}."
+        detail = f"The memory kind of the input and the output is {' and '.join(kinds)}."
     else:
         got, total = [int(rank.outputs[0]) for rank in seen], sum(range(ranks))
         right, metrics = got == [total] * ranks, {"value": Metric(got[0])}
-        said = f"The ranks got {got}; the sum of their ids is {total}."
+        detail = f"The ranks got {got}; the sum of their ids is {total}."
     if not on_gpu:
-        said += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
+        detail += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
     elif not nvshmem:
-        said += " This jaxlib has no NVSHMEM, so it ran without that flag."
+        detail += " This jaxlib has no NVSHMEM, so it ran without that flag."
     result = replace(
-        blank, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
+        template, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
     )
     if compiled := seen[0].assignment:
         result = judge(result, compiled, program, nvshmem, program != "mosaic_kernel")
     return replace(
-        result, detail=f"{said} {result.detail}".strip(), metrics=result.metrics | metrics
+        result, detail=f"{detail} {result.detail}".strip(), metrics=result.metrics | metrics
     )

@@ -101,10 +101,10 @@ def _run_case(fn: Kernel, template: Result, device: str, seed: int, **point: Any
     for out, original in zip(outputs, originals, strict=True):
         out.copy_(original)  # so that whatever still differs is no output
     if damage := strays(arenas):
-        said = f"It writes outside its outputs: {damage[0]}."
+        stray = f"It writes outside its outputs: {damage[0]}."
         if result.verdict == "pass":
-            return replace(result, verdict="hazard", cause="stray write", detail=said)
-        result = replace(result, detail=f"{result.detail}. {said}")
+            return replace(result, verdict="hazard", cause="stray write", detail=stray)
+        result = replace(result, detail=f"{result.detail}. {stray}")
         if any(arena.wrapped() for arena in arenas):
             return renamed(result, "32-bit offsets")
     return excuse_the_interpreter(result, case.dtype)

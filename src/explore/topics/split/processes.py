@@ -15,6 +15,7 @@ from typing import Any
 from explore import host, packages, secrets
 from explore.errors import one_line
 from explore.measure.progress import progress
+from explore.measure.sweeps import is_inside_a_sweep
 from explore.results import Result
 from explore.results.result import Verdict
 from explore.topics.split.program import Program
@@ -134,6 +135,8 @@ def run_shared(
                         for _ in new:
                             step()
         except KeyboardInterrupt:
+            if is_inside_a_sweep():
+                raise
             print("Interrupted: the cases that had finished are kept.", file=sys.stderr)
             for got, journal, batch in zip(answers, journals, batches, strict=True):
                 got += _take(journal)
