@@ -132,7 +132,10 @@ def test_the_hardware_command_needs_no_jupyter_and_its_file_joins_a_report(tmp_p
     done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     saved = Results.load(tmp_path / "h100.json")
-    assert {(result.verdict, result.evidence) for result in saved} == {("skipped", "none")}
+    not_on_neuron = saved.where(backend="torch-xla:NEURON", verdict="unsupported")
+    assert {result.case["mode"] for result in not_on_neuron} == {"eager", "compile", "export"}
+    others = [result for result in saved if result not in not_on_neuron]
+    assert {(result.verdict, result.evidence) for result in others} == {("skipped", "none")}
     assert len({result.check.partition("/")[0] for result in saved}) == 5
 
     data = json.loads((tmp_path / "h100.json").read_text())

@@ -1,6 +1,7 @@
 """What `make` installs on each kind of host. The hosts are stand-ins, and nothing is downloaded."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,9 @@ import venv
 
 import pytest
 from checkout import ROOT
+
+from explore import Results
+from explore.topics import allreduce
 
 
 @pytest.fixture
@@ -58,3 +62,31 @@ def test_a_hosts_own_torch_is_seen_and_pinned(clone):
     assert "already satisfied" in subprocess.check_output(install, env=bare, text=True)
     later = planned(clone)  # the variable is remembered
     assert "host-pins.txt" in later and "all," not in later and "rm -rf" not in later
+
+
+@pytest.mark.needs("tvm")
+def test_the_bundle_runs_outside_the_checkout_and_keeps_to_its_budget(tmp_path):
+    write = runpy.run_path(str(ROOT / "tools/hardware_bundle.py"))["write"]
+    write(tmp_path / "my bundle", [allreduce.generate((1, 1, 48), "sum", "cuda")])
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 60 * 2**20
+    (tmp_path / "hangs.py").write_text(
+        "import time, explore\n"
+        "def checks():\n"
+        "    yield explore.Result('own/first', {}, explore.__file__, 'none', 'skipped')\n"
+        "    time.sleep(600)\n"
+    )
+    script = (tmp_path / "my bundle/run.sh").read_text()
+    # The specimens have tests of their own, and compiling them again would take a while.
+    (tmp_path / "my bundle/run.sh").write_text(script.replace("--also on_device", "--also hangs"))
+    done = subprocess.run(
+        ["sh", "my bundle/run.sh", "gpu.json", "--topic", "coloring", "--budget", "8"],
+        cwd=tmp_path,
+        env={"PATH": os.defpath, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    *coloring, first, stopped = Results.load(tmp_path / "gpu.json")
+    assert {result.detail[:22] for result in coloring} == {"There is no NVIDIA GPU"}
+    assert first.backend.startswith(str(tmp_path / "my bundle/src"))
+    assert (stopped.verdict, done.returncode) == ("timeout", 1)
+    assert (tmp_path / "my bundle/specimens/on_device.py").exists()

@@ -117,7 +117,7 @@ def test_gpus_are_used_where_there_are_enough(two_gpus):
 
 
 def test_the_hardware_checks_never_fall_back_to_the_cpu(two_gpus):
-    results = list(hardware.checks())
+    results = [result for result in hardware.checks() if result.check == "coloring/executed"]
     assert [(r.case["ranks"], r.backend, r.evidence, r.verdict) for r in results] == [
         (1, "xla:CUDA", "accelerator", "pass"),
         (2, "xla:CUDA", "accelerator", "pass"),
