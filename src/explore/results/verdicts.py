@@ -46,7 +46,7 @@ EVIDENCE_MEANINGS: dict[Evidence, str] = {
     "cpu": "real code ran on the CPU",
     "simulated": "a model of the device ran it",
     "compiled": "the real compiler ran, and nothing executed",
-    "none": "nothing ran, or nothing showed where",
+    "none": "not run, or the device is not known",
 }
 
 
