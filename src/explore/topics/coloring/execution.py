@@ -1,6 +1,6 @@
 """Running an HLO program with one replica in each process, joined by XLA's distributed runtime.
 
-Every rank binds and connects on the loopback interface. The CUDA branch has never run on a GPU.
+Every rank binds and connects on the loopback interface. On CUDA, only one rank has ever been run.
 """
 
 import contextlib
