@@ -14,6 +14,12 @@ from explore import Result, host
 from explore.cuda import agreement, launcher, nvrtc
 from explore.measure.sweeps import failed
 
+EXPLAINED = {
+    ("cuda/racecheck", "named_barrier, faulty"): (
+        "bar.arrive orders only the writes before it, and racecheck does not report a later one."
+    ),
+}
+
 
 def checks():
     if why := nvrtc.absent():
@@ -27,7 +33,11 @@ def checks():
         except Exception as error:
             case = {"kernel": specimen.name}
             yield failed(Result("cuda/same_values", case, "nvrtc", "none", "skipped"), error)
-    yield from agreement.compare_all("cuda", subjects)
+    for result in agreement.compare_all("cuda", subjects):
+        why = EXPLAINED.get((result.check, result.case["kernel"]))
+        if why and result.detail.startswith("Only the simulator"):
+            result = replace(result, verdict="measured", detail=f"{result.detail}. {why}")
+        yield result
 
 
 def subject(specimen):
