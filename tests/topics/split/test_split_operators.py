@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from explore import packages
 from explore.errors import InputError
 from explore.topics import split
-from explore.topics.split import cases, findings, fuzzer, processes
+from explore.topics.split import cases, findings, fuzzer, operators, processes
 from explore.topics.split.settings import Settings
 from explore.topics.split.snippets import Snippet, counting, shrink
 
@@ -222,3 +222,11 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     )
     assert small.body == "c = x.diagonal()\nreturn c"
     assert small.inputs["x"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_an_op_that_returns_unwritten_memory_never_passes_by_luck():
+    (template,) = cases.templates("ops", "lazy", True, "CPU")
+    lucky = replace(template, verdict="pass", evidence="cpu", metrics={"cpu_fallbacks": 0})
+    for op, verdict in (("empty_permuted", "measured"), ("new_empty", "measured"), ("exp", "pass")):
+        named = replace(template, case={"op": op})
+        assert operators._summary(named, [lucky], []).verdict == verdict

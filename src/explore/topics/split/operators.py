@@ -17,6 +17,8 @@ from explore.topics.split.snippets import OpSamples, Snippet, Trial
 from explore.words import dtype_name, plural
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "int32", "int64", "bool")
+# These agree with the CPU only by luck, which would change their verdict from week to week.
+_UNINITIALIZED = re.compile(r"(new_)?empty|resize")
 
 
 def survey_ops(
@@ -160,6 +162,9 @@ def _summary(template: Result, samples: list[Result], failures: list[Result]) ->
         return replace(template, verdict="unsupported", metrics=metrics, detail=fell_back)
     if not right:
         return replace(min(samples, key=lambda s: s.verdict == "skipped"), metrics=metrics)
+    if _UNINITIALIZED.match(str(template.case["op"])):
+        why = "its values are whatever the memory held, so only shapes and dtypes were judged"
+        return replace(right[0], verdict="measured", metrics=metrics, detail=why)
     detail = f"{len(right)} {out_of} right"
     if len(right) < len(samples):
         detail += "; the others fell back to the CPU" if fallbacks else "; the others prove nothing"

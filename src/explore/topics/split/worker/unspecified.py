@@ -21,6 +21,7 @@ SIGNED_FACTORS = {_aten._linalg_svd: (0, 2), _aten._linalg_eigh: (1,), _aten.lin
 EMPTIES = (
     _aten.empty,
     _aten.empty_like,
+    _aten.empty_permuted,
     _aten.empty_strided,
     _aten.new_empty,
     _aten.new_empty_strided,
@@ -32,7 +33,7 @@ def reasons(
 ) -> tuple[dict[str, str], list[OpCall]]:
     """For each of `names` that has no one right value, why; and a call of each random op.
 
-    This is why_open by running the program again on the CPU.
+    It finds out by running the program again on the CPU.
     """
 
     def run(watcher: contextlib.AbstractContextManager[Any]) -> Values:
