@@ -16,7 +16,7 @@ from explore.measure.sweeps import failed
 
 EXPLAINED = {
     ("cuda/racecheck", "named_barrier, faulty"): (
-        "bar.arrive orders only the writes before it, and racecheck does not report a later one."
+        "It is real: an H100 gives wrong values, and racecheck sees it if the write is delayed."
     ),
 }
 

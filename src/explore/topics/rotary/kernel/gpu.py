@@ -11,7 +11,7 @@ import triton.language as tl
 from explore.topics.rotary.kernel.geometry import loop_nest
 from explore.topics.rotary.kernel.operands import Operands, strides_of
 
-_PAIRS_PER_PROGRAM = 1024
+_PAIRS_PER_PROGRAM, _INTERLEAVED_PAIRS_PER_PROGRAM = 1024, 512  # the fastest on an H100
 _RANK = 4
 
 
@@ -93,17 +93,18 @@ def launches(operands: Operands, conj: bool) -> Iterator[tuple[int, tuple[Any, .
     outer, inner = nest[:-_RANK], nest[-_RANK:]
     sizes = tuple(axis.size for axis in inner)
     strides = list(zip(*(axis.strides for axis in inner), strict=True))
-    columns = min(triton.next_power_of_2(sizes[3]), _PAIRS_PER_PROGRAM)
-    rows = _PAIRS_PER_PROGRAM // columns
-    column_blocks = triton.cdiv(sizes[3], columns)
-    programs = triton.cdiv(sizes[0] * sizes[1] * sizes[2], rows) * column_blocks
-    tensors = [t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in operands]
     interleaved = [
         strides[n][-1] == 2
         and all(axis.strides[n] == axis.strides[n + 1] for axis in nest)
         and operands[n + 1].data_ptr() - operands[n].data_ptr() == operands[n].itemsize
         for n in (0, 4)
     ]
+    pairs = _INTERLEAVED_PAIRS_PER_PROGRAM if any(interleaved) else _PAIRS_PER_PROGRAM
+    columns = min(triton.next_power_of_2(sizes[3]), pairs)
+    rows = pairs // columns
+    column_blocks = triton.cdiv(sizes[3], columns)
+    programs = triton.cdiv(sizes[0] * sizes[1] * sizes[2], rows) * column_blocks
+    tensors = [t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in operands]
     for index in itertools.product(*(range(axis.size) for axis in outer)):
         starts = list(tensors)
         for n, tensor in enumerate(tensors if outer else ()):
