@@ -178,7 +178,8 @@ for dtype in ("f4", "f2", BF16):
     add("triton", f"softmax {np.dtype(dtype).name}",
         lambda dtype=dtype: (normal(5, 300, dtype=dtype), zeros(5, 300, dtype=dtype), 300),
         {"grid": 5, "BLOCK": 512}, lambda x, *_: {1: softmax(x).astype(x.dtype)})
-add("triton", "transpose", lambda: (normal(32, 64, dtype=BF16), zeros(64, 32, dtype=BF16)),
+add("triton", "transpose bf16",
+    lambda: (normal(32, 64, dtype=BF16), zeros(64, 32, dtype=BF16)),
     {"grid": 1, "ROWS": 32, "COLUMNS": 64}, lambda x, _: {1: x.T}, rtol=0, atol=0)
 add("triton", "to_fp8", lambda: (normal(256), zeros(256, dtype=FP8)), {"grid": 2, "BLOCK": 128},
     lambda x, _: {1: x.astype(FP8)}, rtol=0, atol=0)

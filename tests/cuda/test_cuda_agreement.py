@@ -96,3 +96,9 @@ def test_agreement_passes_and_each_disagreement_is_wrong(compared):
 
 def test_a_race_in_global_memory_is_beyond_racecheck(compared):
     assert compared("sum_over_blocks, faulty") == ["pass", "measured"]
+
+
+def test_no_two_cases_share_a_name_since_a_report_refuses_such_a_file():
+    names = [specimen.name for specimen in SPECIMENS]
+    names += [(probe.opcode, probe.fixed) for probe in on_device.probes()]
+    assert len(set(names)) == len(names)
