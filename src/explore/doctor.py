@@ -55,12 +55,9 @@ def _machine() -> str:
 
 def _devices() -> str:
     models = aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES])
-    idle = [f"  The {kind} device is idle. {why}" for kind, why in _idle().items()]
+    obstacles = host.description().get("idle", {})
+    idle = [f"  The {kind} device is idle. {why}" for kind, why in obstacles.items()]
     return "\n".join([models, *idle])
-
-
-def _idle() -> dict[str, str]:
-    return {kind: why for kind in host.devices() if (why := host.obstacle(kind))}
 
 
 def _toolchains() -> str:

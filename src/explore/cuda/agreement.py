@@ -7,6 +7,7 @@ from typing import Any
 
 from explore import host
 from explore.cuda import device, launcher, sanitizer
+from explore.cuda.arguments import Arguments
 from explore.cuda.checks import SURVIVABLE, unfinished
 from explore.cuda.findings import Hazard
 from explore.cuda.launcher import MAX_STEPS, Call
@@ -40,7 +41,10 @@ def compare_all(prefix: str, subjects: Sequence[Subject]) -> Iterator[Result]:
     for subject in subjects:
         template = Result(f"{prefix}/same_values", subject.case, "cupy:cuda", "none", "skipped")
         try:
-            result, hazards = _same_values(template, subject)
+            simulated = subject.call.bind()
+            launch, _ = launcher.simulate(subject.call, simulated, MAX_STEPS)
+            hazards = list(launch.log.hazards.values())
+            result = _same_values(template, subject, simulated, hazards)
         except Exception as error:
             yield unfinished(template, error)
             continue
@@ -52,18 +56,19 @@ def compare_all(prefix: str, subjects: Sequence[Subject]) -> Iterator[Result]:
         yield from pool.map(lambda job: _same_hazards(*job), sanitized)
 
 
-def _same_values(template: Result, subject: Subject) -> tuple[Result, list[Hazard]]:
-    call = subject.call
-    simulated, real = call.bind(), call.bind()
-    hazards = list(launcher.simulate(call, simulated, MAX_STEPS)[0].log.hazards.values())
+def _same_values(
+    template: Result, subject: Subject, simulated: Arguments, hazards: list[Hazard]
+) -> Result:
+    """Launch on the GPU, and compare with the arguments as the simulator left them."""
+    call, real = subject.call, subject.call.bind()
     if why := host.obstacle("cuda", "cupy"):
-        return replace(template, detail=why), hazards
+        return replace(template, detail=why)
     if unsafe := [hazard for hazard in hazards if hazard.kind not in SURVIVABLE]:
-        return replace(template, detail=f"Its values are undefined: {unsafe[0]}"), hazards
+        return replace(template, detail=f"Its values are undefined: {unsafe[0]}")
     try:
         device.run(call.kernel, real, call.grid, call.shared)
     except Exception as error:
-        return failed(template, error), hazards
+        return failed(template, error)
 
     pairs = [
         (a.name, a.result(), b.result()) for a, b in zip(simulated.views, real.views, strict=True)
@@ -73,15 +78,13 @@ def _same_values(template: Result, subject: Subject) -> tuple[Result, list[Hazar
         a.data.tobytes() == b.data.tobytes()
         for a, b in zip(simulated.allocations, real.allocations, strict=True)
     ):
-        return replace(ran, detail="bit for bit"), hazards
+        return replace(ran, detail="bit for bit")
     rtol, atol = (subject.tolerance.get(name) for name in ("rtol", "atol"))
     comparison = merge([compare_at(*pair, rtol, atol) for pair in pairs])
     result = replace(ran, metrics=error_metrics(comparison), detail=repr(comparison))
     if hazards:
-        return replace(
-            result, verdict="measured", detail=f"Its race may decide: {result.detail}"
-        ), hazards
-    return replace(result, verdict=verdict_of(comparison)), hazards
+        return replace(result, verdict="measured", detail=f"Its race may decide: {result.detail}")
+    return replace(result, verdict=verdict_of(comparison))
 
 
 def _same_hazards(template: Result, call: Call, hazards: list[Hazard]) -> Result:

@@ -13,8 +13,8 @@ NAME = "tvm:metal"
 
 
 def absent(device: str) -> str | None:
-    if "mps" not in host.devices():
-        return "there is no Apple GPU here; run this on a Mac with Apple silicon"
+    if "mps" not in host.devices():  # TVM drives it, so whether torch can does not matter
+        return host.obstacle("mps")
     if device not in ("auto", "mps"):
         return f"the device is {device}; choose mps or auto"
     return packages.missing(["apache-tvm"], "tvm")
