@@ -13,8 +13,8 @@ from pathlib import Path
 
 import nbformat
 
-from explore.report.history import load_run, read_history
-from explore.report.summary import summarize
+from explore.report.changes.history import load_run, read_history
+from explore.report.changes.summary import summarize
 
 RUNS, SLOWED_EVERY, WORKLOADS = 26, 5, 8
 # The slowdown is real work, 13 calls in place of 10, and comes from a file: a parameter would

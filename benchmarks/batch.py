@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nbformat
 
-from explore.batch import notebooks
+from explore.batch.plans import notebooks
 
 PLAN = Path(__file__).resolve().parents[1] / "reports" / "weekly.yaml"
 LOOP = """for notebook; do

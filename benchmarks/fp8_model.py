@@ -11,7 +11,7 @@ import torch
 import explore
 from explore.topics import fp8
 from explore.topics.fp8 import hub
-from explore.topics.fp8.model import divergence, recipes, simulation
+from explore.topics.fp8.model import ranking, recipes, simulation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TARGET = 2.0
@@ -28,8 +28,8 @@ network = simulation.Network(model, simulation.castable_weights(model), {}, cach
 reference = model(ids[None]).logits[0, :-1]
 
 
-def simulate(recipe: recipes.ModelRecipe) -> divergence.Samples:
-    return divergence.by_token(reference, simulation.Casts(network, recipe).logits(ids), ids)
+def simulate(recipe: recipes.ModelRecipe) -> ranking.Samples:
+    return ranking.by_token(reference, simulation.Casts(network, recipe).logits(ids), ids)
 
 
 contestants = {"plain": lambda: model(ids[None]).logits}

@@ -12,7 +12,8 @@ import time
 
 import torch
 
-from explore.topics.split import cases, operators, processes
+from explore.topics.split import cases, processes
+from explore.topics.split.operators import op_survey
 from explore.topics.split.settings import Settings
 
 TARGET = 1.5
@@ -40,7 +41,7 @@ def bare(flags):
 
 
 def survey(flags):
-    operators.survey_snippets(samples, cases.templates("ops", "lazy", flags, "CPU"), CPU, 120)
+    op_survey.survey_snippets(samples, cases.templates("ops", "lazy", flags, "CPU"), CPU, 120)
 
 
 def seconds(work, flags):

@@ -6,8 +6,8 @@ from datetime import timedelta
 from pathlib import Path
 
 import explore
-from explore.batch import store
 from explore.report import site
+from explore.runs import store
 
 TARGET = 10
 SAMPLE = Path(__file__).resolve().parents[1] / "tests/report/samples/format_1/run"

@@ -11,7 +11,7 @@ from pathlib import Path
 import nbformat
 import psutil
 
-from explore.measure.isolation import run_isolated
+from explore.running.processes import run_isolated
 
 COMMAND = [sys.executable, "-m", "explore"]
 PYTHONPATH = os.environ.get("PYTHONPATH")

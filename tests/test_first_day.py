@@ -11,7 +11,8 @@ import pytest
 from driving import explore, markdown, newest_run, open_page, stored, write_notebook
 
 from explore import Result, Results, hardware, packages
-from explore.batch import included, notebooks, scaffold
+from explore.batch import included, scaffold
+from explore.batch.plans import notebooks
 from explore.errors import InputError
 
 

@@ -11,7 +11,7 @@ import pytest
 from checkout import environment, make_checkout, run
 from driving import is_gone, wait_for, write_notebook
 
-from explore.batch import notebooks
+from explore.batch.plans import notebooks
 
 pytestmark = [pytest.mark.needs("chromium"), pytest.mark.needs("jupyterlab")]
 

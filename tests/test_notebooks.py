@@ -10,8 +10,8 @@ from conftest import unavailable
 from driving import explore, newest_run, open_page, overflows, stored
 from reading_cells import private_names, rebound_names
 
-from explore.batch import notebooks
-from explore.results.result import FINDINGS
+from explore.batch.plans import notebooks
+from explore.results import FINDINGS
 
 NAMES = list(notebooks.shipped())
 

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from explore.host import pick_device
-    from explore.measure import compare, grid, race, sweep
-    from explore.report.frames import history
-    from explore.results import Metric, Result, Results, record
+    from explore.measure.comparison import compare
+    from explore.measure.sweeps import grid, sweep
+    from explore.measure.timing import race
+    from explore.report.export import history
+    from explore.results import Metric, Result, Results
+    from explore.results.recording import record
 
 __all__ = [
     "Metric",
@@ -27,9 +30,12 @@ __all__ = [
 
 _HOMES = {
     "host": ("pick_device",),
-    "measure": ("compare", "grid", "race", "sweep"),
-    "report.frames": ("history",),
-    "results": ("Metric", "Result", "Results", "record"),
+    "measure.comparison": ("compare",),
+    "measure.sweeps": ("grid", "sweep"),
+    "measure.timing": ("race",),
+    "report.export": ("history",),
+    "results": ("Metric", "Result", "Results"),
+    "results.recording": ("record",),
 }
 
 

@@ -8,7 +8,11 @@ from typing import Any
 
 import click
 
-from explore.batch.papermill_flags import RunCommand, refuse_output_notebook, refuse_parameters_file
+from explore.batch.plans.papermill_flags import (
+    RunCommand,
+    refuse_output_notebook,
+    refuse_parameters_file,
+)
 from explore.errors import InputError
 from explore.words import plural
 
@@ -137,10 +141,11 @@ def run(
 
     NOTEBOOK is a shipped notebook's name or the path of your own. The default is every shipped one.
     """
+    from explore import console
     from explore.batch import included
-    from explore.batch.plan import Options, make_plan
-    from explore.batch.plan_file import read_plan
-    from explore.report import baselines, console, history
+    from explore.batch.plans.plan import Options, make_plan
+    from explore.batch.plans.plan_file import read_plan
+    from explore.report.changes import baselines, history
 
     if scheduler is None and any(access.values()):
         raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
@@ -211,9 +216,10 @@ def bisect(
 
     Exit status: 0 it was found, 1 there is none or it is uncertain, 2 bad usage or input.
     """
+    from explore import console
     from explore.batch import bisection
-    from explore.batch.plan import Options
-    from explore.report import console, site
+    from explore.batch.plans.plan import Options
+    from explore.report import site
 
     question, options = bisection.Question(**asked), Options(settings, device, timeout)
     search, ended = bisection.bisect(
@@ -234,8 +240,8 @@ def cache(context: click.Context) -> None:
 @cache.command(name="list")
 def list_cache() -> None:
     """Show each environment, with its size."""
+    from explore import console
     from explore.batch.toolchains import cache
-    from explore.report import console
 
     found = cache.entries()
     click.echo(f"Cache: {cache.root()}\n{console.cached(found) if found else 'It is empty.'}")
@@ -260,7 +266,8 @@ def clear(names: tuple[str, ...]) -> None:
 @_out
 def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None:
     """Print the summary of NEW against OLD. The defaults are the newest run and its baseline."""
-    from explore.report import baselines, history, markdown, summary
+    from explore.report import markdown
+    from explore.report.changes import baselines, history, summary
 
     if old and since:
         raise click.UsageError("Give OLD or --since, not both.")
@@ -275,7 +282,8 @@ def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None
 @_out
 def render(since: str | None, out: Path) -> None:
     """Rebuild every page from the stored runs. It needs no toolchain."""
-    from explore.report import baselines, site
+    from explore.report import site
+    from explore.report.changes import baselines
 
     count, unreadable = site.render_all(out, baselines.parse_since(since, out))
     for why in unreadable:
@@ -295,8 +303,8 @@ def render(since: str | None, out: Path) -> None:
 @_out
 def export(reference: str | None, kind: str, out: Path) -> None:
     """Print a run's results. RUN is an id, its start, or a folder; the default is the newest."""
+    from explore.report.changes.history import load_run
     from explore.report.export import to_csv, to_json
-    from explore.report.history import load_run
 
     stored = load_run(out, reference)
     for execution in stored.notebooks:
@@ -310,8 +318,8 @@ def export(reference: str | None, kind: str, out: Path) -> None:
 @click.argument("references", nargs=-1, metavar="[NOTEBOOK]...")
 def list_notebooks(references: tuple[str, ...]) -> None:
     """Show notebooks with their parameters. The default is every shipped one."""
-    from explore.batch import notebooks
-    from explore.report.console import describe
+    from explore.batch.plans import notebooks
+    from explore.console import describe
 
     loaded = map(notebooks.load, references or notebooks.shipped())
     click.echo("\n\n".join(map(describe, loaded)))
@@ -321,7 +329,7 @@ def list_notebooks(references: tuple[str, ...]) -> None:
 @click.argument("references", nargs=-1, metavar="[NOTEBOOK]...")
 def doctor(references: tuple[str, ...]) -> None:
     """Show what this machine has and can run, and the command that enables the rest."""
-    from explore.batch import notebooks
+    from explore.batch.plans import notebooks
     from explore.doctor import examine
 
     click.echo(examine(list(map(notebooks.load, references or notebooks.shipped()))))

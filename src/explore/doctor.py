@@ -1,30 +1,21 @@
 """`explore doctor`: what this machine has, what each notebook can do on it, and what is missing."""
 
+import functools
+import pkgutil
 import platform
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from explore import host, packages
-from explore.batch.notebooks import Notebook, Part
+from explore.batch.plans.notebooks import Notebook, Part
 from explore.batch.toolchains.spec import TOOLCHAINS
-from explore.errors import how_it_ended
 from explore.report.wording import aligned, printable
+from explore.running.calls import run_one
+from explore.running.processes import Isolation
 from explore.words import plural
 
 _PROBE_SECONDS = 60
-# A notebook that was copied from an older release may name a probe that has since moved.
-_PROBE = r"""
-import pkgutil, sys
-try:
-    probe = pkgutil.resolve_name(sys.argv[1])
-except (ImportError, AttributeError, ValueError) as error:
-    print(f"\nunknown: Its probe, {sys.argv[1]}, cannot be loaded: {error}")
-else:
-    print("\n" + " ".join((probe() or "fine").split()))
-"""
-_UNKNOWN = "unknown: "
 _OUR_OWN = (
     Part(does="open the notebooks in JupyterLab", requires=["jupyterlab"], extra="lab"),
     Part(does="run them on a Dask cluster", requires=["distributed"], extra="cluster"),
@@ -113,25 +104,21 @@ def _part(part: Part, library: str = "torch") -> str:
         obstacles.append(unusable)
     if absent := packages.missing(part.requires, part.extra):
         obstacles.append(absent)
-    if part.probe and not obstacles and (why := _probe(part.probe)):
-        if why.startswith(_UNKNOWN):
-            return f"  may     {part.does}. {why.removeprefix(_UNKNOWN)}"
-        obstacles.append(why)
+    if part.probe and not obstacles:
+        # In a process of its own, since a broken driver takes that with it.
+        probe = functools.partial(_probe, part.probe)
+        outcome = run_one(None, probe, Isolation(timeout=_PROBE_SECONDS))
+        if outcome.ending == "error":
+            return f"  may     {part.does}. Its probe, {part.probe}, raised {outcome.detail}"
+        if outcome.ending != "returned":
+            obstacles.append(f"Trying it ended in a {outcome.ending}: {outcome.detail}.")
+        elif outcome.value:
+            obstacles.append(" ".join(outcome.value.split()))
     return (
         f"  cannot  {part.does}. {' '.join(obstacles)}" if obstacles else f"  can     {part.does}"
     )
 
 
 def _probe(function: str) -> str | None:
-    """In a process of its own, since a broken driver takes that with it."""
-    command = [sys.executable, "-P", "-c", _PROBE, function]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return f"Trying it took over {_PROBE_SECONDS} s."
-    last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
-    if done.returncode:
-        return f"The process that tried it {how_it_ended(done.returncode)}. {last}".strip()
-    return None if last == "fine" else last
+    obstacle: str | None = pkgutil.resolve_name(function)()
+    return obstacle

@@ -4,8 +4,6 @@ import difflib
 import signal
 from collections.abc import Iterable
 
-from explore import secrets
-
 
 class InputError(ValueError):
     """Something the user gave is wrong. The command line prints it and exits with 2."""
@@ -28,8 +26,8 @@ def one_of(what: str, value: object, known: Iterable[object]) -> None:
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    """An exception's type and the first line of its message, without environment values."""
-    lines = secrets.masked(str(error)).strip().splitlines()
+    """An exception's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 1] + "…"
 

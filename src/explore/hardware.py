@@ -5,34 +5,34 @@ takes part by having a module `hardware`, whose `checks()` yields Results.
 """
 
 import argparse
+import functools
 import importlib
 import inspect
 import json
 import math
 import os
 import shlex
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from explore import host, packages
-from explore.errors import how_it_ended
 from explore.files import write_atomically
-from explore.results import Result, display
+from explore.measure.reproducers.scripts import attach
+from explore.results import Case, Result, display
 from explore.results.collection import to_payload
+from explore.running import interrupts
+from explore.running.calls import run_calls
+from explore.running.processes import Isolation
 
 _TOPICS = Path(__file__).with_name("topics")
 _KEY_PACKAGES = ("torch", "triton", "cupy", "jaxlib", "torch-xla", "apache-tvm")
-_LOG_CHARACTERS = 4000
 _SHARE_OF_THE_REST = 0.6
-_START = "import explore.hardware; explore.hardware._child()"
 
 
+@interrupts.scope()
 def main(arguments: Sequence[str]) -> int:
     """0 if every topic got to its end, whatever it found."""
     topics = sorted(path.parent.name for path in _TOPICS.glob("*/hardware.py"))
@@ -74,10 +74,11 @@ def main(arguments: Sequence[str]) -> int:
         left = given.budget - (time.monotonic() - started)
         limit = min(given.timeout, left * (_SHARE_OF_THE_REST if done < len(chosen) else 1))
         began = time.monotonic()
-        found, trouble = _run_apart(topic, module, given.kernels, limit)
+        found, trouble = _run_topic(topic, module, given.kernels, limit)
         results += [*found, *filter(None, [trouble])]
         broken += bool(trouble)
-        _save(given.file, results, command, time.monotonic() - started, done == len(chosen))
+        is_complete = done == len(chosen) and not interrupts.requested()
+        _save(given.file, results, command, time.monotonic() - started, is_complete)
         took = f"{time.monotonic() - began:.0f} s"
         ending = f"; {trouble.detail}" if trouble else ""
         print(f"{topic} ({took}): {display.counts_text(found)}{ending}")
@@ -89,50 +90,23 @@ def main(arguments: Sequence[str]) -> int:
     return 1 if broken else 0
 
 
-def _run_apart(
+def _run_topic(
     topic: str, module: str, kernels: Path | None, timeout: float
 ) -> tuple[list[Result], Result | None]:
-    """What it yielded, and a Result for its death if it died: a faulty kernel ends a process."""
-    start = f"import sys; sys.path[:] = {sys.path!r}; {_START}"
-    with tempfile.NamedTemporaryFile("w+") as lines, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-X", "faulthandler", "-c", start, module, lines.name]
-        command += [str(kernels)] if kernels else []
-        child = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-        try:
-            status: int | None = child.wait(timeout)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-        found = [Result.from_dict(json.loads(line)) for line in lines if line.endswith("\n")]
-        log.seek(0)
-        printed = log.read().decode(errors="replace").strip()[-_LOG_CHARACTERS:]
-    if status == 0:
-        return found, None
-    again = f"import {module} as hardware\n\nprint(*hardware.checks())\n"
-    last_line = printed.rpartition("\n")[2] if status == 1 else ""
-    return found, Result(
-        check=f"{topic}/hardware",
-        case={},
-        backend="python",
-        evidence="none",
-        verdict="timeout" if status is None else "error" if status == 1 else "crash",
-        detail=f"stopped after {timeout:.3g} s"
-        if status is None
-        else last_line or f"it {how_it_ended(status)}",
-        artifacts={"log": printed, "reproducer": again},
-    )
+    """What it yielded, and a Result for its end if it did not get there."""
+    checks = functools.partial(_checks, module, kernels)
+    (outcome,) = run_calls(None, [checks], Isolation(timeout=max(timeout, 0.001)))
+    if outcome.ending == "returned":
+        return outcome.value, None
+    trouble = Case(f"{topic}/hardware", {}, "python").unfinished(outcome)
+    again = [f"import {module} as hardware", "", "print(*hardware.checks())"]
+    return outcome.value or [], attach(trouble, again)
 
 
-def _child() -> None:
-    module, path, *kernels = sys.argv[1:]
+def _checks(module: str, kernels: Path | None) -> Iterator[Result]:
     checks = importlib.import_module(module).checks
     takes_kernels = kernels and "kernels" in inspect.signature(checks).parameters
-    with Path(path).open("w") as lines:
-        for result in checks(kernels=Path(kernels[0])) if takes_kernels else checks():
-            print(json.dumps(result.to_dict()), file=lines, flush=True)
+    yield from checks(kernels=kernels) if takes_kernels else checks()
 
 
 def _save(path: Path, results: list[Result], command: str, seconds: float, complete: bool) -> None:

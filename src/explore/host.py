@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from explore import packages
-from explore.errors import InputError, how_it_ended, nearest, one_of
-
-__all__ = ["pick_device"]
+from explore.errors import InputError, nearest, one_of
+from explore.running.calls import run_one
+from explore.running.processes import Isolation
 
 DEVICES = ("cuda", "tpu", "neuron", "mps", "cpu")  # best first
 SEED_VARIABLE = "EXPLORE_SEED"
@@ -174,22 +174,10 @@ def _trial(library: str, kind: str) -> str | None:
     torch = sys.modules.get("torch")
     if (library, kind) == ("torch", "cuda") and torch and torch.cuda.is_initialized():
         return None
-    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}\n"
-    try:
-        done = subprocess.run(
-            [sys.executable, "-c", program + _TRIALS[library].format(kind=kind)],
-            env=os.environ | {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TRIAL_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"trying it took over {_TRIAL_SECONDS} s"
-    if done.returncode == 0:
-        return None
-    errors = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", done.stderr)
-    return errors[-1][:300] if errors else f"trying it {how_it_ended(done.returncode)}"
+    variables = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    trial = functools.partial(exec, _TRIALS[library].format(kind=kind), {})
+    outcome = run_one(None, trial, Isolation(timeout=_TRIAL_SECONDS, variables=variables))
+    return outcome.detail or None
 
 
 @functools.cache

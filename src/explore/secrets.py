@@ -1,67 +1,183 @@
-"""Recognizing the values of environment variables in text, so that they are never written out.
+"""Knowing a secret by its name or by its form, and taking it out of text.
 
-Nothing marks a string as taken from the environment, so it is recognized by its value. A short
-value such as "1" or "cpu" turns up by chance, and counts only if its name suggests a secret.
+By its name: the value of a variable, a parameter or a key that is called a token, a password or
+the like. By its form: a well-known kind of token, a private key, or the password in a URL.
+An ordinary word is never searched for. Where it stands as a password, it is masked only there.
 """
 
+import base64
+import html
+import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from os.path import commonprefix
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
-SHORTEST_VALUE = 8
-_SHORTEST_SECRET = 4
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS|PASSWD|PASSWORD|PIN)$", re.IGNORECASE)
+MASK = "***"
+_PASSWORD = r"pass(?:word|wd|phrase)"
+_SECRET = rf"{_PASSWORD}|token|secret|credentials?|(?:api|access|private|secret)[_-]?key"
+_NAME = re.compile(rf"(?i)(?:{_SECRET})$")
+_PASSWORD_NAME = re.compile(rf"(?i)(?:{_PASSWORD}|(?<![a-z])(?:pass|pin))$")
+# Elsewhere a "key" or a "pass" is a dict's or a compiler's.
+_VARIABLE_NAME = re.compile(rf"(?i)(?:{_SECRET}|(?<![a-z])(?:key|pass|pin|pat|pwd|auth))(?![a-z])")
+_ORDINARY = re.compile(
+    r"[^\W\d_][a-z]{0,14}|[A-Z]{1,15}"  # a word
+    r"|(?:b?float|u?int|complex|fp|bf)\d+\w{0,10}"  # a dtype
+    r"|<[^<>]*>|\[\w+\]|\$\{\w+\}|.{0,5}"  # a tokenizer's special token, a mask, a short value
+)
+# In each, the group is the secret. Each begins with a literal, which makes the search quick.
+_FORMS = [
+    *(
+        re.compile(rf"({start}(?<![A-Za-z0-9+]{start}){rest})")
+        for start, rest in [
+            ("hf_", r"[A-Za-z0-9]{20,}"),
+            ("gh", r"[pousr]_[A-Za-z0-9]{30,}"),
+            ("github_pat_", r"\w{30,}"),
+            ("glpat-", r"[\w-]{20,}"),
+            ("sk-", r"(?=[\w-]*\d)[\w-]{20,}"),
+            ("xox", r"[a-z]-[\w-]{10,}"),
+            ("A[KS]IA", r"[A-Z0-9]{16}\b"),
+            ("AIza", r"[\w-]{35}"),
+            ("pypi-", r"[\w-]{50,}"),
+            ("eyJ", r"[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
+        ]
+    ),
+    re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----((?:[\w\s+/=:,\\]|-(?!-))+)"),
+    re.compile(r"Bearer ((?=[\w.~+/-]*\d)[\w.~+/-]{12,}=*)"),
+    re.compile(r"""uthorization\W{1,4}Basic ([A-Za-z0-9+/]{8,}=*)"""),
+    re.compile(r"""://[^\s/:@"'<>]*:([^\s/"<>]+)@"""),  # up to the last @, as pip reads it
+    re.compile(r"""://((?=[\w-]*\d)[\w-]{20,})@"""),
+    re.compile(r"""[?&](?:amp;)?[\w-]{0,20}(?:[Ss]ig|[Ss]ignature)=([^\s&#"'<>\\]{12,})"""),
+]
+# A name and then its value: in code, in JSON, on a command line, in a log or in a URL's query.
+_NAMED = re.compile(
+    rf"""(?i)({_SECRET})(?:["']?(?:: str)? ?[=:] ?(?:(["'])([^"'\n\\]+)\2"""
+    r"""|([\w+/~@%!-]+=*)(?![\w(\[.]))|(?: |["'], ["'])([\w+/~@%!.-]+))"""
+)
+_IS_AN_OPTION = re.compile(r"(?:-p '?|--|[?&;])[\w-]*$")
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{12,}")
+_SHORTEST_PART = 12  # a message or a table may show only the start of a secret
 _AT_IMPORT = dict(os.environ)  # a careful program removes a secret once it has read it
 
 
-def split(text: str) -> list[str]:
-    """`text` cut at each environment value: text, a variable's name, text, and so on."""
-    names = {
-        value: name
-        for name, value in [*_AT_IMPORT.items(), *os.environ.items()]
-        if value in text and _is_secret(name, value)
+def in_environment() -> dict[str, str]:
+    """The environment variables that are secrets by their names, or that hold one by its form."""
+    return {
+        name: value
+        for name, value in {**_AT_IMPORT, **os.environ}.items()
+        if _is_secret_variable(name, value) or any(_places(value))
     }
-    if not names:
-        return [text]
-    longest_first = sorted(names, key=len, reverse=True)
-    parts = re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
-    parts[1::2] = [names[value] for value in parts[1::2]]
-    return parts
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    return bool(_VARIABLE_NAME.search(name)) and _is_unusual(name, value)
+
+
+def _is_unusual(name: str, value: str) -> bool:
+    """Whether this value of a secret's name is unlikely to turn up by chance."""
+    if _ORDINARY.fullmatch(value) or _is_path(value):
+        return False
+    is_number_or_prose = re.fullmatch(r"[\d.,_]{0,15}|[^\W\d]+(?: [^\W\d]+)+", value)
+    return bool(_PASSWORD_NAME.search(name)) or not is_number_or_prose
+
+
+def _is_path(value: str) -> bool:
+    """Such as that of a file of credentials. A key in base64 may begin with a slash too."""
+    return value.startswith("/") and os.access(value.rpartition("/")[0], os.F_OK)
+
+
+def _places(text: str) -> Iterator[tuple[int, int]]:
+    """Where secrets stand in `text`, as their form or the name before them shows."""
+    for form in _FORMS:
+        yield from (found.span(1) for found in form.finditer(text))
+    for found in _NAMED.finditer(text):
+        name, quoted, assigned, following = found[1], *found.group(3, 4, 5)
+        value = quoted or assigned or following
+        is_option = _IS_AN_OPTION.search(text, max(0, found.start() - 40), found.start())
+        is_sure = quoted or (is_option and (assigned or "--" in is_option[0]))
+        if is_sure and (_PASSWORD_NAME.search(name) or name.lower() != "token"):
+            is_secret = _PASSWORD_NAME.search(name) or _is_unusual(name, value)
+        else:  # it may be a variable in code, or a token of a language model
+            is_secret = not following or is_option
+            is_secret = is_secret and _GENERATED.fullmatch(value) and _is_unusual(name, value)
+        if is_secret:
+            yield found.span(3 if quoted else 4 if assigned else 5)
+
+
+class Secrets:
+    """Those of this process's environment, of `variables`, and those that `learn` has met."""
+
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        # By each spelling of each secret: the start that gives it away, and its mask.
+        self._masks: dict[str, tuple[str, str]] = {}
+        for name, value in [*in_environment().items(), *(variables or {}).items()]:
+            if _is_secret_variable(name, value):
+                self._add(value, f"${{{name}}}")
+            self.learn(value)
+
+    def learn(self, data: Any) -> None:
+        """Note the secrets in any text, list or dict, so that they are found elsewhere too."""
+        texts = []
+        for name, text in _texts(data):
+            texts.append(text)
+            if name and _NAME.search(name) and _is_unusual(name, text):
+                self._add(text, MASK)
+        joined = "\n'\"\n".join(texts)  # which ends any secret
+        for start, end in _places(joined):
+            if not _ORDINARY.fullmatch(value := joined[start:end]):
+                self._add(value, MASK)
+
+    def _add(self, value: str, mask: str) -> None:
+        lines = [line for line in value.splitlines() if len(line) > 20 and "-----" not in line]
+        for plain in {value, value.strip(), unquote(value), *lines}:
+            escaped = {plain, repr(plain)[1:-1], json.dumps(plain)[1:-1]}
+            in_html = {html.escape(each, quotes) for each in escaped for quotes in (True, False)}
+            raw = os.fsencode(plain)
+            in_urls = {quote(raw, safe=""), quote_plus(raw)}
+            for spelling in {*escaped, *in_html, *in_urls, base64.b64encode(raw).decode()}:
+                start = spelling[:_SHORTEST_PART]
+                is_telling = re.search(r"\d|[a-z][A-Z]", start) and "://" not in start
+                self._masks.setdefault(spelling, (start if is_telling else spelling, mask))
+
+    def masked(self, text: str) -> str:
+        for spelling, (start, mask) in sorted(self._masks.items(), key=lambda item: -len(item[0])):
+            if start in text:
+                before, *parts = text.replace(spelling, mask).split(start)
+                rest = spelling[len(start) :]
+                text = before + "".join(mask + p[len(commonprefix([rest, p])) :] for p in parts)
+        for start_at, end in sorted(set(_places(text)), reverse=True):
+            if not text.startswith(("${", MASK), start_at):
+                text = text[:start_at] + MASK + text[end:]
+        return text
+
+    def without(self, data: Any, name: str = "") -> Any:
+        """A copy of any text, list or dict, with each secret masked."""
+        if isinstance(data, dict):
+            return {self.masked(k): self.without(item, k) for k, item in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.without(item, name) for item in data]
+        if data and isinstance(data, str | int) and re.search(rf"(?i){_PASSWORD}$", name):
+            return MASK
+        return self.masked(data) if isinstance(data, str) else data
 
 
 def masked(text: str) -> str:
-    """`text` with `${NAME}` in place of each environment value."""
-    return "".join(f"${{{part}}}" if i % 2 else part for i, part in enumerate(split(text)))
+    """For text that leaves by another way than a stored run: a message, or a saved script."""
+    known = Secrets()
+    known.learn(text)
+    return known.masked(text)
 
 
-def expression(value: str | bytes, lookup: str) -> str | None:
-    """Python that rebuilds `value` from the environment, or None if it holds nothing from there.
-
-    `lookup` is the source that reads one variable, with `{!r}` in place of its name.
-    """
-    is_bytes = isinstance(value, bytes)
-    parts = split(os.fsdecode(value))
-    if len(parts) == 1:
-        return None
-    terms = [lookup.format(part) if i % 2 else repr(part) for i, part in enumerate(parts) if part]
-    joined = " + ".join(terms)
-    if is_bytes:
-        return f"({joined}).encode(errors='surrogateescape')"
-    return joined if len(terms) == 1 else f"({joined})"
-
-
-def is_copy_of_environment(items: list[tuple[object, object]]) -> bool:
-    """Whether these pairs of name and value include most of the environment."""
-    return 2 * sum(is_variable(*item) for item in items) > len(os.environ)
-
-
-def is_variable(name: object, value: object) -> bool:
-    if not (isinstance(name, str) and isinstance(value, str) and name.isprintable()):
-        return False
-    return value in (os.environ.get(name), _AT_IMPORT.get(name))
-
-
-def _is_secret(name: str, value: str) -> bool:
-    shortest = _SHORTEST_SECRET if _SECRET_NAME.search(name) else SHORTEST_VALUE
-    # HOME, PWD and their like begin most paths, and would tie a script to one working folder.
-    is_path = value.startswith(os.sep) and os.access(value, os.F_OK)
-    return len(value) >= shortest and not is_path
+def _texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in `data`, with the key that it is under."""
+    if isinstance(data, str):
+        yield name, data
+    elif isinstance(data, dict):
+        for key, item in data.items():
+            yield "", str(key)
+            yield from _texts(item, str(key))
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _texts(item, name)

@@ -1,17 +1,54 @@
-"""Seeding the global generators of NumPy and torch, without importing either."""
+"""Seeding the global generators of Python, NumPy and torch, without importing torch."""
 
+import contextlib
 import importlib.abc
 import importlib.machinery
+import random
 import sys
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 _SEEDING_CALLS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
+Seeds = dict[str, int]  # by package: random, numpy, torch
+
+
+@contextlib.contextmanager
+def seeding_cases() -> Iterator[Callable[[str], Seeds]]:
+    """Yields the call that seeds the generators for the case with that key.
+
+    The seeds follow from one draw of each generator, so the caller's own seeding decides them.
+    Afterwards the generators go on from that draw.
+    """
+    import numpy as np
+
+    torch = sys.modules.get("torch")
+    drawn = {"random": random.getrandbits(32), "numpy": int(np.random.randint(2**31))}
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if torch:
+            drawn["torch"] = int(torch.randint(2**31, (), device="cpu"))
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+
+        def seed(key: str) -> Seeds:
+            seeds = {package: zlib.crc32(key.encode(), base) for package, base in drawn.items()}
+            random.seed(seeds["random"])
+            np.random.seed(seeds["numpy"])
+            if torch and torch.cuda.is_initialized():
+                torch.manual_seed(seeds["torch"])
+            elif torch:  # a hundred times quicker, since it queues nothing for CUDA's start
+                torch.default_generator.manual_seed(seeds["torch"])
+            return seeds
+
+        yield seed
+
+
 def seed_libraries(seed: int) -> None:
-    """Now, for those that are loaded; for the others, when they are."""
+    """NumPy and torch: now if they are loaded, and otherwise when they are."""
     for name, call in _SEEDING_CALLS.items():
         if name in sys.modules:
             getattr(sys.modules[name], call)(seed)

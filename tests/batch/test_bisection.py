@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from explore import Result
+from explore import Result, console
 from explore.batch.bisection import Difference, Search
-from explore.report import console
 
 GOOD = Result("kit/ops", {}, "kit", "cpu", "pass")
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from explore import host
 from explore.batch import runner
 from explore.batch.cluster import connection, dispatch, file_references, inputs
-from explore.batch.cluster.address import checked
-from explore.batch.plan import Options, make_plan
+from explore.batch.cluster.connection import checked
+from explore.batch.plans.plan import Options, make_plan
 from explore.errors import InputError
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore.batch import values
-from explore.batch.parameters import declared_parameters
+from explore.batch.plans import values
+from explore.batch.plans.parameters import declared_parameters
 from explore.errors import InputError
 
 

@@ -5,8 +5,8 @@ import pytest
 from driving import markdown, parameters, write_notebook
 
 from explore import host
-from explore.batch import notebooks
-from explore.batch.plan import Options, make_plan
+from explore.batch.plans import notebooks
+from explore.batch.plans.plan import Options, make_plan
 from explore.errors import InputError
 
 

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from explore import host
-from explore.batch import notebooks, yaml_text
-from explore.batch.plan import Options
-from explore.batch.plan_file import read_plan
+from explore.batch.plans import notebooks, yaml_text
+from explore.batch.plans.plan import Options
+from explore.batch.plans.plan_file import read_plan
 from explore.errors import InputError
 
 CLEAN = """\

@@ -17,8 +17,8 @@ from packaging.version import Version
 from wheels import use_only, write_wheel
 
 from explore import packages
-from explore.batch.plan import Options, make_plan
-from explore.batch.plan_file import read_plan
+from explore.batch.plans.plan import Options, make_plan
+from explore.batch.plans.plan_file import read_plan
 from explore.batch.toolchains import cache, installers, spec
 from explore.batch.toolchains.environments import environment
 from explore.errors import InputError

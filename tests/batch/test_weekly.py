@@ -20,7 +20,7 @@ from driving import (
     write_notebook,
 )
 
-from explore.batch import store
+from explore.runs import store
 
 
 def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from explore import cuda
-from explore.cuda.simulator import floats, instructions
-from explore.cuda.simulator.float_instructions import values_of
+from explore.cuda.simulator.instructions import floats, table
+from explore.cuda.simulator.instructions.floating_point import values_of
 from explore.cuda.simulator.operations import DTYPES, expand
 
 THREADS = 1024
@@ -192,8 +192,8 @@ _WARP = {
 
 def probes():
     found = []
-    for opcode, _ in instructions.table().values():
-        operation = instructions.operation(opcode)
+    for opcode, _ in table.table().values():
+        operation = table.operation(opcode)
         results, operands = operation.results, operation.operands
         if opcode.startswith("setp") and opcode.endswith("f16"):
             results = results[:1]  # only a pair has a second result

@@ -14,8 +14,8 @@ import torch
 from driving import is_gone, wait_for
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure import isolation, progress
-from explore.measure.isolation import run_isolated
+from explore.running import processes, progress
+from explore.running.processes import run_isolated
 
 
 def verdicts(results):
@@ -87,7 +87,7 @@ def test_spawned_cases_as_on_macos(tmp_path, monkeypatch):
     source = "import os, time\nIMPORTED_BY = os.getpid()\ntime.sleep(1.2)"
     (tmp_path / "slow_toolchain.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(isolation, "SPAWN", True)
+    monkeypatch.setattr(processes, "SPAWN", True)
 
     def looks():
         return os.getpid() == sys.modules["slow_toolchain"].IMPORTED_BY, os.environ["SETTING"]

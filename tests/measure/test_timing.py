@@ -11,7 +11,7 @@ from scipy import stats
 
 from explore import race
 from explore.measure import cuda_timer, timing
-from explore.measure.isolation import run_isolated
+from explore.running.processes import run_isolated
 
 
 class Clock:
@@ -233,6 +233,6 @@ def test_lazy_xla_really_executes_each_call():
         (result,) = race({"matmul": lambda: x @ x}, rounds=8)
         return xla.metrics.metric_data("ExecuteTime")[0], result.evidence
 
-    preload, variables = ["explore.topics.split.worker.case"], {"PJRT_DEVICE": "CPU"}
+    preload, variables = ["explore.topics.split.worker.judging"], {"PJRT_DEVICE": "CPU"}
     ((_, reply, seen),) = run_isolated([in_case], preload=preload, variables=variables)
     assert seen == (3 + 8, "cpu"), reply

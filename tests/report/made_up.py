@@ -4,10 +4,11 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from explore import Metric, Result, Results
-from explore.batch.store import Execution, Failure, Known, Run, Series
-from explore.report import history, site
-from explore.report.baselines import parse_since
-from explore.report.summary import summarize
+from explore.report import site
+from explore.report.changes import history
+from explore.report.changes.baselines import parse_since
+from explore.report.changes.summary import summarize
+from explore.runs.store import Execution, Failure, Known, Run, Series
 
 MONDAY = datetime(2026, 1, 5, 6, tzinfo=UTC)
 

@@ -13,7 +13,7 @@ import pytest
 from driving import explore
 
 from explore import Results
-from explore.report.history import load_run
+from explore.report.changes.history import load_run
 from explore.report.site import publish
 
 SAMPLE = Path(__file__).parent / "samples" / "format_1"

@@ -14,8 +14,9 @@ from made_up import MONDAY, Folder, case, known, notebook, timed
 
 from explore import Metric, cli
 from explore import history as stored_results
-from explore.batch import runner, store
-from explore.report import frames, site
+from explore.batch import runner
+from explore.report import export, site
+from explore.runs import store
 
 QUIET = "Nothing needs attention"
 
@@ -209,7 +210,7 @@ def test_a_long_plan_that_is_killed_keeps_every_notebook_that_ended(folder):
 def test_history_holds_what_to_frame_does_however_it_is_packed(folder, monkeypatch, most_cells):
     import pandas
 
-    monkeypatch.setattr(frames, "_MOST_PLAIN_CELLS", most_cells)
+    monkeypatch.setattr(export, "_MOST_PLAIN_CELLS", most_cells)
     rare = case("wrong", "x", cause="c", n_=1, time=Metric(2.0, "s", interval=(1, 3)))
     clash = replace(case(error=1), case={"error": True, "backend": 0.5})
     folder.add(notebook(rare, clash, *(case(n=n, error=n / 7) for n in range(9))))

@@ -13,9 +13,10 @@ from made_up import MONDAY, Folder, case, known, notebook, timed
 
 import explore as api
 from explore import Metric
-from explore.batch import store
-from explore.report import history, markdown, site
-from explore.report.front import Front, State
+from explore.report import markdown, site
+from explore.report.changes import history
+from explore.report.changes.front import Front, State
+from explore.runs import store
 
 
 @pytest.fixture

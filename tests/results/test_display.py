@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import Result, Results, grid
-from explore.report.sanitize import clean
-from explore.results.listings import lines_named, listing
-from explore.results.result import VERDICTS
+from explore.report.pages.sanitize import clean
+from explore.results.verdicts import VERDICTS
+from explore.results.viewer import lines_named, listing
 
 
 def swept(is_wrong, **axes):

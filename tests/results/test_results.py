@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from explore import Metric, Result, Results, grid, record
 from explore.errors import InputError
-from explore.results.result import VERDICTS
+from explore.results.verdicts import VERDICTS
 
 
 def result(verdict="pass", check="demo/a", metrics=None, detail="", **case):

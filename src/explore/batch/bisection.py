@@ -8,16 +8,17 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from explore.batch import notebooks, plan, runner
+from explore.batch import runner
 from explore.batch.local import ThisMachine
-from explore.batch.patterns import is_case, is_check
-from explore.batch.plan import Entry, Options, Plan, Request
-from explore.batch.store import Execution, Run, Series
+from explore.batch.plans import notebooks, plan
+from explore.batch.plans.plan import Entry, Options, Plan, Request
 from explore.batch.toolchains import installers, spec
 from explore.batch.toolchains.spec import Requested
 from explore.errors import InputError, nearest
 from explore.results import Result
-from explore.results.result import case_text, identity
+from explore.results.cases import case_text, identity
+from explore.runs.patterns import is_case, is_check
+from explore.runs.store import Execution, Run, Series
 
 
 @dataclass(frozen=True)

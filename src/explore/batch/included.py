@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pydantic
 
-from explore.batch.notebooks import MAX_BYTES
-from explore.batch.plan import unique_name
-from explore.batch.store import Execution, Failure
+from explore.batch.plans.notebooks import MAX_BYTES
+from explore.batch.plans.plan import unique_name
 from explore.errors import InputError
 from explore.results import display
 from explore.results.collection import from_payload
 from explore.results.result import split_duplicates
+from explore.runs.store import Execution, Failure
 
 
 class _Host(pydantic.BaseModel):

@@ -1,22 +1,23 @@
 """Running notebooks on this machine: side by side, each with a share of the cores."""
 
 import contextlib
+import fcntl
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
-from explore import host, packages
-from explore.batch import device_locks
-from explore.batch.execution import Setting, execute
-from explore.batch.plan import Entry
+from explore import host, packages, quiet
+from explore.batch.kernels.execution import Setting, execute
+from explore.batch.kernels.supervisor import Supervisor
+from explore.batch.plans.plan import Entry
 from explore.batch.runner import Job
-from explore.batch.store import Execution
-from explore.batch.supervisor import Supervisor
 from explore.batch.toolchains.environments import Environment, environment
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.spec import Choice
+from explore.runs.store import Execution
 
 NEVER_STARTED = "The run was interrupted before this notebook started."
 
@@ -83,7 +84,7 @@ class ThisMachine(contextlib.ExitStack):
             found = self._environment(entry)
             assert isinstance(found, Environment)
             on_wait = functools.partial(self._waits, entry)
-            with device_locks.holding(entry.device, on_wait, lambda: self._stopped):
+            with holding(entry.device, on_wait, lambda: self._stopped):
                 if self._stopped:
                     return before.ended("interrupted", NEVER_STARTED)
                 report(before)
@@ -108,3 +109,37 @@ class ThisMachine(contextlib.ExitStack):
         self._stopped = True
         for supervisor in self._supervisors.values():
             supervisor.stop("interrupted")
+
+
+_EXCLUSIVE = ("tpu", "neuron")
+_POLL_SECONDS = 0.1
+
+
+@contextlib.contextmanager
+def holding(
+    device: str | None, on_wait: Callable[[str], None], is_stopped: Callable[[], bool]
+) -> Iterator[None]:
+    """Hold the lock of `device`, against every run of this user, if it is an exclusive one.
+
+    A notebook with no `device` may choose any by itself, so it holds all that this machine has.
+    `on_wait` is given the reason for a wait. The wait ends early once `is_stopped()`.
+    """
+    may_use = [device] if device else host.devices()
+    # A run that a notebook starts must not wait for the lock of that very notebook.
+    scope = os.environ.get(quiet.BATCH_VARIABLE, "")
+    with contextlib.ExitStack() as stack:
+        for kind in (kind for kind in _EXCLUSIVE if kind in may_use):
+            lock = stack.enter_context((quiet.folder() / f"{kind}{scope}.lock").open("a"))
+            if not _try_lock(lock.fileno()):
+                on_wait(f"another notebook on the {kind} device")
+                while not (is_stopped() or _try_lock(lock.fileno())):
+                    time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Protocol
 
 from explore import host, packages
-from explore.batch import store, widgets
-from explore.batch.plan import Entry, Plan
-from explore.batch.store import Execution, Run
+from explore.batch.plans.plan import Entry, Plan
 from explore.batch.toolchains import spec
+from explore.runs import documents, store
+from explore.runs.store import Execution, Run
 
 Announce = Callable[[Run, Execution], None]
 # Writing run.json after every notebook would make a plan cost the square of its length.
@@ -64,7 +64,7 @@ def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -
     def report(execution: Execution) -> None:
         if execution.status == "finished":
             with contextlib.suppress(OSError):
-                if caught := widgets.caught_error(run.notebook_path(execution)):
+                if caught := documents.caught_error(run.notebook_path(execution)):
                     execution = execution.ended("error", caught)
         with lock:
             run.notebooks[places[execution.name]] = execution

@@ -5,7 +5,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from explore.batch import notebooks
+from explore.batch.plans import notebooks
 from explore.errors import InputError
 
 _PLACEHOLDER = "new_topic"

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from explore.cuda.signatures import Parameter
-from explore.cuda.simulator import floats, ptx
-from explore.cuda.simulator.floats import Array
+from explore.cuda.simulator import ptx
+from explore.cuda.simulator.instructions import floats
+from explore.cuda.simulator.instructions.floats import Array
 from explore.errors import InputError
 from explore.words import dtype_name, plural
 
@@ -24,14 +25,14 @@ _NARROW = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or _is_tensor(value) or _is_cupy(value)
+    return isinstance(value, np.ndarray) or _is_tensor(value) or is_cupy(value)
 
 
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _is_cupy(value: Any) -> bool:
+def is_cupy(value: Any) -> bool:
     # Not isinstance, which fails while another thread is still importing CuPy.
     return type(value).__module__.partition(".")[0] == "cupy" and hasattr(value, "strides")
 
@@ -39,13 +40,13 @@ def _is_cupy(value: Any) -> bool:
 def address_of(array: Any) -> int:
     if _is_tensor(array):
         return int(array.data_ptr())
-    return int(array.data.ptr if _is_cupy(array) else array.ctypes.data)
+    return int(array.data.ptr if is_cupy(array) else array.ctypes.data)
 
 
 def on_cpu(value: Any) -> Any:
     if _is_tensor(value):
         return value.detach().cpu()
-    return value.get() if _is_cupy(value) else value
+    return value.get() if is_cupy(value) else value
 
 
 def _as_integers(tensor: Any) -> Any:
@@ -89,7 +90,7 @@ class View:
     def original(self) -> Array:
         if _is_tensor(self.array):
             return np.asarray(_as_integers(self.array).cpu().numpy())
-        return np.asarray(self.array.get() if _is_cupy(self.array) else self.array)
+        return np.asarray(self.array.get() if is_cupy(self.array) else self.array)
 
     def result(self) -> Any:
         """Its contents now, on the CPU, in its own dtype."""
@@ -105,7 +106,7 @@ class View:
         contents = self.within(self.allocation.data).copy()
         if _is_tensor(self.array):
             _as_integers(self.array).copy_(sys.modules["torch"].from_numpy(contents))
-        elif _is_cupy(self.array):
+        elif is_cupy(self.array):
             self.array[...] = sys.modules["cupy"].asarray(contents)
         elif not self.array.flags.writeable:
             raise InputError(f"The kernel writes to {self.name}, which is read-only.")
@@ -205,7 +206,7 @@ def bind(
 
 
 def _on_gpu(view: View) -> bool:
-    return _is_cupy(view.array) or bool(getattr(view.array, "is_cuda", False))
+    return is_cupy(view.array) or bool(getattr(view.array, "is_cuda", False))
 
 
 def _fields(parameter: Parameter, slot: ptx.Register | ptx.Variable, value: Any) -> list[Field]:

@@ -1,6 +1,7 @@
 """`check`: a kernel's values and its hazards, as two results."""
 
 import contextlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,13 +16,16 @@ from explore.cuda.launcher import MAX_STEPS, Call, Extent
 from explore.errors import InputError
 from explore.measure.comparison import (
     compare_at,
-    error_metrics,
+    judge,
     merge,
     require_tolerances,
-    verdict_of,
 )
-from explore.measure.sweeps import failed
-from explore.results import Metric, Result, Results
+from explore.measure.reproducers import arrays
+from explore.measure.reproducers.literals import MOST_VALUES
+from explore.measure.reproducers.literals import arguments as spelled
+from explore.measure.reproducers.scripts import attach
+from explore.measure.reproducers.sources import Source
+from explore.results import FINDINGS, Case, Metric, Result, Results
 from explore.words import listed
 
 # After any other hazard a GPU may hang, or lose its context for the rest of the process.
@@ -48,6 +52,7 @@ def check(
 
     The results are `cuda/values` and `cuda/hazards`. Hazards always come from the simulator.
     Values come from the GPU if there is one, unless the simulator shows that it could hang there.
+    A finding has a script as its artifact `reproducer`.
 
     Args:
         kernel: From `cuda.compile`, or a Triton function.
@@ -68,11 +73,9 @@ def check(
     call = launcher.prepare(kernel, args, grid, block, shared, constants)
     bound = call.bind()
     outputs = _outputs(bound, args, expected)
-    case: Any = {"kernel": call.kernel.name, "grid": call.grid.blocks, "block": call.grid.block}
-    values, hazards = (
-        Result(
-            "/".join(filter(None, ("cuda", name, question))), case, "simulator", "none", "skipped"
-        )
+    point = {"kernel": call.kernel.name, "grid": call.grid.blocks, "block": call.grid.block}
+    of_values, of_hazards = (
+        Case("/".join(filter(None, ("cuda", name, question))), point, "simulator")
         for question in ("values", "hazards")
     )
     steps = 0
@@ -81,29 +84,67 @@ def check(
         found, steps = launcher.hazards_of(call, state, max_steps), state.counts["thread_steps"]
         if not found and steps <= _MOST_STEPS_UNOPTIMIZED:
             found = _unset_variables(call, max_steps)
-        hazards = judge_hazards(hazards, found, call.kernel.source, "cuda")
-        values = replace(values, evidence="simulated")
-        on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)
     except (NotModelled, StepLimit) as error:
-        hazards, values = unfinished(hazards, error), unfinished(values, error)
+        values, hazards = unfinished(of_values, error), unfinished(of_hazards, error)
         on_gpu &= isinstance(error, NotModelled)
+    else:
+        values = _judge_values(of_values.ran_on("simulated"), bound, outputs, rtol, atol)
+        hazards = judge_hazards(of_hazards, found, call.kernel.source, "cuda")
+        on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)
 
     if on_gpu and outputs:
-        values, bound = replace(values, backend="cupy:cuda", evidence="accelerator"), call.bind()
+        on_device, bound = Case(of_values.check, point, "cupy:cuda", "accelerator"), call.bind()
         try:
             gpu.run(call.kernel, bound, call.grid, call.shared)
-            values = _judge_values(values, bound, outputs, rtol, atol)
+            values = _judge_values(on_device, bound, outputs, rtol, atol)
         except Exception as error:
-            values = failed(values, error)
-    elif values.verdict == "skipped":
-        values = _judge_values(values, bound, outputs, rtol, atol)
+            values = on_device.failed(error)
+    clue = None
     if values.verdict == "wrong" and steps:
         clue = dropped_inputs.explain(call, outputs, rtol, atol, steps, max_steps)
-        values = replace(values, detail="; ".join(filter(None, (values.detail, clue))))
+
+    launch = {"grid": call.grid.blocks, "block": block, "shared": shared or None, **constants}
+    launch |= {"max_steps": None if max_steps == MAX_STEPS else max_steps}
+    judging = {"rtol": rtol, "atol": atol, "device": "cuda" if on_gpu else "cpu"}
     return Results(
-        replace(result, detail="; ".join(filter(None, (result.detail, call.note))))
-        for result in (values, hazards)
+        _with_reproducer(
+            replace(result, detail="; ".join(filter(None, (result.detail, note, call.note)))),
+            (kernel, *args),
+            {k: v for k, v in (launch | options).items() if v is not None or k in constants},
+            right,
+        )
+        for result, note, options, right in [
+            (values, clue, judging, expected),
+            (hazards, None, {"device": "cpu"}, None),
+        ]
     )
+
+
+def _with_reproducer(
+    result: Result, args: Sequence[Any], options: dict[str, Any], expected: Mapping[Any, Any] | None
+) -> Result:
+    if result.verdict not in FINDINGS:
+        return result
+    source = Source()
+    on_host = [arguments.on_cpu(each) if arguments.is_cupy(each) else each for each in args]
+    given = spelled(on_host, options, source.write)
+
+    def right(contents: Any) -> str:
+        """Random values would make any kernel wrong, so none stand in for these."""
+        contents = arguments.on_cpu(contents)
+        if arrays.is_array(contents) and (source.data or arrays.size(contents) > MOST_VALUES):
+            source.write(sys.modules["torch"] if arrays.is_tensor(contents) else np)
+            return source.saved(contents)
+        return source.write(contents)
+
+    if expected:
+        given += f", expected={{{', '.join(f'{source.write(k)}: {right(v)}' for k, v in expected.items())}}}"
+    question = result.check.rpartition("/")[2]
+    lines = [
+        f"values, hazards = {source.write(check)}({given})",
+        f"assert {question}.verdict != {result.verdict!r}, {question}.detail",
+    ]
+    return attach(result, lines, source)
 
 
 def _unset_variables(call: Call, max_steps: int) -> list[Hazard]:
@@ -142,7 +183,7 @@ def _outputs(bound: Arguments, args: Sequence[Any], expected: Any) -> dict[int, 
 
 
 def _judge_values(
-    template: Result,
+    case: Case,
     bound: Arguments,
     outputs: dict[int, Any],
     rtol: float | None,
@@ -150,8 +191,7 @@ def _judge_values(
 ) -> Result:
     views: list[View] = bound.views
     if not outputs:
-        detail = "no values were compared; pass expected={position: contents}"
-        return replace(template, evidence="none", verdict="skipped", detail=detail)
+        return case.skipped("no values were compared; pass expected={position: contents}")
     comparison = merge(
         [
             compare_at(views[n].name, views[n].result(), right, rtol, atol)
@@ -160,36 +200,33 @@ def _judge_values(
     )
     compared = {views[number].allocation for number in outputs}
     others = [view.name for view in views if view.allocation not in compared and view.changed()]
-    return replace(
-        template,
-        verdict=verdict_of(comparison),
-        metrics=error_metrics(comparison),
-        detail=repr(comparison)
-        + (f"; written but not compared: {listed(others)}" if others else ""),
-    )
+    return judge(case, comparison, f"written but not compared: {listed(others)}" if others else "")
 
 
-def judge_hazards(template: Result, found: Sequence[Hazard], source: str, language: str) -> Result:
-    metrics = {"hazards": Metric(len(found), better="lower"), **template.metrics}
-    result = replace(template, evidence="simulated", metrics=metrics)
+def judge_hazards(
+    case: Case,
+    found: Sequence[Hazard],
+    source: str,
+    language: str,
+    counts: Mapping[str, int] | None = None,
+) -> Result:
+    """`counts` are more metrics."""
+    metrics = {"hazards": Metric(len(found), better="lower"), **(counts or {})}
+    case = case.ran_on("simulated")
     if not found:
-        return replace(result, verdict="pass", detail="no hazard found")
+        return case.result("pass", "no hazard found", metrics)
     lines = source.split("\n")
     quoted = ["" if h.file else "".join(lines[h.line - 1 : h.line]).strip() for h in found]
     listing = "\n".join(f"{h}\n    {text}".rstrip() for h, text in zip(found, quoted, strict=True))
-    return replace(
-        result,
-        verdict="hazard",
-        detail=f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else ""),
-        cause=f"{language}: {CAUSES[found[0].kind]}",
-        artifacts={"hazards": listing, "source": source},
-    )
+    detail = f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else "")
+    cause = f"{language}: {CAUSES[found[0].kind]}"
+    return case.result("hazard", detail, metrics, cause, {"hazards": listing, "source": source})
 
 
-def unfinished(template: Result, error: Exception) -> Result:
+def unfinished(case: Case, error: Exception, source: str = "") -> Result:
     """The result of a simulation that ended in this error."""
     if isinstance(error, NotModelled):
-        return replace(template, verdict="unsupported", detail=str(error))
+        return case.result("unsupported", str(error), artifacts={"source": source})
     if isinstance(error, StepLimit):
-        return replace(template, evidence="simulated", verdict="timeout", detail=str(error))
-    return failed(template, error)
+        return case.ran_on("simulated").result("timeout", str(error), artifacts={"source": source})
+    return case.failed(error)

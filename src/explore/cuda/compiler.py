@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from explore import files
 from explore.cuda import host_code, nvrtc, signatures
@@ -35,6 +36,7 @@ class Kernel:
     own_files: dict[int, str] | None = field(default=None, repr=False)
     missing_headers: tuple[str, ...] = ()  # the user's own, which were not found and were left out
     recompile: Callable[..., "Kernel"] | None = field(default=None, repr=False)  # with "-G"
+    made_by: "partial[Kernel] | None" = field(default=None, repr=False)  # for a reproducer
 
     @cached_property
     def unoptimized(self) -> "Kernel | None":
@@ -75,11 +77,11 @@ def compile(
         raise InputError(f"include_dirs must be folders, and {listed(absent)} is not one.")
     text, path = _read(source)
     if re.search(r"(?m)^\s*\.version\s+\d", text):
-        return _from_ptx(text, name)
+        return replace(_from_ptx(text, name), made_by=partial(compile, text, name))
     if not re.fullmatch(r"(?:sm|compute)_\d+[af]?", str(arch)):
         raise InputError(f"arch is an architecture such as 'sm_90', not {arch!r}.")
     flags = [f"-arch={arch.replace('sm_', 'compute_')}", "-lineinfo"]
-    flags += [options] if isinstance(options, str) else options
+    flags += (options := [options] if isinstance(options, str) else list(options))
     for macro, value in (defines or {}).items():
         spelled = int(value) if isinstance(value, bool) else value
         flags.append(f"-D{macro}" if value is None else f"-D{macro}={spelled}")
@@ -88,7 +90,10 @@ def compile(
     sources = {main: text}
     _gather_headers(text, searched, sources)
     require_bounded("\n".join(sources.values()))
-    return _build(sources, main, flags, name)
+    given = {"defines": dict(defines or {}), "arch": arch, "options": options}
+    settings: dict[str, Any] = given | {"include_dirs": searched if len(sources) > 1 else []}
+    again = partial(compile, text, name, **{key: value for key, value in settings.items() if value})
+    return replace(_build(sources, main, flags, name), made_by=again)
 
 
 def _build(sources: dict[str, str], main: str, flags: list[str], name: str | None) -> Kernel:

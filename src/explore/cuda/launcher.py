@@ -20,7 +20,7 @@ from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
 from explore.cuda.simulator.wave import Launch
 from explore.errors import InputError
-from explore.results.result import Evidence
+from explore.results import Evidence
 
 MAX_STEPS = 200_000
 # The limits of an H100.

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,15 @@ from numpy.typing import NDArray
 from explore.measure.formats import FORMATS, Format
 from explore.measure.nesting import branches, is_array, leaves
 from explore.measure.runtimes import evidence_of
-from explore.results.result import Evidence, Metric, Verdict
+from explore.results import Case, Evidence, Metric, Result, Verdict
 from explore.words import dtype_name
 
 _FIRST = 5
 _CHUNK = 1 << 16  # values widened at a time, which bounds the memory used
+# An FP8 cast of a value that was first rounded to bf16 takes the other neighbour for one value in
+# 32, all within a sixteenth of a step of a tie. A cast that truncates does so for every second one.
+_NEAR_A_TIE = 1 / 8  # of a step
+_RARE = 0.04  # of the values that are not zero
 
 
 @dataclass(frozen=True)
@@ -105,8 +109,8 @@ def compare(
         actual: What the code under test gave.
         expected: What it should have given. Values that are masked here are not compared.
         rtol: The relative tolerance. By default it comes from the coarser dtype, and integers must
-            be equal. For FP8 it is one unit in the last place, which passes a cast that truncates
-            instead of rounding: `explore.topics.fp8.diagnose` tells the two apart.
+            be equal. By default an FP8 value must be the nearest one. Its neighbour passes only
+            where that is rare, and the wider of the two values, if there is one, is near a tie.
         atol: The absolute tolerance. By default it comes from the coarser dtype, and shrinks with
             the data if all of that is below 1.
     """
@@ -149,6 +153,14 @@ def merge(parts: Sequence[Comparison]) -> Comparison:
 def verdict_of(comparison: Comparison) -> Verdict:
     """Agreement in which no real value took part is no pass."""
     return "measured" if comparison._proves_nothing else "pass" if comparison.ok else "wrong"
+
+
+def judge(
+    case: Case, comparison: Comparison, note: str = "", artifacts: Mapping[str, str] | None = None
+) -> Result:
+    """The Result that a comparison comes to. `note` is added to its detail."""
+    detail = "; ".join(filter(None, [repr(comparison), note]))
+    return case.result(verdict_of(comparison), detail, error_metrics(comparison), None, artifacts)
 
 
 def error_metrics(comparison: Comparison) -> dict[str, Metric]:
@@ -285,16 +297,26 @@ def _compare_arrays(
     a, e = ours.reshape(-1), theirs.reshape(-1)
     chunks = [slice(start, start + _CHUNK) for start in range(0, e.size, _CHUNK)]
 
+    all_zeros = not a.any() and bool(e.any())
+    steps = None
+    if rtol is None and coarser and coarser.is_fp8 and not all_zeros:
+        steps = 1.0 if our_format == their_format else 0.5 + _NEAR_A_TIE
+        rtol, atol = 0.0, atol or 0.0
     if rtol is None:
         rtol = coarser.rtol if coarser else 0.0
     if atol is None and coarser:
         peak = max((_finite_peak(e[chunk].astype(wide)) for chunk in chunks), default=0.0)
         atol = max(coarser.atol * min(peak or 1.0, 1.0), coarser.smallest)
-    all_zeros = not a.any() and bool(e.any())
-    rule = _Rule(coarser, wide, *((0.0, 0.0) if all_zeros else (rtol, atol or 0.0)))
+    rule = _Rule(coarser, wide, *((0.0, 0.0) if all_zeros else (rtol, atol or 0.0)), steps)
 
     parts = [Comparison(problems=(f"{name} is all zeros",))] if all_zeros and e.size > 1 else []
     parts.append(Comparison(_missing=int(np.sum(ignored))))
+    if steps:
+        nearest = replace(rule, steps=0.5)
+        misrounded = sum(nearest.judge(a[c], e[c], name)[0].mismatches for c in chunks)
+        usual = _RARE * np.count_nonzero(e)
+        if misrounded > usual + 3 * math.sqrt(usual):  # more than chance allows
+            rule = nearest
     for chunk in chunks:
         part, bad = rule.judge(a[chunk], e[chunk], name)
         first = tuple(
@@ -322,6 +344,7 @@ class _Rule:
     wide: np.dtype[Any]
     rtol: float
     atol: float
+    steps: float | None  # an error of up to this many of the format's numbers is allowed too
 
     @np.errstate(over="ignore", invalid="ignore")
     def judge(
@@ -345,7 +368,7 @@ class _Rule:
             gap = actual[differ].astype(object) - expected[differ].astype(object)
             ulps = error = np.abs(gap).astype(np.float64)
         allowed = self.atol + np.nan_to_num(self.rtol * np.abs(e))
-        bad = differ[~finite | (error > allowed)]
+        bad = differ[~finite | ((error > allowed) & (ulps > (self.steps or -1.0)))]
         unexpected = {"NaN": np.isnan(a).any(), "inf": np.isinf(a).any()}
         comparison = Comparison(
             total=actual.size,

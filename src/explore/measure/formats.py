@@ -16,6 +16,10 @@ class Format:
     atol: float  # for data of magnitude 1 or more
 
     @property
+    def is_fp8(self) -> bool:
+        return self.mantissa_bits <= 3
+
+    @property
     def smallest(self) -> float:
         return 2.0 ** (self.min_exponent - self.mantissa_bits)
 
@@ -34,16 +38,16 @@ class Format:
         return binade, np.ldexp(x, self.mantissa_bits - exponent)
 
 
-# The first four have torch.testing's tolerances; FP8 is allowed one unit in the last place.
+# The first four have torch.testing's tolerances. FP8 has none: it is judged in steps.
 FORMATS = {
     "float64": Format(52, -1022, 1e-7, 1e-7),
     "float32": Format(23, -126, 1.3e-6, 1e-5),
     "float16": Format(10, -14, 1e-3, 1e-5),
     "bfloat16": Format(7, -126, 1.6e-2, 1e-5),
-    "float8_e4m3fn": Format(3, -6, 2**-3, 0.0),
-    "float8_e4m3fnuz": Format(3, -7, 2**-3, 0.0),
-    "float8_e5m2": Format(2, -14, 2**-2, 0.0),
-    "float8_e5m2fnuz": Format(2, -15, 2**-2, 0.0),
+    "float8_e4m3fn": Format(3, -6, 0.0, 0.0),
+    "float8_e4m3fnuz": Format(3, -7, 0.0, 0.0),
+    "float8_e5m2": Format(2, -14, 0.0, 0.0),
+    "float8_e5m2fnuz": Format(2, -15, 0.0, 0.0),
 }
 FORMATS |= {
     "complex32": FORMATS["float16"],

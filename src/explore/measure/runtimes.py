@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from explore.measure.nesting import is_array, leaves
-from explore.results.result import Evidence
+from explore.results import Evidence
 
 _DLPACK_CUDA = 2
 

@@ -1,42 +1,27 @@
 """`grid` and `sweep`: one function over many cases, each ending as a Result."""
 
-import contextlib
-import contextvars
 import functools
 import itertools
 import math
-import os
-import random
 import sys
-import traceback
-import zlib
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from explore import host, quiet, secrets, validate
-from explore.errors import one_line
+from explore import host
 from explore.measure import runtimes
-from explore.measure.comparison import Comparison, error_metrics, verdict_of
-from explore.measure.generators import SEEDING_CALLS, Seeds, seeding_cases
-from explore.measure.progress import progress
-from explore.measure.reproducers.scripts import ENDING, Reproducers
-from explore.results import Result, Results
-from explore.results.result import FINDINGS, MAX_CASES, case_key, case_text, plain_case
-from explore.seeding import seed_libraries
+from explore.measure.comparison import Comparison, judge
+from explore.measure.jobs import results_of, seeded
+from explore.measure.reproducers.scripts import Ending, SweepScripts
+from explore.results import Case, Result, Results
+from explore.results.cases import case_key, case_text
+from explore.results.result import MAX_CASES, plain_case
+from explore.running import interrupts
+from explore.running.calls import run_calls
+from explore.running.outcomes import Outcome
+from explore.running.processes import Isolation
 
 _WORTH_PRELOADING = ("torch",)
-_is_sweeping = contextvars.ContextVar("is_sweeping", default=False)
-
-Outcomes = Generator[tuple[int, list[Result], Seeds], None, None]  # by the index of the job
-
-
-@dataclass(frozen=True)
-class Job:
-    """A case to run. `template` holds the check and the case, and is reused if the process dies."""
-
-    template: Result
-    run: Callable[[], list[Result]]
 
 
 def grid(**axes: Any) -> list[dict[str, Any]]:
@@ -89,29 +74,37 @@ def sweep(
     points = list(itertools.islice(cases, MAX_CASES + 1))
     _within_limit(len(points))
     name = check or f"sweep/{function_name(fn)}"
-    templates = [Result(name, plain_case(point), backend, "none", "skipped") for point in points]
+    named = [Case(name, plain_case(point), backend) for point in points]
     seen = set()
-    for template in templates:
-        if (key := case_key(template.case)) in seen:
-            raise ValueError(f"The case ({case_text(template.case)}) is listed twice.")
+    for case in named:
+        if (key := case_key(case.values)) in seen:
+            raise ValueError(f"The case ({case_text(case.values)}) is listed twice.")
         seen.add(key)
-    work = [
-        Job(template, functools.partial(_evaluate, fn, point, template, check))
-        for point, template in zip(points, templates, strict=True)
-    ]
+    isolation = None
     if isolate or timeout is not None or jobs not in (None, 1):
         preload = [module for module in _WORTH_PRELOADING if module in sys.modules]
-        outcomes = _run_apart(work, timeout, jobs, preload, None)
-    else:
-        outcomes = _run_here(work)
-    reproducers = Reproducers(fn, timeout)
+        isolation = Isolation(host.cores() if jobs is None else jobs, timeout, preload)
+    work = [
+        (case, functools.partial(_evaluate, fn, point, case, check))
+        for point, case in zip(points, named, strict=True)
+    ]
+    scripts, ended = SweepScripts(fn, timeout), {}
 
-    def with_reproducers() -> Outcomes:
-        with contextlib.closing(outcomes):
-            for index, results, seeds in outcomes:
-                yield index, [reproducers.attach(r, points[index], seeds) for r in results], seeds
+    def finish(index: int, outcome: Outcome) -> None:
+        """At once, since a later case may change what the reproducer has to hold."""
+        given, ending = outcome.value or (None, "raised")
+        ended[index] = [
+            scripts.attach(result, points[index], seeds.get(index, {}), ending)
+            for result in results_of(named[index], given, outcome)
+        ]
 
-    return _collect(name, work, with_reproducers())
+    with interrupts.scope(), seeded(work, isolation) as (calls, seeds):
+        outcomes = run_calls(name, calls, isolation, until=finish)
+        return Results(
+            result
+            for index, case in enumerate(named)
+            for result in ended.get(index) or [case.unfinished(outcomes[index])]
+        )
 
 
 def function_name(fn: Any) -> str:
@@ -119,161 +112,39 @@ def function_name(fn: Any) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
-def run_apart(
-    label: str,
-    work: Sequence[Job],
-    *,
-    timeout: float | None,
-    jobs: int | None,
-    preload: Sequence[str],
-    variables: Mapping[str, str] | None = None,
-) -> Results:
-    """Run each job in a process of its own, seeded by its case."""
-    return _collect(label, work, _run_apart(work, timeout, jobs, preload, variables))
-
-
-def _run_apart(
-    work: Sequence[Job],
-    timeout: float | None,
-    jobs: int | None,
-    preload: Sequence[str],
-    variables: Mapping[str, str] | None,
-) -> Outcomes:
-    from explore.measure.isolation import run_isolated
-
-    if timeout is not None:
-        validate.timeout(timeout)
-    if jobs is not None:
-        validate.whole_number("jobs", jobs, 1)
-    workers = max(1, min(jobs or host.cores(), len(work)))
-    threads = max(1, host.cores() // workers)
-    dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
-
-    calls = [functools.partial(_run_seeded, job, threads, dtype, workers > 1) for job in work]
-    replies = run_isolated(
-        calls, jobs=workers, timeout=timeout, preload=preload, variables=variables
-    )
-    with contextlib.closing(replies):
-        for index, reply, results in replies:
-            template = work[index].template
-            if reply.ending != "returned":
-                log = {"log": reply.log} if reply.log else {}
-                results = [
-                    replace(template, verdict=reply.ending, detail=reply.detail, artifacts=log)
-                ]
-            yield index, results, dict.fromkeys(SEEDING_CALLS, _isolated_seed(template))
-
-
-def failed(template: Result, error: BaseException) -> Result:
-    """The `error` result of a case that raised."""
-    trace = secrets.masked("".join(traceback.format_exception(error)))
-    return replace(
-        template, verdict="error", detail=one_line(error), artifacts={"traceback": trace}
-    )
-
-
 def _within_limit(cases: int) -> None:
     if cases > MAX_CASES:
         raise ValueError(f"A sweep takes at most {MAX_CASES:,} cases. Use fewer values an axis.")
 
 
-def _run_here(work: Sequence[Job]) -> Outcomes:
-    with seeding_cases() as seed:
-        for index, job in enumerate(work):
-            seeds = seed(case_key(job.template.case))
-            yield index, job.run(), seeds
-
-
-def _isolated_seed(template: Result) -> int:
-    return zlib.crc32(
-        f"{os.environ.get(host.SEED_VARIABLE, '0')} {case_key(template.case)}".encode()
-    )
-
-
-def _run_seeded(job: Job, threads: int, default_dtype: Any, has_siblings: bool) -> list[Result]:
-    seed = _isolated_seed(job.template)
-    random.seed(seed)
-    seed_libraries(seed)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
-        torch.set_default_dtype(default_dtype or torch.float32)
-    if has_siblings:
-        os.environ[quiet.CROWDED_VARIABLE] = "1"
-    return job.run()
-
-
-def is_inside_a_sweep() -> bool:
-    """If so, an interrupt has to be raised, so that it stops the outer sweep as well."""
-    return _is_sweeping.get()
-
-
-def _collect(label: str, work: Sequence[Job], outcomes: Outcomes) -> Results:
-    """Gather the outcomes in order. Only the outermost sweep absorbs an interrupt."""
-    finished: dict[int, list[Result]] = {}
-    is_nested = is_inside_a_sweep()
-    _is_sweeping.set(True)
-    try:
-        with progress(label, len(work)) as step, contextlib.closing(outcomes):
-            for index, results, _ in outcomes:
-                finished[index] = results
-                step()
-    except KeyboardInterrupt:
-        if is_nested:
-            raise
-        print(f"Interrupted: kept {len(finished)} of {len(work)} cases.", file=sys.stderr)
-    finally:
-        _is_sweeping.set(is_nested)
-    unfinished = "interrupted before this case finished; run it again"
-    return Results(
-        result
-        for index, job in enumerate(work)
-        for result in finished.get(index) or [replace(job.template, detail=unfinished)]
-    )
-
-
 def _evaluate(
-    fn: Callable[..., Any], point: Mapping[str, Any], template: Result, check: str | None
-) -> list[Result]:
-    ending = "raised"
+    fn: Callable[..., Any], point: Mapping[str, Any], case: Case, check: str | None
+) -> tuple[Result | list[Result] | None, Ending]:
+    """The case's results, and what a script has to do to see them again."""
+    ending: Ending = "raised"
     try:
-        outcome = fn(**point)
+        returned = fn(**point)
         ending = "gave nothing usable"
-        results = _as_results(outcome, template)
-        ending = {Comparison: "compared", Result: "gave one"}.get(type(outcome), "gave several")
+        if isinstance(returned, Comparison):
+            ran = case.ran_on(runtimes.settle(returned.evidence))
+            listed = {"first mismatches": "\n".join(map(str, returned.first))}
+            return judge(ran, returned, artifacts=listed), "compared"
+        if isinstance(returned, Mapping):
+            ran = case.ran_on(runtimes.settle(runtimes.evidence_of(returned)))
+            return ran.result("measured", metrics=returned), "gave one"
+        if isinstance(returned, Result):
+            return _within(case, returned, check), "gave one"
+        if isinstance(returned, Results | list) and returned and isinstance(returned[0], Result):
+            return [_within(case, result, check) for result in returned], "gave several"
+        raise TypeError(
+            f"the function returned {type(returned).__name__}; it must return "
+            "compare(actual, expected), a dict of numbers, or a Result"
+        )
     except Exception as error:
-        results = [failed(template, error)]
+        return case.failed(error), ending
     except SystemExit as error:  # called plainly, it might end a script as if all were well
-        results, ending = [failed(template, error)], "gave nothing usable"
-    return [
-        replace(
-            result,
-            check=check or result.check,
-            artifacts=result.artifacts | ({ENDING: ending} if result.verdict in FINDINGS else {}),
-        )
-        for result in results
-    ]
+        return case.failed(error), "gave nothing usable"
 
 
-def _as_results(outcome: Any, template: Result) -> list[Result]:
-    if isinstance(outcome, Result):
-        outcome = Results([outcome])
-    if isinstance(outcome, Results | list) and outcome and isinstance(outcome[0], Result):
-        return [replace(result, case=template.case | result.case) for result in outcome]
-    if isinstance(outcome, Comparison):
-        listed = secrets.masked("\n".join(map(str, outcome.first)))
-        judged = replace(
-            template,
-            verdict=verdict_of(outcome),
-            evidence=runtimes.settle(outcome.evidence),
-            metrics=error_metrics(outcome),
-            detail=secrets.masked(repr(outcome)),
-            artifacts={"first mismatches": listed} if listed else {},
-        )
-        return [judged]
-    if isinstance(outcome, Mapping):
-        evidence = runtimes.settle(runtimes.evidence_of(outcome))
-        return [replace(template, verdict="measured", evidence=evidence, metrics=dict(outcome))]
-    raise TypeError(
-        f"the function returned {type(outcome).__name__}; it must return "
-        "compare(actual, expected), a dict of numbers, or a Result"
-    )
+def _within(case: Case, result: Result, check: str | None) -> Result:
+    return replace(result, check=check or result.check, case={**case.values, **result.case})

@@ -14,10 +14,12 @@ from typing import Any
 
 from explore import quiet
 from explore.measure import cuda_timer, runtimes
-from explore.measure.progress import progress
 from explore.measure.reproducers import scripts
-from explore.measure.sweeps import failed
-from explore.results import Metric, Result, Results
+from explore.results import Case, Metric, Result, Results
+from explore.results.result import plain_case
+from explore.running import interrupts
+from explore.running.outcomes import NOT_FINISHED
+from explore.running.progress import progress
 
 CONFIDENCE = 0.99
 MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory happens to lie
@@ -26,6 +28,7 @@ _WARM_UP_CALLS = 3
 _SHORTEST_SAMPLE = 1e-3  # seconds; faster functions are repeated to fill it
 
 
+@interrupts.scope()
 def race(
     contestants: Mapping[str, Callable[[], Any]],
     *,
@@ -40,6 +43,7 @@ def race(
     The metrics are `time` (the median of one call), `spread` (the interquartile range) and
     `ratio` (its time over the first contestant's, so lower is faster), with 99% intervals.
     On an NVIDIA GPU, `time` is the GPU's own, from a cold cache, and `launch` is the host's.
+    After an interrupt the figures are those of the finished rounds, if there were eight.
 
     Args:
         contestants: Names, and functions of no arguments. Each should return its output: lazy XLA
@@ -67,29 +71,36 @@ def race(
         raise ValueError("race adds 'contestant' to the case itself; use another name.")
     check = check or "race/" + "-vs-".join(map(str, contestants))
     lanes = [
-        _Lane(fn, Result(check, {**(case or {}), "contestant": name}, backend, "none", "measured"))
+        _Lane(fn, Case(check, plain_case({**(case or {}), "contestant": name}), backend))
         for name, fn in contestants.items()
     ]
-    order = random.Random(0)
-    with progress(check, rounds) as step, cuda_timer.Timers() as timers:
+    order, done, warnings = random.Random(0), 0, []
+    with progress(check, rounds) as step, cuda_timer.Timers() as timers, interrupts.breakable():
+        if interrupts.requested():
+            raise KeyboardInterrupt
         # Before the others are held: compiling may need a lock that one of them has.
         for lane in lanes:
             lane.warm_up(setup, timers)
         with quiet.machine_to_myself() as warnings:
-            for _ in range(rounds):
+            while done < rounds and not interrupts.requested():
                 for lane in order.sample(lanes, len(lanes)):
                     lane.sample(setup)
+                done += not interrupts.requested()
                 step()
-    summaries = (_summary(lane, lanes[0], setup) for lane in lanes)
-    return Results(replace(each, detail="; ".join([each.detail, *warnings])) for each in summaries)
+    if done < rounds:
+        warnings = [*warnings, f"interrupted after {done} of {rounds} rounds"]
+    for lane in lanes:
+        del lane.seconds[done:], lane.on_gpu[done:]
+    return Results(_summary(lane, lanes[0], setup, warnings) for lane in lanes)
 
 
 @dataclass
 class _Lane:
-    """One contestant and its samples. Once it has raised, `result` says so and it sits out."""
+    """One contestant and its samples. Once it has raised, it sits out."""
 
     fn: Callable[[], Any]
-    result: Result
+    case: Case
+    error: Exception | None = None
     seconds: list[float] = field(default_factory=list)
     barriers: list[Callable[[Any], object]] = field(default_factory=list)
     repeats: int = 1
@@ -112,13 +123,13 @@ class _Lane:
                 self.barriers = runtimes.barriers(output)
                 self._finish(output)
             except Exception as error:
-                self.result = failed(self.result, error)
+                self._fail(error)
                 return
-        self.result = replace(self.result, evidence=runtimes.settle(runtimes.evidence_of(output)))
+        self.case = self.case.ran_on(runtimes.settle(runtimes.evidence_of(output)))
         try:
             self._look_for_kernels(output, setup, timers)
         except Exception as error:
-            self.result = failed(self.result, error)
+            self._fail(error)
         if not setup and not self.barriers and not self.timer:
             self.repeats = math.ceil(_SHORTEST_SAMPLE / max(self.host_seconds, 1e-7))
 
@@ -139,13 +150,13 @@ class _Lane:
 
         if streams := timer.find_work(trial, runtimes.stream_of(output, gpu)):
             self.timer, self.streams = timer, streams
-            self.result = replace(self.result, evidence="accelerator")
+            self.case = self.case.ran_on("accelerator")
         else:  # it runs on the CPU, or it waits for the GPU itself, or it is too slow to queue
             self.barriers.append(lambda _: timer.synchronize())
             self.note = "timed by the wall clock, with the host's part" if gpus else ""
 
     def sample(self, setup: Callable[[], Any] | None) -> None:
-        if self.result.verdict == "error":
+        if self.error:
             return
         if setup:
             setup()
@@ -155,7 +166,12 @@ class _Lane:
             with _no_collection():
                 self.seconds.append(self._on(self.timer) if self.timer else self._on_the_host())
         except Exception as error:
-            self.result = failed(self.result, error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if interrupts.requested():  # some libraries turn an interrupt into an error
+            raise KeyboardInterrupt
+        self.error = error
 
     def _on(self, timer: cuda_timer.Timer) -> float:
         self.on_gpu.append(timer.time(self.fn, self.host_seconds, self.streams))
@@ -193,9 +209,13 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[trimmed], ordered[-1 - trimmed]
 
 
-def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> Result:
-    if lane.result.verdict == "error":
-        return scripts.of_contestant(lane.result, lane.fn, setup, lane.calls)
+def _summary(
+    lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None, warnings: Sequence[str]
+) -> Result:
+    if lane.error:
+        return scripts.of_contestant(lane.case.failed(lane.error), lane.fn, setup, lane.calls)
+    if len(lane.seconds) < MIN_ROUNDS:
+        return lane.case.skipped(NOT_FINISHED)
     lower, median, upper = statistics.quantiles(lane.seconds, n=4, method="inclusive")
     metrics = {
         "time": Metric(median, "s", "lower", median_interval(lane.seconds)),
@@ -204,9 +224,10 @@ def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> R
     if launches := [sample.launch_seconds for sample in lane.on_gpu]:
         launch = statistics.median(launches)
         metrics["launch"] = Metric(launch, "s", "lower", median_interval(launches))
-    first = baseline.result.case["contestant"]
-    if baseline.result.verdict == "error":
-        return replace(lane.result, metrics=metrics, detail=f"no ratio, because {first} failed")
+    first = baseline.case.values["contestant"]
+    if baseline.error:
+        detail = "; ".join([f"no ratio, because {first} failed", *warnings])
+        return lane.case.result("measured", detail, metrics)
     # Pairing by round cancels whatever slowed the whole machine during that round.
     ratios = [a / b for a, b in zip(lane.seconds, baseline.seconds, strict=True)]
     ratio, (low, high) = statistics.median(ratios), median_interval(ratios)
@@ -219,7 +240,8 @@ def _summary(lane: _Lane, baseline: _Lane, setup: Callable[[], Any] | None) -> R
         detail = f"{1 / ratio:.2f}x faster than {first}"
     else:
         detail = f"inconclusive: {low:.2f} to {high:.2f} times the time of {first}"
-    return replace(lane.result, metrics=metrics, detail=detail + _what_was_timed(lane, metrics))
+    detail = "; ".join([detail + _what_was_timed(lane, metrics), *warnings])
+    return lane.case.result("measured", detail, metrics)
 
 
 def _what_was_timed(lane: _Lane, metrics: Mapping[str, Metric]) -> str:

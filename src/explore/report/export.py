@@ -1,13 +1,21 @@
-"""A run's results as JSON or CSV."""
+"""Stored results as tables: one run as JSON or CSV, and all runs as the DataFrame `history`."""
 
 import csv
 import io
 import json
+import os
+import warnings
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from explore.batch.store import Execution, Run
-from explore.results.collection import flatten
+from explore.errors import InputError
+from explore.report.changes.history import no_runs
+from explore.results.collection import column_names, figures_of, flatten, labels_of
+from explore.runs import store
+from explore.runs.store import Execution, Run
 
 
 def to_json(run: Run) -> str:
@@ -40,3 +48,80 @@ def _as_text(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if risky else value
+
+
+if TYPE_CHECKING:
+    import pandas
+
+_RUN_COLUMNS = ["run", "started", "one_off", "notebook", "status"]
+_MOST_PLAIN_CELLS = 50_000_000  # 400 MB
+
+
+class _Column:
+    """The values that one column has, and the rows that have them. Most have few."""
+
+    def __init__(self) -> None:
+        self.rows = array("I")
+        self.values: list[Any] = []
+
+    def series(self, index: "pandas.RangeIndex", compact: bool) -> "pandas.Series[Any]":
+        import numpy
+        import pandas
+
+        given = pandas.Series(self.values, index=numpy.asarray(self.rows, dtype=numpy.int64))
+        has_gaps = len(given) < len(index)
+        if compact and (given.dtype.kind == "O" or (given.dtype.kind == "b" and has_gaps)):
+            given = given.astype("category")
+        whole = given.reindex(index)
+        if compact and whole.dtype.kind == "f" and len(given) < len(index) / 4:
+            return whole.astype(pandas.SparseDtype(float))
+        return whole
+
+
+def history(out: str | os.PathLike[str] = "reports") -> "pandas.DataFrame":
+    """Every result of every run that is stored in the reports folder `out`, one in each row.
+
+    The columns are `run`, `started`, `one_off`, `notebook` and `status`, and then those of
+    `Results.to_frame`. Past 50 million cells, columns of text are categorical and mostly empty
+    columns of numbers are sparse, so that years of runs fit in memory.
+    """
+    import pandas
+
+    if not (folders := store.run_folders(Path(out))):
+        raise no_runs(Path(out), [])
+    labels: dict[str, _Column] = defaultdict(_Column)
+    cases: dict[str, _Column] = defaultdict(_Column)
+    metrics: dict[str, _Column] = defaultdict(_Column)
+    texts: dict[str, str] = {}  # one copy of each, however many runs repeat it
+    length = 0
+
+    def add(columns: dict[str, _Column], values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            column = columns[name]
+            column.rows.append(length)
+            column.values.append(texts.setdefault(value, value) if type(value) is str else value)
+
+    for folder in folders:
+        try:
+            run = store.load(folder)
+        except InputError as error:
+            warnings.warn(f"Passed over: {error}", stacklevel=2)
+            continue
+        for execution in run.notebooks:
+            about = (run.id, run.started, run.series.one_off, execution.name, execution.status)
+            origin = dict(zip(_RUN_COLUMNS, about, strict=True))
+            for result in execution.results:
+                add(labels, origin | labels_of(result))
+                add(cases, result.case)
+                add(metrics, figures_of(result))
+                length += 1
+
+    case_columns, metric_columns, order = column_names(cases, metrics, _RUN_COLUMNS)
+    labels.update({column: cases.pop(name) for name, column in case_columns.items()})
+    labels.update({column: metrics.pop(name) for name, column in metric_columns.items()})
+    index = pandas.RangeIndex(length)  # one for all columns, since each would grow to 8 bytes a row
+    compact = length * len(labels) > _MOST_PLAIN_CELLS
+    series = {
+        name: labels.pop(name, _Column()).series(index, compact) for name in _RUN_COLUMNS + order
+    }
+    return pandas.DataFrame(series, copy=False)

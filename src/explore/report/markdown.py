@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import quote
 
-from explore.report import versions
-from explore.report.front import Front, State
-from explore.report.lines import Line
-from explore.report.summary import Card, Summary
+from explore.report.changes import versions
+from explore.report.changes.front import Front, State
+from explore.report.changes.lines import Line
+from explore.report.changes.summary import Card, Summary
 from explore.report.wording import (
     STANDING_WORDS,
     STATUS_WORDS,

@@ -4,14 +4,16 @@ import fcntl
 from collections.abc import Sequence
 from pathlib import Path
 
-from explore.batch import store
-from explore.batch.store import Run
 from explore.files import write_atomically
-from explore.report import export, front, markdown, pages, trends
-from explore.report.baselines import Since
-from explore.report.front import Front, State
-from explore.report.history import Digest, History, read_history
-from explore.report.summary import Summary, summarize
+from explore.report import export, markdown
+from explore.report.changes import front
+from explore.report.changes.baselines import Since
+from explore.report.changes.front import Front, State
+from explore.report.changes.history import Digest, History, read_history
+from explore.report.changes.summary import Summary, summarize
+from explore.report.pages import rendering, trends
+from explore.runs import store
+from explore.runs.store import Run
 
 
 def publish(run: Run, out: Path, since: Since = None) -> tuple[Summary, Path]:
@@ -31,9 +33,9 @@ def write_front(out: Path, fresh: Summary | None = None) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         history = read_history(out)
         state = front.front_of(history, fresh)
-        write_atomically(out / "index.html", pages.front_page(state))
+        write_atomically(out / "index.html", rendering.front_page(state))
         write_atomically(out / "summary.md", markdown.to_markdown(state))
-        write_atomically(out / "runs.html", pages.runs_page(history))
+        write_atomically(out / "runs.html", rendering.runs_page(history))
 
 
 def render_all(out: Path, since: Since = None) -> tuple[int, Sequence[str]]:
@@ -54,19 +56,19 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
         now
     ]
     place = next((index for index, each in enumerate(siblings) if each is now), 0)
-    steps = pages.steps(siblings, place)
-    links = pages.pages_by_file(run)
+    steps = rendering.steps(siblings, place)
+    links = rendering.pages_by_file(run)
     for card in summary.cards:
         execution = card.execution
         past = trends.case_history(card, now, history)
-        page = pages.notebook_page(summary, card, past, steps, links)
+        page = rendering.notebook_page(summary, card, past, steps, links)
         write_atomically(run.folder / f"{execution.name}.html", page)
         if execution.results:
             write_atomically(run.folder / f"{execution.name}.csv", export.to_csv([execution]))
     front.remember(summary, since)
     own = Front([State(now.plan, summary)])
     write_atomically(run.folder / "summary.md", markdown.to_markdown(own, "../../"))
-    write_atomically(run.folder / "index.html", pages.run_page(own, steps))
+    write_atomically(run.folder / "index.html", rendering.run_page(own, steps))
     for neighbour in (place - 1, place + 1):
         if 0 <= neighbour < len(siblings):
             _update_steps(siblings, neighbour)
@@ -75,8 +77,8 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
 
 def _update_steps(siblings: Sequence[Digest], place: int) -> None:
     """Bring the links to the previous and the next run up to date, in one run's pages."""
-    steps = pages.steps(siblings, place)
+    steps = rendering.steps(siblings, place)
     for path in siblings[place].folder.glob("*.html"):
         page = path.read_text(encoding="utf-8", errors="replace")
-        if (updated := pages.with_steps(page, steps)) != page:
+        if (updated := rendering.with_steps(page, steps)) != page:
             write_atomically(path, updated)

@@ -1,7 +1,7 @@
 """The one type that every layer shares, and how a notebook shows and keeps it."""
 
 from explore.results.collection import Results
-from explore.results.recording import record
-from explore.results.result import Metric, Result
+from explore.results.result import Case, Metric, Result
+from explore.results.verdicts import FINDINGS, Evidence, Verdict
 
-__all__ = ["Metric", "Result", "Results", "record"]
+__all__ = ["FINDINGS", "Case", "Evidence", "Metric", "Result", "Results", "Verdict"]

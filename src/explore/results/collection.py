@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
 from explore.results import display
-from explore.results.result import Result, Verdict, plain_case, require_label
+from explore.results.result import Result, plain_case, require_label
+from explore.results.verdicts import Verdict
 
 if TYPE_CHECKING:
     import pandas

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from explore.results import charts, viewer
 from explore.results.cases import case_text, metrics_text
-from explore.results.verdicts import EVIDENCE_MEANINGS, UNTRIED, VERDICTS, Evidence, Verdict
-from explore.results.verdicts import chip as chip
+from explore.results.verdicts import EVIDENCE_MEANINGS, UNTRIED, VERDICTS, Evidence, Verdict, chip
 
 if TYPE_CHECKING:
     from explore.results.result import Result

@@ -13,6 +13,7 @@ from typing import Any
 from explore.results import display
 from explore.results.collection import Results, from_payload, to_payload
 from explore.results.result import MAX_CASES, Result, split_duplicates
+from explore.running.progress import in_notebook
 
 MIME_TYPE = "application/vnd.explore.results+json"
 
@@ -75,16 +76,11 @@ def read_record(embedded: Any) -> tuple[Results, str | None]:
     return from_payload(payload), payload.get("headline")
 
 
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
 def _in_worker_process() -> bool:
     if in_notebook():  # a fork of the kernel looks like the kernel, but has another process id
         session = getattr(sys.modules["IPython"].get_ipython().kernel, "session", None)
         return bool(session and session.pid != os.getpid())
-    is_isolated_case = any("explore.measure.fork_server import" in word for word in sys.orig_argv)
+    is_isolated_case = any("explore.running.fork_server import" in word for word in sys.orig_argv)
     is_under_a_kernel = "JPY_PARENT_PID" in os.environ or "EXPLORE_SEED" in os.environ
     return is_isolated_case or (is_under_a_kernel and multiprocessing.parent_process() is not None)
 

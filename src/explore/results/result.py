@@ -5,23 +5,18 @@ import json
 import math
 import numbers
 import os
+import traceback
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from explore.errors import InputError, one_of
+from explore.errors import InputError, one_line, one_of
 from explore.files import write_atomically
 from explore.results import display
-from explore.results.cases import Plain as Plain
-from explore.results.cases import case_key as case_key
-from explore.results.cases import case_text as case_text
-from explore.results.cases import identity as identity
-from explore.results.verdicts import FINDINGS as FINDINGS
-from explore.results.verdicts import UNTRIED as UNTRIED
-from explore.results.verdicts import VERDICTS as VERDICTS
-from explore.results.verdicts import Evidence as Evidence
-from explore.results.verdicts import Verdict as Verdict
+from explore.results.cases import Plain, case_text, identity
+from explore.results.verdicts import VERDICTS, Evidence, Verdict
+from explore.running.outcomes import Outcome
 from explore.words import dtype_name
 
 MAX_CASES = 100_000  # in one sweep or one record
@@ -92,6 +87,7 @@ class Result:
     `metrics` maps names to Metrics or bare numbers. `detail` is a sentence on what happened, and
     `cause` a few words by which the report groups findings. `artifacts` maps names to longer
     texts. In the one called "source", the report marks each line that `detail` names as "line 12".
+    `data` is what its reproducer leaves out. Only `save_reproducer` ever writes that anywhere.
     """
 
     check: str
@@ -103,6 +99,7 @@ class Result:
     detail: str = ""
     cause: str | None = None
     artifacts: dict[str, str] = field(default_factory=dict, repr=False)
+    data: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_label("verdict", self.verdict)
@@ -127,23 +124,19 @@ class Result:
         """Write the script that shows this finding again to the file `path`, and return the path.
 
         Missing folders are made, and an existing file is replaced. Only findings have a reproducer.
+        If the script may need your real tensors or paths, they go beside it, as `NAME.data.npz`.
         """
         if "reproducer" not in self.artifacts:
             raise InputError(
                 f"{self.check} ({case_text(self.case)}) has no reproducer. Its verdict is "
                 f"{self.verdict}, and its artifacts are: {', '.join(self.artifacts) or 'none'}."
             )
-        target = Path(path).expanduser()
-        if target.is_dir():
-            raise InputError(f"{target} is a folder. Name a file, such as {target / 'bug.py'}.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, self.artifacts["reproducer"])
-        return target
+        return save_script(path, self.artifacts["reproducer"], self.data)
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: NaN and the infinities are spelled out."""
         return {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name != "data"},
             "case": {
                 name: {"float": _to_json(value)} if _is_special(value) else value
                 for name, value in self.case.items()
@@ -160,6 +153,64 @@ class Result:
         }
         fields["metrics"] = {k: Metric.from_dict(v) for k, v in data.get("metrics", {}).items()}
         return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a Result will be about, before there is a verdict. The fields are those of a Result."""
+
+    check: str
+    values: Mapping[str, Any]
+    backend: str
+    evidence: Evidence = "none"
+
+    def having(self, **values: Any) -> Self:
+        return replace(self, values={**self.values, **values})
+
+    def ran_on(self, evidence: Evidence | None) -> Self:
+        return replace(self, evidence=evidence or "none")
+
+    def result(
+        self,
+        verdict: Verdict,
+        detail: str = "",
+        metrics: Mapping[str, Any] | None = None,
+        cause: str | None = None,
+        artifacts: Mapping[str, str] | None = None,
+    ) -> Result:
+        """Artifacts that are empty are left out."""
+        texts = {name: text for name, text in (artifacts or {}).items() if text}
+        about = self.check, dict(self.values), self.backend, self.evidence
+        return Result(*about, verdict, dict(metrics or {}), detail, cause, texts)
+
+    def skipped(self, why: str) -> Result:
+        return self.ran_on(None).result("skipped", why)
+
+    def failed(self, error: BaseException, lead: str = "") -> Result:
+        """The `error` of a case that raised. `lead` goes in front of the exception's words."""
+        trace = "".join(traceback.format_exception(error))
+        return self.result("error", lead + one_line(error), artifacts={"traceback": trace})
+
+    def unfinished(self, outcome: Outcome) -> Result:
+        """The result of a case whose call did not return."""
+        if outcome.ending in ("interrupted", "returned"):
+            return self.skipped(outcome.detail)
+        name = "traceback" if outcome.error else "log"
+        return self.result(outcome.ending, outcome.detail, artifacts={name: outcome.log})
+
+
+def save_script(path: str | os.PathLike[str], script: str, data: Mapping[str, Any]) -> Path:
+    """Write a reproducer, and beside it the arrays that it reads with `saved`."""
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Name a file, such as {target / 'bug.py'}.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(target, script)
+    if data:
+        import numpy
+
+        numpy.savez(target.with_suffix(".data.npz"), **data)
+    return target
 
 
 def plain_case(case: Mapping[str, Any]) -> dict[str, Plain]:

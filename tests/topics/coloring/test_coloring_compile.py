@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.errors import InputError
-from explore.measure.fork_server import Reply
+from explore.running.fork_server import Reply
 from explore.topics import coloring
-from explore.topics.coloring.compiler import compilation, failures, hlo_text, toolchain
+from explore.topics.coloring.compiler import compilation, hlo_text, toolchain
 
 pytestmark = NEEDS_COMPILER
 MIXED = coloring.PROGRAMS["mixed"]
@@ -235,9 +235,9 @@ def test_an_abort_or_a_hang_is_the_verdict(monkeypatch):
 def test_a_release_without_nvshmem_is_unsupported():
     """Both messages are jaxlib 0.12.1's."""
     log = f"F1225 08:28:27.9 61 p.cc:234] Unknown flag in XLA_FLAGS: --{coloring.NVSHMEM}=true"
-    assert failures.from_reply(Reply("crash", log=log), NVSHMEM).verdict == "unsupported"
+    assert toolchain.from_reply(Reply("crash", log=log), NVSHMEM).verdict == "unsupported"
     refusal = "Could not convert JSON string to proto: unknown enum value: 'NVSHMEM'"
-    assert failures.from_message(refusal, "").verdict == "unsupported"
+    assert toolchain.from_message(refusal, "").verdict == "unsupported"
 
 
 def test_a_missing_or_mismatched_plugin_is_skipped_with_its_cure(monkeypatch):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import explore
 from explore.topics import fp8
 from explore.topics.fp8 import flash3
-from explore.topics.fp8.kernel import exact, simulation
+from explore.topics.fp8.kernel import simulation
 
 OFF = dict.fromkeys(fp8.RECIPES["default"])
 
@@ -105,7 +105,7 @@ def test_block_scales_run_along_the_axis_that_is_summed():
 def test_s_and_dp_are_rounded_through_fp16():
     t, recipe = grouped(seq=4), fp8.RECIPES["all_e4m3"]
     ones = dict.fromkeys(recipe, 1.0)
-    caster = simulation.Caster(t, exact.solve(t), recipe, fp8.Scaling(), ones)
+    caster = simulation.Caster(t, simulation.solve(t), recipe, fp8.Scaling(), ones)
     x = torch.tensor([1.0625 + 2**-13])
     assert [caster.cast(name, x).item() for name in ("S", "dP", "O")] == [1, 1, 1.125]
 

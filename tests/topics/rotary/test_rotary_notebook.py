@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from explore import Results
-from explore.batch import notebooks
+from explore.batch.plans import notebooks
 from explore.topics import rotary
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 from rotary_faults import FAULTS, naive, squares
 
-from explore.measure.isolation import run_isolated
-from explore.results.result import FINDINGS
+from explore.results import FINDINGS
+from explore.running.processes import run_isolated
 from explore.topics import rotary
 from explore.topics.rotary import triton_check
 

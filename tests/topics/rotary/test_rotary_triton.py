@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import explore
-from explore.measure.isolation import run_isolated
+from explore.running.processes import run_isolated
 from explore.topics import rotary
 
 pytestmark = pytest.mark.needs("triton")

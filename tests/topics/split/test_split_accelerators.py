@@ -89,9 +89,9 @@ def test_neuron_is_asked_only_for_the_modes_that_it_supports(monkeypatch):
 
 
 def test_the_probes_start_the_runtime_twice(monkeypatch):
-    from explore.measure import isolation
+    from explore.running import processes
 
-    starts, run_isolated = [], isolation.run_isolated
+    starts, run_isolated = [], processes.run_isolated
     monkeypatch.setattr(
         isolation,
         "run_isolated",

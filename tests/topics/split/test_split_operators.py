@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from explore import packages
 from explore.errors import InputError
 from explore.topics import split
-from explore.topics.split import cases, findings, fuzzer, operators, processes
+from explore.topics.split import cases, processes
+from explore.topics.split.operators import findings, fuzzer, op_survey
+from explore.topics.split.operators.snippets import Snippet, counting, shrink
 from explore.topics.split.settings import Settings
-from explore.topics.split.snippets import Snippet, counting, shrink
 
 pytestmark = pytest.mark.needs("torch_xla")
 
@@ -229,4 +230,4 @@ def test_an_op_that_returns_unwritten_memory_never_passes_by_luck():
     lucky = replace(template, verdict="pass", evidence="cpu", metrics={"cpu_fallbacks": 0})
     for op, verdict in (("empty_permuted", "measured"), ("new_empty", "measured"), ("exp", "pass")):
         named = replace(template, case={"op": op})
-        assert operators._summary(named, [lucky], []).verdict == verdict
+        assert op_survey._summary(named, [lucky], []).verdict == verdict

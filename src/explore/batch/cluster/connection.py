@@ -1,6 +1,9 @@
 """Reaching a scheduler, and learning what its workers have."""
 
+import ipaddress
+import json
 import logging
+import re
 import ssl
 import time
 import warnings
@@ -10,9 +13,55 @@ from pathlib import Path
 from typing import Any
 
 from explore import host, packages
-from explore.batch.cluster import address
 from explore.batch.cluster.worker import introduce
 from explore.errors import InputError, one_line
+
+_DEFAULT_PORT = 8786
+_FORM = re.compile(
+    r"(?:(?P<scheme>[a-z]+)://)?(?P<host>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?"
+)
+
+
+def checked(typed: str, *, has_certificates: bool = False, allow_insecure: bool = False) -> str:
+    """The address in full, from `[tcp|tls://]HOST[:PORT]` or from Dask's `--scheduler-file`."""
+    text = _from_file(Path(typed)) if typed.lower().endswith(".json") else typed
+    found = _FORM.fullmatch(text.strip().lower())
+    if not found or not 0 < int(found["port"] or _DEFAULT_PORT) < 2**16:
+        raise InputError(f"A scheduler's address is like tls://HOST:8786, not {text[:200]!r}.")
+    scheme = found["scheme"] or ("tls" if has_certificates else "tcp")
+    if scheme not in ("tcp", "tls"):
+        hint = " That is the dashboard's." if scheme.startswith("http") else ""
+        raise InputError(f"A scheduler's address starts with tcp:// or tls://, not {scheme}.{hint}")
+    address = f"{scheme}://{found['host']}:{int(found['port'] or _DEFAULT_PORT)}"
+    if scheme == "tcp" and has_certificates:
+        raise InputError(f"{address} would not use the certificates. Write tls:// for tcp://.")
+    if scheme == "tcp" and not (allow_insecure or _is_loopback(found["host"])):
+        raise InputError(
+            f"{address} is off loopback and has no TLS, and workers execute whatever they are "
+            "sent. Use tls:// with --tls-ca-file, --tls-cert and --tls-key, or an SSH tunnel; or, "
+            "on a network where you trust everyone, --allow-insecure."
+        )
+    return address
+
+
+def is_unwritten_file(typed: str) -> bool:
+    path = Path(typed)
+    return path.suffix.lower() == ".json" and not (path.exists() and path.stat().st_size)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _from_file(path: Path) -> str:
+    try:
+        return str(json.loads(path.read_bytes())["address"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is no scheduler file of Dask's ({one_line(error)}).") from None
+
 
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 30  # a worker's first answer includes importing explore
@@ -57,7 +106,7 @@ def connect(access: Access) -> Any:
         while access.wait_for_workers and not condition() and time.monotonic() < deadline:
             time.sleep(0.2)
 
-    wait_until(lambda: not address.is_unwritten_file(access.scheduler))
+    wait_until(lambda: not is_unwritten_file(access.scheduler))
     client = _dial(access, STARTUP_SECONDS if access.wait_for_workers else CONNECT_SECONDS)
     wanted = access.wait_for_workers or 1
     wait_until(lambda: len(workers(client)) >= wanted)
@@ -78,7 +127,7 @@ def _dial(access: Access, patience: float) -> Any:
         "tls_client_key": access.tls_key,
     }
     given: dict[str, Any] = {name: str(path) for name, path in files.items() if path}
-    target = address.checked(
+    target = checked(
         access.scheduler, has_certificates=bool(given), allow_insecure=access.allow_insecure
     )
     if absent := packages.missing(["distributed"], "cluster"):

@@ -20,11 +20,11 @@ from explore.batch.cluster import connection, inputs
 from explore.batch.cluster.connection import Access, Worker
 from explore.batch.cluster.worker import Parcel, idle_devices, stop, work
 from explore.batch.local import NEVER_STARTED
-from explore.batch.plan import Entry
+from explore.batch.plans.plan import Entry
 from explore.batch.runner import Job
-from explore.batch.store import Execution
 from explore.errors import InputError, one_line
 from explore.files import write_atomically
+from explore.runs.store import Execution
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 10  # for a nanny to restart a worker, or for a stopped kernel's results

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from explore.batch.cluster import file_references
-from explore.batch.plan import Entry
-from explore.batch.store import Execution
+from explore.batch.plans.plan import Entry
 from explore.errors import InputError
+from explore.runs.store import Execution
 
 MAX_BYTES = 512 * 2**20  # for one notebook
 MAX_FILES = 5000

@@ -17,9 +17,9 @@ from typing import Any
 from explore import host, packages
 from explore.batch.cluster.inputs import absolute
 from explore.batch.local import ThisMachine
-from explore.batch.plan import Entry
-from explore.batch.store import Execution
+from explore.batch.plans.plan import Entry
 from explore.results import Result, Results
+from explore.runs.store import Execution
 
 _running: dict[str, ThisMachine] = {}
 _stopped: set[str] = set()

@@ -1,10 +1,13 @@
-"""Writing a finding as a script that shows it again, with the source that it needs.
+"""Writing a finding as a script that shows it again.
 
     scripts     `attach` puts a script on a Result, under a comment that names the finding
     sources     `Source.write` turns functions, classes and data into source
-    tensors     a tensor's exact values, at any size
-    modules     a `torch.nn.Module`, with its weights or with new ones
-    pickles     a pickle for a script to carry, for what has no source
+    literals    plain data as expressions
+    arrays      tensors and arrays: listed if they are small, and otherwise drawn at random
+    paths       shortens absolute paths
+    origins     finds the statement that made a function, a class or a variable
 
-None of them writes a value that was taken from the environment.
+A script goes into reports. So it holds source, small values and seeded random data, and never a
+large tensor, a weight, a pickle, an absolute path or a secret. What it leaves out travels beside
+it, as `Result.data`, which only `save_reproducer` writes.
 """

@@ -1,4 +1,4 @@
-"""Data as a Python expression that makes it again: numbers, containers, dtypes and small arrays."""
+"""Plain data as a Python expression that makes it again: numbers, text, containers and dtypes."""
 
 import dataclasses
 import enum
@@ -6,20 +6,33 @@ import functools
 import keyword
 import math
 import os
-import pathlib
+import re
 import sys
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from explore import secrets
-from explore.measure.reproducers.tensors import MOST_VALUES, tensor
+from explore.measure.nesting import leaves
+
+MOST_VALUES = 256  # that are listed for one array or list
+# An array of over 256 values, as StableHLO spells it in hexadecimal or as either language lists it.
+_LARGE_CONSTANT = re.compile(
+    r'(?<=dense<)(?:"0x\w{514,}"|\[[^>,]*(?:,[^>,]*){256,}(?=>))'
+    r"|(?<=constant\()\{[^),]*(?:,[^),]*){256,}(?=\))"
+)
+
+Write = Callable[[Any], str]  # gives the expression of a value or a module, as `Source.write` does
 
 
-def literal(value: Any, write: Callable[[Any], str]) -> str | None:
-    """None if `value` is not such data. `write` gives the expression of a part, class or module."""
+class Code(str):
+    """An expression that is written as it is."""
+
+
+def literal(value: Any, write: Write) -> str | None:
+    """None if `value` is not such data, or is too large. `write` gives the expression of a part."""
     kind = type(value)
 
     def call(maker: Any, *args: Any, **kwargs: Any) -> str:
@@ -27,38 +40,51 @@ def literal(value: Any, write: Callable[[Any], str]) -> str | None:
 
     if kind is float and not math.isfinite(value):
         return f"float('{value}')"
-    if kind in (str, bytes) and len(secrets.split(os.fsdecode(value))) > 1:
-        return secrets.expression(value, write(os) + ".environ[{!r}]")
+    if kind is Code:
+        return str(value)
+    if kind is str:
+        return _text(value, write)
+    if kind is bytes:
+        return repr(value) if len(value) <= MOST_VALUES else None
     if value is os.environ:
         return f"{write(os)}.environ"
-    if kind is dict and secrets.is_copy_of_environment(list(value.items())):
-        added = {name: item for name, item in value.items() if not secrets.is_variable(name, item)}
+    if kind is dict and 2 * len(os.environ.keys() & value.keys()) > len(os.environ):
+        added = {name: item for name, item in value.items() if os.environ.get(name) != item}
         return f"{{**{write(os)}.environ, **{_container(added, write)}}}"
-    if value is None or value is ... or kind in (bool, int, float, str, bytes, range):
+    if value is None or value is ... or kind in (bool, int, float, range):
         return repr(value)
     if kind is complex:
         return call(complex, value.real, value.imag)
     if kind is slice:
         return call(slice, value.start, value.stop, value.step)
     if kind in (tuple, list, set, frozenset, dict):
-        return _container(value, write) if len(value) <= MOST_VALUES else None
+        # A model's config may hold several lists of factors.
+        most = 4 * MOST_VALUES if kind is dict else MOST_VALUES
+        is_small = len(value) <= MOST_VALUES and sum(1 for _ in leaves(value)) <= most
+        return _container(value, write) if is_small else None
     if isinstance(value, enum.Enum):
         return f"{write(kind)}.{value.name}" if str(value.name).isidentifier() else None
-    if isinstance(value, pathlib.Path):
-        return call(pathlib.Path, str(value))
     if kind is functools.partial:
         return call(kind, value.func, *value.args, **value.keywords)
     if kind is MethodType:
         return f"{write(value.__self__)}.{value.__name__}"
+    if kind is SimpleNamespace:
+        return call(kind, **vars(value))
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return call(kind, *value)
+    if hasattr(kind, "to_diff_dict"):  # a config of transformers
+        usual = {} if kind.has_no_defaults_at_init else kind().to_dict()
+        settings = {k: v for k, v in value.to_dict().items() if usual.get(k) != v}
+        return call(kind, **{k: v for k, v in settings.items() if k != "_name_or_path"})
+    if made_by := getattr(kind, "__dataclass_fields__", {}).get("made_by") and value.made_by:
+        return call(made_by.func, *made_by.args, **made_by.keywords)  # a compiled kernel
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(kind) if field.init]
-        return f"{write(kind)}({arguments((), {f: getattr(value, f) for f in fields}, write)})"
+        return call(kind, **{name: getattr(value, name) for name in fields})
     return _of_numpy(value, write) or _of_torch(value, write)
 
 
-def arguments(args: Any, kwargs: Any, write: Callable[[Any], str]) -> str:
+def arguments(args: Any, kwargs: Any, write: Write) -> str:
     """The argument list of a call, without its parentheses."""
     named = [
         f"{name}={write(value)}"
@@ -69,29 +95,48 @@ def arguments(args: Any, kwargs: Any, write: Callable[[Any], str]) -> str:
     return ", ".join([*map(write, args), *named])
 
 
-def _container(value: Any, write: Callable[[Any], str]) -> str:
+def block(text: str) -> str:
+    """A literal that keeps the lines. A double quote makes repr escape every single one."""
+    return "'''\\\n" + "\n".join(repr(f'{line}"')[1:-2] for line in text.split("\n")) + "'''"
+
+
+def without_large_constants(program: str) -> str:
+    """HLO or StableHLO, less the values of its large constants, which may be a model's weights."""
+    return _LARGE_CONSTANT.sub(lambda found: "{...}" if found[0][0] == "{" else '"0x…"', program)
+
+
+def _text(value: str, write: Write) -> str:
+    """A secret of the environment is read from there, so that the script works without it."""
+    for name, secret in secrets.in_environment().items():
+        if secret in value:
+            before, _, after = value.partition(secret)
+            terms = [
+                before and write(before),
+                f"{write(os)}.environ[{name!r}]",
+                after and write(after),
+            ]
+            return f"({' + '.join(filter(None, terms))})"
+    return block(value) if value.count("\n") > 2 else repr(value)
+
+
+def _container(value: Any, write: Write) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in value.items()) + "}"
     items = ", ".join(map(write, value))
     if isinstance(value, tuple):
-        return f"({items}{',' * (len(value) == 1)})"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return f"[{items}]" if isinstance(value, list) else f"{type(value).__name__}([{items}])"
 
 
-def _of_numpy(value: Any, write: Callable[[Any], str]) -> str | None:
-    if isinstance(value, np.dtype):
-        return f"{write(np)}.dtype({str(value)!r})" if value.kind in "biufc" else None
-    is_array = type(value) is np.ndarray and value.flags.c_contiguous
-    if not (is_array or isinstance(value, np.generic)) or value.dtype.kind not in "biufcU":
-        return None
-    if not is_array:
+def _of_numpy(value: Any, write: Write) -> str | None:
+    if isinstance(value, np.dtype) and value.kind in "biufc":
+        return f"{write(np)}.dtype({str(value)!r})"
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcU":
         return f"{write(np)}.{type(value).__name__}({write(value.item())})"
-    if not 0 < value.size <= MOST_VALUES:
-        return None
-    return f"{write(np)}.array({write(value.tolist())}, dtype={str(value.dtype)!r})"
+    return None
 
 
-def _of_torch(value: Any, write: Callable[[Any], str]) -> str | None:
+def _of_torch(value: Any, write: Write) -> str | None:
     if not (torch := sys.modules.get("torch")):
         return None
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
@@ -102,17 +147,4 @@ def _of_torch(value: Any, write: Callable[[Any], str]) -> str | None:
         return f"{write(torch)}.Size({list(value)})"
     if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"{write(torch)}.ops.{value}"
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
-        return None
-    if value.is_meta or not 0 < value.numel() <= MOST_VALUES:
-        return None
-    made, options = tensor(value, write), f"dtype={write(value.dtype)}"
-    if value.device.type != "cpu":
-        made += f".to({str(value.device)!r})"
-        options += f", device={str(value.device)!r}"
-    if not value.is_contiguous():  # a kernel's fault is often in the strides
-        if 0 in value.stride():
-            return None
-        layout = f"{tuple(value.shape)}, {value.stride()}, {options}"
-        made = f"{write(torch)}.empty_strided({layout}).copy_({made})"
-    return f"{made}.requires_grad_()" if value.requires_grad else made
+    return None

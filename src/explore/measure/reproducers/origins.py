@@ -1,19 +1,19 @@
-"""Where a value comes from: a module, a closure, a decorated function or the environment."""
+"""Where a value comes from: a module, a closure, or a statement in a file or a cell."""
 
 import ast
 import contextlib
+import copy
 import functools
+import linecache
+import symtable
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType
-from typing import Any
-
-from explore.measure.reproducers import syntax
+from types import CodeType, FunctionType
+from typing import Any, cast
 
 _EXPORTERS = ("torch", "torch.nn.functional", "numpy")  # of names that are defined elsewhere
-_ENVIRONMENT_READERS = {"environ", "environb", "getenv", "getenvb", "expandvars"}
 
 
 def unwrapped(value: Any) -> Any:
@@ -57,32 +57,131 @@ def is_installed(module: str) -> bool:
     return _is_in_environment(file)
 
 
-def environment_assignment(
-    name: str, variables: Mapping[str, Any], seen: set[str] | None = None
-) -> ast.expr | None:
-    """A global's assignment if it reads the environment, itself or through the user's globals."""
-    seen = set() if seen is None else seen
-    seen.add(name)
-
-    def is_tainted(other: str) -> bool:
-        fn = unwrapped(variables.get(other))
-        if isinstance(fn, FunctionType) and not is_installed(fn.__module__ or ""):
-            return bool(_ENVIRONMENT_READERS & set(fn.__code__.co_names))
-        return other not in seen and bool(environment_assignment(other, variables, seen))
-
-    with contextlib.suppress(SyntaxError):  # a cell's `await` is not valid at the top of a file
-        for assigned in syntax.possibly_assigned(name, variables):
-            if reads_environment(assigned) or any(map(is_tainted, syntax.outer_names(assigned))):
-                return assigned
-    return None
-
-
-def reads_environment(node: ast.AST) -> bool:
-    words = {getattr(part, "attr", None) or getattr(part, "id", None) for part in ast.walk(node)}
-    return bool(words & _ENVIRONMENT_READERS)
-
-
 @functools.cache
 def _is_in_environment(file: str) -> bool:
     is_in_a_site = bool({"site-packages", "dist-packages"} & set(Path(file).parts))
     return is_in_a_site or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def find_function(code: CodeType) -> Function | None:
+    """A copy of the `def` or `lambda` that was compiled to `code`."""
+    spans = [
+        ((line, column), (last_line, last_column))
+        for line, last_line, column, last_column in code.co_positions()
+        if line and last_line and column is not None and last_column
+    ]
+
+    def likeness(node: ast.Lambda) -> tuple[int, int]:
+        """Several lambdas may share a line. Ours holds most of the code, in the least room."""
+        start, end = _span(node.body)
+        return sum(start <= a and b <= end for a, b in spans), node.body.col_offset
+
+    candidates = _functions(_file(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
+    if len(candidates) > 1:
+        candidates = [max((n for n in candidates if isinstance(n, ast.Lambda)), key=likeness)]
+    return copy.deepcopy(candidates[0]) if candidates else None
+
+
+def find_class(kind: type, variables: Mapping[str, Any]) -> ast.ClassDef | None:
+    """A copy of the latest `class` statement of that name where `variables` are the globals."""
+    methods = [member.__code__ for member in vars(kind).values() if hasattr(member, "__code__")]
+    for text in (*(_file(code.co_filename) for code in methods), *_texts(variables)):
+        if f"class {kind.__name__}" not in text:
+            continue
+        named = [
+            node
+            for node in ast.walk(_parse(text))
+            if isinstance(node, ast.ClassDef) and node.name == kind.__name__
+        ]
+        lines = [code.co_firstlineno for code in methods]
+        ours = [n for n in named if any(n.lineno <= line <= _span(n)[1][0] for line in lines)]
+        if named:
+            return copy.deepcopy((ours or named)[-1])
+    return None
+
+
+def find_assigned(name: str, variables: Mapping[str, Any]) -> ast.expr | None:
+    """The expression that a global was last given; `net = net.eval()` takes in the one before."""
+    whole: ast.expr = ast.Name(name)
+    for assigned in _assignments(name, variables):
+        uses = [n for n in ast.walk(whole) if isinstance(n, ast.Name) and n.id == name]
+        if len(uses) > 1:  # in `x = x + x`, two copies of a random draw would differ
+            break
+        whole = cast(ast.expr, _Substitution(name, assigned).visit(whole))
+        if name not in outer_names(whole):
+            return whole
+    return None
+
+
+def _assignments(name: str, variables: Mapping[str, Any]) -> Iterator[ast.expr]:
+    for text in _texts(variables):
+        yield from _assigned(name, _parse(text).body if name in text else [])
+
+
+def _assigned(name: str, statements: Sequence[ast.AST]) -> Iterator[ast.expr]:
+    """What these statements assign to `name`, the last first."""
+    for statement in reversed(statements):
+        if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
+            continue
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+        pairs = [(target, statement.value)]
+        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+            pairs = list(zip(target.elts, statement.value.elts, strict=False))
+        yield from (right for left, right in pairs if getattr(left, "id", None) == name)
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, name: str, value: ast.expr) -> None:
+        self._name, self._value = name, value
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return copy.deepcopy(self._value) if node.id == self._name else node
+
+
+def outer_names(node: ast.AST) -> list[str]:
+    """The names that `node` would look for among the globals, were it at the top of a file."""
+
+    def search(scope: symtable.SymbolTable) -> Iterator[str]:
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and (symbol.is_referenced() or symbol.is_declared_global()):
+                yield symbol.get_name()
+        for inner in scope.get_children():
+            yield from search(inner)
+
+    return list(dict.fromkeys(search(symtable.symtable(ast.unparse(node), "<source>", "exec"))))
+
+
+def _span(node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def _texts(variables: Mapping[str, Any]) -> Iterator[str]:
+    """The cells that have run, the latest first, or else the module's file."""
+    yield from reversed(variables.get("_ih", ()))  # IPython's history of inputs
+    yield _file(variables.get("__file__") or "")
+
+
+def _file(name: str) -> str:
+    return "".join(linecache.getlines(name))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _functions(text: str) -> dict[tuple[str, int], list[Function]]:
+    """By the name and the first line that their code has."""
+    found: dict[tuple[str, int], list[Function]] = {}
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, Function):
+            first = min(n.lineno for n in [node, *getattr(node, "decorator_list", [])])
+            found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    return found

@@ -1,26 +1,29 @@
-"""Attaching a reproducer to a finding: `attach` for any, and those of `sweep` and `race`."""
+"""Attaching a reproducer to a finding: any lines, a checker's call again, or a sweep's case."""
 
 import contextlib
 import faulthandler
 import functools
 import importlib
 import importlib.metadata
+import os
 import platform
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from explore import secrets
-from explore.measure.generators import SEEDING_CALLS, Seeds
 from explore.measure.reproducers.literals import arguments
 from explore.measure.reproducers.sources import Source, comment
-from explore.results.result import FINDINGS, Result, case_text
+from explore.results import FINDINGS, Result, Results
+from explore.results.cases import case_text
+from explore.seeding import Seeds
 
 MOST_CHARACTERS = 10_000_000  # in all the reproducers of one sweep
 
 # How a script shows a finding, by what the function did. A call that raises or dies needs no more.
-ENDINGS = {
+Ending = Literal["raised", "compared", "gave one", "gave several", "gave nothing usable"]
+_ENDINGS: dict[Ending, str] = {
     "raised": "{fn}({arguments})",
     "compared": "comparison = {fn}({arguments})\nassert comparison.ok, comparison",
     "gave one": "result = {fn}({arguments})\nassert result.verdict != {verdict!r}, result.detail",
@@ -32,10 +35,11 @@ ENDINGS = {
         "assert result.verdict != 'error', result.detail"
     ),
 }
-ENDING = "how it ended"  # the artifact in which a case tells the sweep its key of ENDINGS
+_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported'
+_SEEDING_CALLS = {"random": "seed", "numpy": "random.seed", "torch": "manual_seed"}
 
 
-class Reproducers:
+class SweepScripts:
     """The reproducers of one sweep. The function's source is written once, at the first finding."""
 
     def __init__(self, fn: Callable[..., Any], timeout: float | None) -> None:
@@ -47,33 +51,60 @@ class Reproducers:
         source = Source()
         return source, source.write(self._fn)
 
-    def attach(self, result: Result, point: Mapping[str, Any], seeds: Seeds) -> Result:
-        if result.verdict not in FINDINGS:
+    def attach(
+        self, result: Result, point: Mapping[str, Any], seeds: Seeds, ending: Ending
+    ) -> Result:
+        if result.verdict not in FINDINGS or "reproducer" in result.artifacts:
             return result
-        artifacts = dict(result.artifacts)
-        ending = artifacts.pop(ENDING, "raised")
-        if "reproducer" not in artifacts:
-            artifacts["reproducer"] = self._script(result, point, seeds, ending)
-        return replace(result, artifacts=artifacts)
-
-    def _script(self, result: Result, point: Mapping[str, Any], seeds: Seeds, ending: str) -> str:
         if self._room < 0:
-            return "# INCOMPLETE: too many findings to write each out. Sweep this case alone.\n"
+            note = "# INCOMPLETE: too many findings to write each out. Sweep this case alone.\n"
+            return replace(result, artifacts={**result.artifacts, "reproducer": note})
         shared, fn = self._written
         source = shared.copy()
         given = arguments((), point, source.write)
-        explore = source.write(sys.modules["explore"]) if "{explore}" in ENDINGS[ending] else ""
+        explore = source.write(sys.modules["explore"]) if "{explore}" in _ENDINGS[ending] else ""
         lines = _seeding(source, seeds)
         if result.verdict == "timeout" and ending == "raised":
             lines += [
                 f"{source.write(faulthandler)}.dump_traceback_later({self._timeout}, exit=True)"
             ]
-        last = ENDINGS[ending].format(
+        last = _ENDINGS[ending].format(
             fn=fn, arguments=given, verdict=result.verdict, explore=explore
         )
-        text = attach(result, [*lines, last], source).artifacts["reproducer"]
-        self._room -= len(text)
-        return text
+        result = attach(result, [*lines, last], source)
+        self._room -= len(result.artifacts["reproducer"])
+        return result
+
+
+def calling_again(
+    results: Iterable[Result],
+    checker: Callable[..., Any],
+    args: Sequence[Any],
+    options: Mapping[str, Any] | Callable[[Result], Mapping[str, Any]],
+    source: Source | None = None,
+    lines: Sequence[str] = (),
+) -> Results:
+    """Each finding gets a script that calls `checker` and looks at its own case.
+
+    `options` may be a function of the finding, which narrows the call to it. `lines` come first.
+    """
+    source = source or Source()
+
+    @functools.cache
+    def start() -> tuple[str, str]:
+        return source.write(checker), arguments(args, {}, source.write)
+
+    def with_script(result: Result) -> Result:
+        (function, given), own = start(), source.copy()
+        named = arguments((), options(result) if callable(options) else options, own.write)
+        ending = [
+            f"results = {function}({', '.join(filter(None, [given, named]))})",
+            f"for result in results.where({arguments((), result.case, own.write)}):",
+            f"    assert result.verdict != {result.verdict!r}, result.detail",
+        ]
+        return attach(result, [*lines, *ending], own)
+
+    return Results(with_script(r) if r.verdict in FINDINGS else r for r in results)
 
 
 def of_contestant(result: Result, fn: Any, setup: Any, calls: int) -> Result:
@@ -90,12 +121,11 @@ def attach(
     lines: Iterable[str],
     source: Source | None = None,
     packages: Iterable[str] = (),
-    before_imports: str = "",
 ) -> Result:
     """`result` with a reproducer, if it is a finding.
 
-    The script is a comment on what was found, `before_imports`, the imports and definitions in
-    `source`, and then `lines`. The comment has the versions of `packages` and of those imports.
+    The script is a comment on what was found, the imports and definitions in `source`, and then
+    `lines`. The comment has the versions of `packages` and of those imports.
     """
     if result.verdict not in FINDINGS:
         return result
@@ -108,10 +138,12 @@ def attach(
     backend = "" if result.backend == "python" else f" on {result.backend}"
     finding = f"{result.verdict}: {result.check}{case}{backend}\n{result.detail}".strip()
     seen_with = _versions(*dict.fromkeys([*packages, *source.packages()]))
-    heading = comment(f"{secrets.masked(finding)}\nSeen with {seen_with}.")
-    parts = [heading, before_imports, str(source), "\n".join(lines).rstrip("\n")]
-    text = "\n\n".join(filter(None, parts)) + "\n"
-    return replace(result, artifacts={**result.artifacts, "reproducer": text})
+    # The finding is not in the first two lines, where "encoding=..." would declare the file's.
+    heading = comment(f"Seen with {seen_with}:\n\n{finding}")
+    interpreter = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
+    parts = [heading, interpreter, str(source), "\n".join(lines).rstrip("\n")]
+    text = secrets.masked("\n\n".join(filter(None, parts)) + "\n")
+    return replace(result, artifacts={**result.artifacts, "reproducer": text}, data=source.data)
 
 
 def _seeding(source: Source, seeds: Seeds) -> list[str]:
@@ -120,9 +152,9 @@ def _seeding(source: Source, seeds: Seeds) -> list[str]:
     Any other third-party package might draw from any generator, so then all are seeded.
     """
     imported = set(source.packages())
-    unknown = imported - {*SEEDING_CALLS, "explore", *sys.stdlib_module_names}
+    unknown = imported - {*_SEEDING_CALLS, "explore", *sys.stdlib_module_names}
     return [
-        f"{source.write(importlib.import_module(package))}.{SEEDING_CALLS[package]}({seed})"
+        f"{source.write(importlib.import_module(package))}.{_SEEDING_CALLS[package]}({seed})"
         for package, seed in seeds.items()
         if package in imported or (unknown and package in sys.modules)
     ]

@@ -9,29 +9,36 @@ import builtins
 import contextlib
 import functools
 import keyword
-import os
 import re
 import sys
 from collections.abc import Callable, Container, Mapping
+from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from explore import secrets
-from explore.measure.nesting import leaves
-from explore.measure.reproducers import syntax
-from explore.measure.reproducers.literals import literal
-from explore.measure.reproducers.origins import (
-    closure_of,
-    environment_assignment,
-    home_of,
-    is_installed,
-    reads_environment,
-    unwrapped,
-)
-from explore.measure.reproducers.tensors import MOST_VALUES
+import numpy as np
 
-_MOST_DEFINITIONS = 60  # past these, the user's own modules are imported too
+from explore.measure.reproducers import arrays, origins, paths
+from explore.measure.reproducers.literals import MOST_VALUES, arguments, literal
+from explore.measure.reproducers.origins import closure_of, home_of, is_installed, unwrapped
+
+ASSEMBLE = '''\
+def assemble(kind, /, **attributes):
+    """A module does not keep its constructor's arguments, so this one is built from its parts."""
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module'''
+_MOST_DEFINITIONS = 60  # functions and classes; past these, the user's own modules are imported too
+_MOST_LISTED = 4 * MOST_VALUES  # in all the arrays of one script
+_MOST_SAVED_BYTES = 256 * 2**20
+_MOST_WEIGHTS = 64  # tensors; a larger model is better made again by its assignment
 _USUAL_NAMES = {"numpy": "np", "torch.nn.functional": "F"}
+_STANDS_IN = (
+    "Large arrays, weights and outside paths are left out, so this may fail in another way or not "
+    "at all.\nIn the notebook, `save_reproducer` writes the real ones beside the script."
+)
 
 
 class _Unwritable(Exception):
@@ -42,11 +49,14 @@ class Source:
     """The top of a script. `write(value)` gives an expression, and adds here what that needs.
 
     `str(source)` is the imports and definitions. Whatever could not be written, or may not come
-    out the same, is named in `notes` and in a comment that stands first.
+    out the same, is named in `notes` and in a comment that stands first. `data` is what the script
+    reads with `saved`.
     """
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.data: dict[str, Any] = {}
+        self._listed: list[int] = []  # the size of each array whose values were written
         self._imports: list[str] = []
         self._definitions: list[str] = []
         self._bound: dict[str, Any] = {}
@@ -76,9 +86,31 @@ class Source:
             return literal(value, self.write) or self._give_up(value, "value")
         variables = vars(sys.modules["__main__"])
         for name, held in list(variables.items()):
-            if held is value and syntax.find_assigned(name, variables):
+            if held is value and origins.find_assigned(name, variables):
                 return self._variable(name, value, variables)
         return self._give_up(value, "value")
+
+    def saved(self, value: Any, stand_in: str | None = None) -> str:
+        """An expression for an array or a text that stays out of the script.
+
+        Without the data file it gives `stand_in`. If there is none, the script then stops.
+        """
+        self.notes.append(_STANDS_IN)
+        held = sum(each.nbytes for each in self.data.values())
+        if held + getattr(value, "nbytes", 0) > _MOST_SAVED_BYTES:
+            self.notes.append(f"INCOMPLETE: its data is over {_MOST_SAVED_BYTES >> 20} MiB.")
+            return stand_in or "..."
+        name, self.data[name] = arrays.to_save(value)
+        return f"{self._helper(arrays.SAVED)}({name!r}{f', {stand_in}' if stand_in else ''})"
+
+    def _helper(self, definition: str) -> str:
+        """The name of one of our own functions, which is defined at its first use."""
+        wanted = definition.removeprefix("def ").partition("(")[0]
+        name = next((name for name, bound in self._bound.items() if bound is definition), None)
+        if name is None:
+            self._bound[name := self._free(wanted)] = definition
+            self._definitions.append(definition.replace(wanted, name, 1))
+        return name
 
     def _attempt(self, work: Callable[[], str]) -> str | None:
         """Run `work`, or undo its changes and return None. A user's object may raise anything."""
@@ -90,11 +122,15 @@ class Source:
             return None
 
     def _expression(self, value: Any) -> str:
-        if (text := literal(value, self._expression)) is not None:
+        if (text := self._literal(value)) is not None:
             return text
         for name, bound in self._bound.items():
             if bound is value:
                 return name
+        if paths.is_absolute(value):
+            return self._define(self._free("path"), value)
+        if arrays.is_array(value) or _is_module(value) or _is_own_object(value):
+            return self._define(self._free(type(value).__name__.lower()), value)
         own_name = getattr(value, "__name__", None) or getattr(unwrapped(value), "__name__", "")
         if getattr(builtins, own_name, None) is value and own_name not in self._bound:
             return str(own_name)
@@ -103,10 +139,18 @@ class Source:
         wanted = _USUAL_NAMES.get(own_name, own_name.rpartition(".")[2])
         return self._define(self._free("function" if wanted == "<lambda>" else wanted), value)
 
+    def _literal(self, value: Any) -> str | None:
+        if paths.is_absolute(value):
+            return None
+        if isinstance(value, PurePath):
+            return f"{self._expression(Path)}({str(value)!r})"
+        return literal(value, self._expression)
+
     def _free(self, wanted: str, taken: Container[str] = ()) -> str:
-        name = wanted if wanted.isidentifier() and not keyword.iskeyword(wanted) else "value"
+        stem = wanted if wanted.isidentifier() and not keyword.iskeyword(wanted) else "value"
+        name, count = stem, 1
         while name in self._bound or name in taken or hasattr(builtins, name):
-            name += "_"
+            name = f"{stem}_{(count := count + 1)}"
         return name
 
     def _variable(self, wanted: str, value: Any, variables: Mapping[str, Any]) -> str:
@@ -118,7 +162,7 @@ class Source:
             return name
 
         def as_data() -> str:
-            text = literal(value, self._expression)
+            text = self._literal(value)
             known = next((n for n, bound in self._bound.items() if bound is value), None)
             is_own = isinstance(value, FunctionType) and not is_installed(value.__module__ or "")
             if is_own and value.__name__ not in (wanted, "<lambda>"):
@@ -129,7 +173,7 @@ class Source:
             return self._assign(name, value, known if is_shared else text)
 
         def as_assigned() -> str:
-            node = syntax.find_assigned(wanted, variables)
+            node = origins.find_assigned(wanted, variables)
             if node is None or variables.get(wanted) is not value:
                 raise _Unwritable
             self._bound[name] = value
@@ -140,14 +184,11 @@ class Source:
             )
             return self._assign(name, value, text)
 
-        def from_environment() -> str:
-            self._bound[name] = value
-            text = ast.unparse(self._linked(reading, variables, {}))
-            return self._assign(name, value, f"{text}  # from the environment, so not copied")
-
-        if reading := _withheld(wanted, value, variables):
-            return self._attempt(from_environment) or self._give_up(value, name)
-        return self._attempt(as_data) or self._attempt(as_assigned) or self._give_up(value, name)
+        is_large = _is_module(value) and len(list(value.parameters())) > _MOST_WEIGHTS
+        ways = (
+            [as_assigned, as_data] if is_large or _is_own_object(value) else [as_data, as_assigned]
+        )
+        return next(filter(None, map(self._attempt, ways)), None) or self._give_up(value, name)
 
     def _assign(self, name: str, value: Any, text: str | None) -> str:
         if text == name:
@@ -161,26 +202,69 @@ class Source:
         name, what = self._free(wanted), type(value).__name__
         with contextlib.suppress(Exception):
             what += f" of shape {list(value.shape)} and dtype {value.dtype}"
-            what += f" (over {MOST_VALUES} values, or an unusual layout)"
         if isinstance(value, FunctionType | type):
             what = f"{value.__qualname__}, whose source was not found"
         self.notes.append(f"INCOMPLETE: {name} cannot be written as source. Fill it in: {what}.")
         return self._assign(name, value, "...")
 
     def _define(self, name: str, value: Any) -> str:
-        """Import a module, function or class under `name`, or write it out."""
+        """Import `value` under `name`, or write it out."""
         self._bound[name] = value
         if isinstance(value, ModuleType):
             self._import(value.__name__, None, name)
             return name
+        if paths.is_absolute(value):
+            return self._assign(name, value, self._path(value))
+        if arrays.is_array(value):
+            return self._assign(name, value, self._array(value))
+        if _is_module(value):
+            return self._assign(name, value, self._module(value))
+        if _is_own_object(value):
+            self._assign(name, value, f"object.__new__({self._expression(type(value))})")
+            state = arguments((), vars(value), self._expression)
+            self._definitions.append(f"vars({name}).update({state})")
+            return name
         home = home_of(value)
-        if home and (is_installed(home) or len(self._definitions) > _MOST_DEFINITIONS):
+        written = sum(isinstance(each, FunctionType | type) for each in self._bound.values())
+        if home and (is_installed(home) or written > _MOST_DEFINITIONS):
             self._import(home, value.__name__, name)
         elif isinstance(value, type):
             self._class(name, value)
         else:
             self._function(name, value)
         return name
+
+    def _path(self, value: str | PurePath) -> str:
+        text = repr(paths.shortened(str(value)))
+        text = text if paths.is_nearby(str(value)) else self.saved(str(value), text)
+        return text if isinstance(value, str) else f"{self._expression(Path)}({text})"
+
+    def _array(self, value: Any) -> str:
+        write, count = self._expression, arrays.size(value)
+        if (base := arrays.base_of(value)) is not None:
+            return arrays.view(value, base, write)
+        is_weight = type(value).__name__ == "Parameter" and count
+        if is_weight or count > MOST_VALUES or sum(self._listed, count) > _MOST_LISTED:
+            seeding = "manual_seed(0)" if arrays.is_tensor(value) else "random.seed(0)"
+            seeding = f"{write(sys.modules['torch'] if arrays.is_tensor(value) else np)}.{seeding}"
+            made = self.saved(value, arrays.random_like(value, write))
+            if seeding not in self._definitions:
+                self._definitions.append(seeding)
+        else:
+            self._listed.append(count)
+            made = arrays.listed(value, write)
+        return arrays.placed(made, value, write)
+
+    def _module(self, module: Any) -> str:
+        torch = self._variable("torch", sys.modules["torch"], {})
+        if module._forward_hooks or module._forward_pre_hooks:
+            self.notes.append(f"The hooks of a {type(module).__name__} are not carried over.")
+        parts = attributes_of(module) | module._parameters | module._modules
+        given = [arguments([type(module)], parts | {"training": module.training}, self._expression)]
+        for name, buffer in module._buffers.items():
+            made = "None" if buffer is None else f"{torch}.nn.Buffer({self._expression(buffer)})"
+            given.append(arguments((), {name: made}, str))
+        return f"{self._helper(ASSEMBLE)}({', '.join(given)})"
 
     def _import(self, module: str, member: str | None, name: str) -> None:
         line = f"from {module} import {member}" if member else f"import {module}"
@@ -189,12 +273,11 @@ class Source:
 
     def _note_own(self, module: str) -> None:
         if module in sys.modules and not is_installed(module):
-            where = getattr(sys.modules[module], "__file__", None) or "no file"
-            self.notes.append(f"It imports your module {module} ({where}), which is not included.")
+            self.notes.append(f"It imports your module {module}, which is not included.")
 
     def _function(self, name: str, value: Any) -> None:
         fn = unwrapped(value)
-        node = syntax.find_function(fn.__code__)
+        node = origins.find_function(fn.__code__)
         if node is None or (fn is not value and not getattr(node, "decorator_list", None)):
             raise _Unwritable
         if fn is value and not isinstance(node, ast.Lambda):
@@ -210,7 +293,7 @@ class Source:
         for written, values in slots:
             for index, default in enumerate(values):
                 is_kept = written[index] is None or isinstance(written[index], ast.Constant)
-                if not is_kept and not reads_environment(written[index]):
+                if not is_kept:
                     written[index] = ast.Name(f"__default_{len(defaults)}__", ast.Load())
                     defaults[written[index].id] = default
         linked = self._linked(node, fn.__globals__, closure_of(fn), defaults)
@@ -222,12 +305,12 @@ class Source:
 
     def _class(self, name: str, kind: type) -> None:
         methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
-        methods = [method for method in methods if syntax.find_function(method.__code__)]
+        methods = [method for method in methods if origins.find_function(method.__code__)]
         methods = [method for method in methods if method.__module__ == kind.__module__]
         variables = (
             unwrapped(methods[0]).__globals__ if methods else vars(sys.modules[kind.__module__])
         )
-        if (node := syntax.find_class(kind, variables)) is None:
+        if (node := origins.find_class(kind, variables)) is None:
             raise _Unwritable
         closure = {base.__name__: base for base in kind.__bases__ if "<" in base.__qualname__}
         for method in methods:
@@ -247,7 +330,7 @@ class Source:
         scope = {**variables, **closure}
         inline = dict(inline or {})
         node = _Lifted(scope, closure, inline).visit(node)
-        names, outer = {}, syntax.outer_names(node)
+        names, outer = {}, origins.outer_names(node)
         local = {getattr(n, "id", None) or getattr(n, "arg", "") for n in ast.walk(node)} - {*outer}
         for name in outer:
             if name in inline:
@@ -293,28 +376,46 @@ class _Lifted(ast.NodeTransformer):
         is_own = isinstance(owner, ModuleType) and not is_installed(owner.__name__)
         if not (is_own and isinstance(node.ctx, ast.Load) and hasattr(owner, node.attr)):
             return self.generic_visit(node)
-        stand_in = f"__member_{len(self._inline)}__"
-        self._inline[stand_in] = getattr(owner, node.attr)
+        return self._inlined(getattr(owner, node.attr))
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return self._inlined(node.value) if paths.is_absolute(node.value) else node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        parts = map(self.visit, node.values)
+        return ast.JoinedStr(
+            [ast.FormattedValue(part, -1) if isinstance(part, ast.Name) else part for part in parts]
+        )
+
+    def _inlined(self, value: Any) -> ast.Name:
+        self._inline[stand_in := f"__member_{len(self._inline)}__"] = value
         return ast.Name(stand_in, ast.Load())
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         """An annotation that names what does not exist at run time becomes a string."""
         for field in ("annotation", "returns"):
             if annotation := getattr(node, field, None):
-                names = syntax.outer_names(annotation)
+                names = origins.outer_names(annotation)
                 if not all(name in self._scope or hasattr(builtins, name) for name in names):
                     setattr(node, field, ast.Constant(ast.unparse(annotation)))
         return super().generic_visit(node)
 
 
-def _withheld(name: str, value: Any, variables: Mapping[str, Any]) -> ast.expr | None:
-    """The assignment of a global that holds text or numbers computed from the environment."""
-    if variables.get(name) is not value or not (node := environment_assignment(name, variables)):
-        return None
-    if type(value) is dict and secrets.is_copy_of_environment(list(value.items())):
-        return None  # `literal` writes such a copy, with the entries that were set afterwards
-    plain = (str, bytes, int, float, os.PathLike)
-    return node if any(isinstance(leaf, plain) for _, leaf in leaves(value)) else None
+def attributes_of(module: Any) -> dict[str, Any]:
+    """Those that its class has set, besides its weights, buffers and layers."""
+    of_every_module = vars(sys.modules["torch"].nn.Module())
+    return {name: value for name, value in vars(module).items() if name not in of_every_module}
+
+
+def _is_module(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _is_own_object(value: Any) -> bool:
+    """An instance of a plain class of the user's, which its attributes describe in full."""
+    classes = type(value).__mro__[:-1]
+    is_plain = classes and hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__")
+    return bool(is_plain) and not any(is_installed(each.__module__) for each in classes)
 
 
 def _joined(above: str, below: str) -> str:
@@ -323,6 +424,7 @@ def _joined(above: str, below: str) -> str:
 
 def comment(text: str) -> str:
     """Any text as comment lines, which cannot turn into code."""
+    text = paths.shortened_in(text)
     printable = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
     return "\n".join(f"# {line}".rstrip() for line in printable.split("\n"))
 

@@ -1,6 +1,5 @@
 """Is the GPU code that TVM generates for a cross-thread reduction right, and free of races?"""
 
-from explore.cuda import NotModelled, StepLimit
 from explore.topics.allreduce.checks import check
 from explore.topics.allreduce.compiler import generate, script
 from explore.topics.allreduce.edits import mend, planted_faults
@@ -21,8 +20,6 @@ from explore.topics.allreduce.workloads import sweep_workloads
 __all__ = [
     "SHAPES",
     "Kernel",
-    "NotModelled",
-    "StepLimit",
     "check",
     "check_metal_callback",
     "generate",

@@ -1,11 +1,10 @@
 """`check`: kernels through every executor that can take them."""
 
-import contextlib
 import functools
 import math
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -13,12 +12,14 @@ from typing import Any
 from explore import host, validate
 from explore.cuda import nvrtc as cuda_compiler
 from explore.errors import one_of
-from explore.measure.progress import progress
-from explore.results import Metric, Result, Results
-from explore.results.result import FINDINGS, plain_case
+from explore.results import FINDINGS, Case, Metric, Result, Results
+from explore.results.result import plain_case
+from explore.running import interrupts
+from explore.running.calls import finished
+from explore.running.outcomes import NOT_FINISHED
 from explore.topics.allreduce import reproducers, simulation
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
-from explore.topics.allreduce.devices.batches import DidNotRun, Outcome, run_batches
+from explore.topics.allreduce.devices.batches import DidNotRun, Outcome, launch_all
 from explore.topics.allreduce.dialects import programs
 from explore.topics.allreduce.kernels import (
     TARGETS,
@@ -26,8 +27,9 @@ from explore.topics.allreduce.kernels import (
     Shape,
     as_kernels,
     case_of,
+    inputs,
+    judge,
 )
-from explore.topics.allreduce.reference import inputs, judge
 from explore.topics.allreduce.simulation import MAX_STEPS
 
 EXECUTORS = ("simulator", "device", "nvrtc")
@@ -57,12 +59,29 @@ class _Options:
             chosen = host.pick_device(self.device, among=("cuda", "mps", "cpu"), library="cupy")
             object.__setattr__(self, "device", chosen)
 
-    def template(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Result:
+    def case(self, question: str, backend: str, shape: Shape, op: str, target: str) -> Case:
         check = "/".join(filter(None, ("allreduce", self.name, question)))
-        return Result(check, case_of(shape, op, target), backend, "none", "skipped")
+        return Case(check, case_of(shape, op, target), backend)
 
-    def template_for(self, question: str, backend: str, kernel: Kernel) -> Result:
-        return self.template(question, backend, kernel.shape, kernel.op, kernel.target)
+    def case_for(self, question: str, backend: str, kernel: Kernel) -> Case:
+        return self.case(question, backend, kernel.shape, kernel.op, kernel.target)
+
+    def simulated(self, kernel: Kernel) -> list[Case]:
+        backend = f"simulator:{self.lanes}"
+        return [self.case_for(question, backend, kernel) for question in ("values", "hazards")]
+
+    def cases(self, kernel: Kernel) -> list[Case]:
+        """All that these options ask of a kernel."""
+        asked = {
+            "simulator": self.simulated(kernel),
+            "device": [self.case_for("values", RUNTIMES[kernel.target].NAME, kernel)],
+            "nvrtc": [self.case_for("resources", nvrtc.NAME, kernel)]
+            if kernel.target == "cuda"
+            else [],
+        }
+        return [
+            case for executor in EXECUTORS if executor in self.executors for case in asked[executor]
+        ]
 
     def leading_to(self, result: Result) -> dict[str, Any]:
         """The arguments of `check` that give this result, and few others."""
@@ -113,40 +132,48 @@ def read_options(given: Mapping[str, Any]) -> _Options:
     return _Options(**given)
 
 
+@interrupts.scope()
 def _check(kernels: list[Kernel], options: _Options) -> Results:
-    found: list[list[Result]] = [[] for _ in kernels]
-    risky = [False] * len(kernels)
-    by_target = {t: [i for i, k in enumerate(kernels) if k.target == t] for t in TARGETS}
-    rounds = sum(executor in options.executors for executor in ("simulator", "device"))
+    results: list[list[Result]] = [[] for _ in kernels]
+    risky: set[int] = set()
+
+    def batches(executor: str, target: str) -> list[list[int]]:
+        chosen = [i for i, kernel in enumerate(kernels) if kernel.target == target]
+        return _batches(chosen if executor in options.executors else [])
+
+    def simulate(batch: list[int]) -> None:
+        outcomes = _simulate([kernels[i] for i in batch], options)
+        for i, (own, is_risky) in zip(batch, outcomes, strict=True):
+            results[i] += own
+            risky.update([i] if is_risky else [])
+
+    def count_resources(batch: list[int], compiled: Callable[[], list[Any]]) -> None:
+        for i, usage in zip(batch, compiled(), strict=True):
+            results[i].append(_resources(kernels[i], usage, options))
+
     pool = ThreadPoolExecutor(max(1, host.cores() - 1))  # NVRTC works while the simulator does
     try:
-        compiling = [
-            (batch, pool.submit(nvrtc.usage, [kernels[i] for i in batch]))
-            for batch in _batches(by_target["cuda"] if "nvrtc" in options.executors else [])
+        counting = [
+            functools.partial(count_resources, batch, future.result)
+            for batch in batches("nvrtc", "cuda")
+            for future in [pool.submit(nvrtc.usage, [kernels[i] for i in batch])]
         ]
-        total = rounds * len(kernels) + sum(len(batch) for batch, _ in compiling)
-        with progress("allreduce: check", total) as step:
-            for indices in by_target.values() if "simulator" in options.executors else ():
-                for batch in _batches(indices):
-                    outcomes = _simulate([kernels[i] for i in batch], options)
-                    for i, (results, is_risky) in zip(batch, outcomes, strict=True):
-                        found[i], risky[i] = results, is_risky
-                        step()
-            for target, indices in by_target.items() if "device" in options.executors else ():
-                with contextlib.closing(_launch(target, indices, kernels, risky, options)) as ran:
-                    for i, outcome in ran:
-                        found[i].append(_device_result(kernels[i], outcome, options))
-                        step()
-            for batch, future in compiling:
-                for i, usage in zip(batch, future.result(), strict=True):
-                    found[i].append(_resources(kernels[i], usage, options))
-                    step()
+        every = [batch for target in TARGETS for batch in batches("simulator", target)]
+        finished("allreduce: simulate", [functools.partial(simulate, batch) for batch in every])
+        for target in TARGETS:
+            indices = [i for batch in batches("device", target) for i in batch]
+            for i, outcome in _launch(target, indices, kernels, risky, options).items():
+                results[i].append(_device_result(kernels[i], outcome, options))
+        finished("allreduce: compile", counting)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return Results(
-        _finished(result, kernel, options)
-        for kernel, results in zip(kernels, found, strict=True)
-        for result in results
+        _finished(
+            by_case.get((case.check, case.backend)) or case.skipped(NOT_FINISHED), kernel, options
+        )
+        for kernel, own in zip(kernels, results, strict=True)
+        for by_case in [{(result.check, result.backend): result for result in own}]
+        for case in options.cases(kernel)
     )
 
 
@@ -156,16 +183,14 @@ def _batches(indices: list[int]) -> list[list[int]]:
 
 def _simulate(kernels: list[Kernel], options: _Options) -> Iterator[tuple[list[Result], bool]]:
     """For each kernel of one target, its two results, and whether it is a risk to a device."""
-    backend, why_not = f"simulator:{options.lanes}", cuda_compiler.absent()
+    why_not = cuda_compiler.absent()
     compiled = (
         [None] * len(kernels) if why_not else programs.compile_together(kernels, options.lanes)
     )
     for kernel, program in zip(kernels, compiled, strict=True):
-        values, hazards = (
-            options.template_for(ask, backend, kernel) for ask in ("values", "hazards")
-        )
+        values, hazards = options.simulated(kernel)
         if why_not:
-            yield [replace(values, detail=why_not), replace(hazards, detail=why_not)], False
+            yield [values.skipped(why_not), hazards.skipped(why_not)], False
         else:
             settings = options.seed, options.lanes, options.max_steps
             yield simulation.verdicts(values, hazards, kernel, program, *settings)
@@ -175,44 +200,42 @@ def _launch(
     target: str,
     indices: list[int],
     kernels: list[Kernel],
-    risky: list[bool],
+    risky: set[int],
     options: _Options,
-) -> Generator[tuple[int, Outcome], None, None]:
+) -> dict[int, Outcome]:
     runtime = RUNTIMES[target]
     if indices and (why_not := runtime.absent(options.device)):
-        return ((i, DidNotRun("skipped", why_not)) for i in indices)
+        return dict.fromkeys(indices, DidNotRun("skipped", why_not))
     # What may hang, or write outside its memory, must not share a process with other kernels.
-    groups = _batches([i for i in indices if not risky[i]]) + [[i] for i in indices if risky[i]]
+    groups = _batches([i for i in indices if i not in risky]) + [[i] for i in indices if i in risky]
     batches = [{i: (kernels[i], inputs(kernels[i], options.seed)) for i in g} for g in groups]
     run = functools.partial(runtime.run, device=options.device)
-    jobs = None if target == "opencl" else 1  # a GPU in exclusive mode takes one process
-    return run_batches(run, batches, jobs=jobs, timeout=options.timeout)
+    jobs = host.cores() if target == "opencl" else 1  # a GPU in exclusive mode takes one process
+    return launch_all(run, batches, jobs=jobs, timeout=options.timeout)
 
 
 def _device_result(kernel: Kernel, outcome: Outcome, options: _Options) -> Result:
-    template = options.template_for("values", RUNTIMES[kernel.target].NAME, kernel)
+    case = options.case_for("values", RUNTIMES[kernel.target].NAME, kernel)
     if isinstance(outcome, DidNotRun):
-        return _unfinished(template, outcome, kernel)
-    result = judge(
-        replace(template, evidence=outcome.evidence), kernel, options.seed, outcome.outputs
-    )
+        return _unfinished(case, outcome, kernel)
+    result = judge(case.ran_on(outcome.evidence), kernel, options.seed, outcome.outputs)
     return replace(result, detail=f"{result.detail}; on {outcome.device}")
 
 
 def _resources(kernel: Kernel, usage: nvrtc.Usage | DidNotRun, options: _Options) -> Result:
-    template = options.template_for("resources", nvrtc.NAME, kernel)
+    case = options.case_for("resources", nvrtc.NAME, kernel)
     if isinstance(usage, DidNotRun):
-        return _unfinished(template, usage, kernel)
+        return _unfinished(case, usage, kernel)
     metrics = {
         "registers": Metric(usage.registers, better="lower"),
         "shared_memory": Metric(usage.shared_bytes, "B", "lower"),
     }
-    return replace(template, evidence="compiled", verdict="measured", metrics=metrics)
+    return case.ran_on("compiled").result("measured", metrics=metrics)
 
 
-def _unfinished(template: Result, outcome: DidNotRun, kernel: Kernel) -> Result:
+def _unfinished(case: Case, outcome: DidNotRun, kernel: Kernel) -> Result:
     kept = {} if outcome.verdict == "skipped" else {"log": outcome.log, "source": kernel.source}
-    return replace(template, verdict=outcome.verdict, detail=outcome.detail, artifacts=kept)
+    return case.result(outcome.verdict, outcome.detail, artifacts=kept)
 
 
 def _finished(result: Result, kernel: Kernel, options: _Options) -> Result:

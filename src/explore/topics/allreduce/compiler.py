@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from explore import packages
 from explore.errors import InputError, one_of
-from explore.measure.progress import progress
+from explore.running import interrupts
+from explore.running.progress import progress
 from explore.topics.allreduce.kernels import OPS, TARGETS, Kernel, Shape, as_shape, strategy_with
 
 METAL_CALLBACK = "tvm_callback_metal_compile"
@@ -60,27 +59,11 @@ def generate(shape: Sequence[int], op: str, target: str, *, warp_size: int | Non
     one_of("warp_size", warp_size, (None, 1, 16, 32, 64))
     options = {} if warp_size is None else {"thread_warp_size": warp_size}
     watcher = _watcher()()
-    with _interrupt_deferred(), load_tvm().transform.PassContext(instruments=[watcher]):
+    # TVM would turn an interrupt in one of its Python callbacks into a RuntimeError.
+    with interrupts.unbreakable(), load_tvm().transform.PassContext(instruments=[watcher]):
         built = build(sizes, op, target, host_kind="c", **options)
     source = str(built.mod.imports[0].inspect_source())
     return Kernel(sizes, op, target, source, _strategy(watcher.ir), watcher.ir)
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """TVM would turn a KeyboardInterrupt in one of its Python callbacks into a RuntimeError."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arrived: held.append(arrived))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 def _strategy(ir: str) -> str:
@@ -95,7 +78,7 @@ def load_tvm() -> Any:
         raise InputError(why)
     # Beside torch, the first import would otherwise spend a minute compiling a DLPack bridge.
     os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
-    with progress("allreduce: load TVM", 1), _interrupt_deferred():  # half an import is no use
+    with progress("allreduce: load TVM", 1), interrupts.unbreakable():  # half an import is no use
         import tvm
 
     return tvm
@@ -142,7 +125,7 @@ def build_operator(
         schedule.bind(schedule.split(column, [None, threads])[1], "threadIdx.x")
         module = schedule.mod
     watcher = _watcher()()
-    with _interrupt_deferred(), tvm.transform.PassContext(instruments=[watcher]):
+    with interrupts.unbreakable(), tvm.transform.PassContext(instruments=[watcher]):
         built = tvm.compile(module, target)
     return str(built.mod.imports[0].inspect_source()), watcher.ir, str(output.dtype)
 

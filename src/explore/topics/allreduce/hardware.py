@@ -1,23 +1,15 @@
-"""TVM's kernels on each GPU runtime of this host, and the simulator against an NVIDIA GPU."""
+"""TVM's kernels on each GPU runtime of this host."""
 
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from explore import cuda, host
-from explore.cuda import agreement, launcher, nvrtc
 from explore.errors import InputError
-from explore.results import Result
+from explore.results import Case, Result
 from explore.topics.allreduce.checks import RUNTIMES, check
 from explore.topics.allreduce.compiler import generate
-from explore.topics.allreduce.devices.cuda import without_includes
 from explore.topics.allreduce.edits import mend
-from explore.topics.allreduce.kernels import Kernel, case_of
-from explore.topics.allreduce.reference import inputs
+from explore.topics.allreduce.kernels import Kernel
 from explore.topics.allreduce.source_files import load
 from explore.topics.allreduce.sweeps import generate_all
 
@@ -36,45 +28,18 @@ def checks(kernels: Path | None = None) -> Iterator[Result]:
     saved = None if kernels is None else load(kernels)
     for target, runtime in RUNTIMES.items():
         why_not = _no_opencl_gpu() if target == "opencl" else runtime.absent("auto")
-        chosen = [] if why_not else _kernels(target, saved)
+        chosen = [] if why_not else kernels_for(target, saved)
         if not chosen:
             why_not = why_not or f"neither TVM nor a saved {target} kernel is here. {_BRING_THEM}"
-            template = Result(
-                "allreduce/values", {"target": target}, runtime.NAME, "none", "skipped"
-            )
-            yield replace(template, detail=why_not)
+            yield Case("allreduce/values", {"target": target}, runtime.NAME).skipped(why_not)
             continue
         yield from check(chosen, executors="device")
         if target == "cuda":  # an edit of Metal source would need Xcode
             mended = [edit for kernel in chosen if (edit := mend(kernel)) != kernel]
             yield from check(mended, name="mended", executors="device")
-            yield from against_the_simulator(chosen)
 
 
-def against_the_simulator(kernels: list[Kernel]) -> Iterator[Result]:
-    """Each kernel's PTX on both. The racy ones and their mended twins also meet the sanitizer."""
-    if why := nvrtc.absent():
-        yield Result("allreduce/same_values", {}, "cupy:cuda", "none", "skipped", detail=why)
-        return
-    racy = [kernel for kernel in kernels if mend(kernel) != kernel]
-    tools = ("racecheck", "synccheck")
-    work = [(kernel, False, tools if kernel in racy else ()) for kernel in kernels]
-    work += [(mend(kernel), True, tools) for kernel in racy]
-    with ThreadPoolExecutor(host.cores()) as pool:
-        subjects = list(pool.map(lambda job: _subject(*job), work))
-    yield from agreement.compare_all("allreduce", subjects)
-
-
-def _subject(kernel: Kernel, is_mended: bool, tools: tuple[str, ...]) -> agreement.Subject:
-    signed = inputs(kernel, 0)[1]
-    arguments = signed, np.zeros(signed.shape[:-1], np.float32)
-    compiled = cuda.compile(without_includes(kernel.source))
-    call = launcher.prepare(compiled, arguments, 1, kernel.shape[::-1], 0, {})
-    case = {**case_of(kernel.shape, kernel.op, kernel.target), "mended": is_mended}
-    return agreement.Subject(case, call, {"rtol": 0, "atol": 0}, tools)
-
-
-def _kernels(target: str, saved: list[Kernel] | None) -> list[Kernel]:
+def kernels_for(target: str, saved: list[Kernel] | None) -> list[Kernel]:
     if given := [kernel for kernel in saved or [] if kernel.target == target]:
         return given
     try:

@@ -10,8 +10,7 @@ import numpy as np
 from explore.errors import InputError
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Result
-from explore.results.result import VERDICTS
-from explore.results.verdicts import VERDICT_LOOKS
+from explore.results.verdicts import VERDICT_LOOKS, VERDICTS
 from explore.topics.allreduce.kernels import STRATEGIES, Kernel, Shape, as_kernels, strategy_with
 
 Cell = tuple[str, Shape]  # a target and a shape

@@ -1,15 +1,16 @@
 """TVM's two routes for Metal source: kept for run time, or handed to a compile callback."""
 
+import functools
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from explore.errors import one_of
-from explore.measure.sweeps import failed
-from explore.results import Result, Results
-from explore.topics.allreduce import compiler, reproducers
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.results import Case, Result, Results
+from explore.topics.allreduce import compiler
 from explore.topics.allreduce.kernels import OPS, Shape, as_shape, case_of
 
 
@@ -22,13 +23,14 @@ def check_metal_callback(shape: Sequence[int] = (1, 1, 2), op: str = "sum") -> R
     """
     sizes = as_shape(shape)
     one_of("op", op, OPS)
-    return Results(
-        reproducers.of_callback(_compile(sizes, op, registered), sizes, op)
-        for registered in (False, True)
-    )
+    both = Case("allreduce/metal_compile", case_of(sizes, op, "metal"), "tvm:metal", "compiled")
+    cases = [both.having(callback=registered) for registered in (False, True)]
+    jobs = [Job(case, functools.partial(_compile, case, sizes, op)) for case in cases]
+    return calling_again(run_jobs(both.check, jobs), check_metal_callback, [sizes, op], {})
 
 
-def _compile(shape: Shape, op: str, registered: bool) -> Result:
+def _compile(case: Case, shape: Shape, op: str) -> Result:
+    registered = case.values["callback"]
     has_xcode = sys.platform == "darwin" and shutil.which("xcrun") is not None
     received: list[str] = []
 
@@ -36,17 +38,12 @@ def _compile(shape: Shape, op: str, registered: bool) -> Result:
         received.append(source)
         return compiler.metal_library(source) if has_xcode else bytearray(source.encode())
 
-    case = case_of(shape, op, "metal") | {"callback": registered}
-    template = Result("allreduce/metal_compile", case, "tvm:metal", "compiled", "pass")
     with compiler.metal_callback(callback if registered else None):
-        try:
-            source = compiler.generate(shape, op, "metal").source
-        except Exception as error:
-            return failed(template, error)
+        source = compiler.generate(shape, op, "metal").source
     if len(received) != registered or not all(text in source for text in received):
         detail = f"expected one call with the kernel's source, and got {len(received)} calls"
-        return replace(template, verdict="wrong", detail=detail)
+        return case.result("wrong", detail)
     if registered:
         then = "xcrun compiled it" if has_xcode else "with no Xcode here, it built nothing"
-        return replace(template, detail=f"the callback got the source once; {then}")
-    return replace(template, detail="TVM kept the source, to compile at run time")
+        return case.result("pass", f"the callback got the source once; {then}")
+    return case.result("pass", "TVM kept the source, to compile at run time")

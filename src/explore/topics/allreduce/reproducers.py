@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from explore.measure.reproducers.literals import arguments
+from explore.measure.reproducers.literals import arguments, block
 from explore.measure.reproducers.scripts import attach
-from explore.results.result import FINDINGS, Result
+from explore.results import Result
 from explore.topics.allreduce import compiler
 from explore.topics.allreduce.kernels import TARGETS, Kernel, Shape
 
@@ -39,7 +39,7 @@ def of_check(result: Result, kernel: Kernel, options: Mapping[str, Any]) -> Resu
         top = _compiling(kernel.shape, kernel.op, kernel.target)
         top += "\n# That much needs only TVM. The verdict on its source is explore's.\n"
     else:
-        top = f"source = {_block(kernel.source)}\n\n"
+        top = f"source = {block(kernel.source)}\n\n"
     made = f"{kernel.shape}, {kernel.op!r}, {kernel.target!r}, source, {kernel.strategy!r}"
     call = f"check(\n    allreduce.Kernel({made}),\n    {arguments((), options, repr)},\n)"
     return _with_script(result, top + _ASSERTING.format(call=call, verdict=result.verdict))
@@ -47,20 +47,6 @@ def of_check(result: Result, kernel: Kernel, options: Mapping[str, Any]) -> Resu
 
 def of_generate(result: Result, shape: Shape, op: str, target: str) -> Result:
     return _with_script(result, _compiling(shape, op, target))
-
-
-def of_callback(result: Result, shape: Shape, op: str) -> Result:
-    if result.verdict not in FINDINGS:
-        return result
-    call = f"check_metal_callback({shape}, {op!r})"
-    return _with_script(result, _ASSERTING.format(call=call, verdict=result.verdict))
-
-
-def of_workload(result: Result, workload: str, options: Mapping[str, Any]) -> Result:
-    if result.verdict not in FINDINGS:
-        return result
-    call = f"sweep_workloads({arguments((workload,), options, repr)})"
-    return _with_script(result, _ASSERTING.format(call=call, verdict=result.verdict))
 
 
 def _is_as_generated(kernel: Kernel) -> bool:
@@ -72,12 +58,7 @@ def _is_as_generated(kernel: Kernel) -> bool:
 
 def _compiling(shape: Shape, op: str, target: str) -> str:
     described = {"kind": target, **TARGETS[target].options}
-    return _COMPILING.format(script=_block(compiler.script(op)), shape=shape, target=described)
-
-
-def _block(text: str) -> str:
-    """A literal that keeps the lines. A double quote makes repr escape every single one."""
-    return "'''\\\n" + "\n".join(repr(f'{line}"')[1:-2] for line in text.split("\n")) + "'''"
+    return _COMPILING.format(script=block(compiler.script(op)), shape=shape, target=described)
 
 
 def _with_script(result: Result, body: str) -> Result:

@@ -1,7 +1,7 @@
 """One simulated run of a kernel, or its verdicts on values and on hazards."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,10 +14,9 @@ from explore.cuda.simulator.hazards import UNSET, Grid
 from explore.cuda.simulator.program import address_of, first_free_slot
 from explore.cuda.simulator.wave import Launch, Rules, Shuffle
 from explore.errors import InputError, one_of
-from explore.results import Metric, Result
+from explore.results import Case, Result
 from explore.topics.allreduce.dialects.programs import Compiled, compile_one
-from explore.topics.allreduce.kernels import Kernel, as_kernels
-from explore.topics.allreduce.reference import inputs, judge
+from explore.topics.allreduce.kernels import Kernel, as_kernels, inputs, judge
 
 LANES = (16, 32, 64)
 MAX_STEPS = 50_000
@@ -108,15 +107,15 @@ def _run(
 
 
 def verdicts(
-    values: Result,
-    hazards: Result,
+    values: Case,
+    hazards: Case,
     kernel: Kernel,
     compiled: Compiled | None,
     seed: int,
     lanes: int,
     max_steps: int,
 ) -> tuple[list[Result], bool]:
-    """The two results filled in, from a run on each input.
+    """The results of the two cases, from a run on each input.
 
     With them, whether a real device could hang on this kernel or write outside its memory.
     """
@@ -124,14 +123,15 @@ def verdicts(
         compiled = compiled or _compiled(kernel, lanes)
         runs = [_run(kernel, compiled, data, lanes, max_steps) for data in inputs(kernel, seed)]
     except Exception as error:
-        source = {"source": kernel.source}
-        return [unfinished(replace(r, artifacts=source), error) for r in (values, hazards)], True
+        return [unfinished(case, error, kernel.source) for case in (values, hazards)], True
 
-    values = judge(replace(values, evidence="simulated"), kernel, seed, [r.output for r in runs])
     once: dict[tuple[str, int], Hazard] = {}
     for hazard in (hazard for run in runs for hazard in run.hazards):
         once.setdefault((hazard.kind, hazard.line), hazard)
-    counts = {n: Metric(getattr(runs[0], n)) for n in ("barriers", "warp_barriers", "shuffles")}
+    counts = {name: getattr(runs[0], name) for name in ("barriers", "warp_barriers", "shuffles")}
     found = list(once.values())
-    hazards = judge_hazards(replace(hazards, metrics=counts), found, kernel.source, kernel.target)
-    return [values, hazards], any(hazard.kind not in SURVIVABLE for hazard in found)
+    results = [
+        judge(values.ran_on("simulated"), kernel, seed, [run.output for run in runs]),
+        judge_hazards(hazards, found, kernel.source, kernel.target, counts),
+    ]
+    return results, any(hazard.kind not in SURVIVABLE for hazard in found)

@@ -1,20 +1,23 @@
 """Every combination of shapes, ops and targets: generated, or generated and checked."""
 
+import functools
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from explore import validate
 from explore.errors import InputError
-from explore.measure.progress import progress
-from explore.measure.sweeps import failed
 from explore.results import Results
 from explore.results.result import MAX_CASES
+from explore.running import interrupts
+from explore.running.calls import finished, run_calls
 from explore.topics.allreduce import compiler, reproducers
 from explore.topics.allreduce.checks import check, read_options
 from explore.topics.allreduce.kernels import OPS, SHAPES, TARGETS, Kernel, Shape, as_shape
+from explore.words import plural
 
 Shapes = Iterable[Sequence[int]] | None
 Names = str | Iterable[str]
@@ -25,16 +28,19 @@ def generate_all(
 ) -> list[Kernel]:
     """A kernel for every combination. By default, the 164 shapes of TVM's own test.
 
+    After an interrupt, it returns those that were generated.
+
     Args:
         shapes: A list of (d1, d2, d3). By default, `SHAPES`.
         ops: "sum", "max" or both.
         targets: Any of "cuda", "metal" and "opencl".
     """
-    points, kernels = _points(shapes, ops, targets), []
-    with progress("allreduce: generate", len(points)) as step:
-        for point in points:
-            kernels.append(compiler.generate(*point))
-            step()
+    calls = [
+        functools.partial(compiler.generate, *point) for point in _points(shapes, ops, targets)
+    ]
+    kernels = finished("allreduce: generate", calls)
+    if len(kernels) < len(calls):
+        print(f"Generated {len(kernels):,} of {plural(len(calls), 'kernel')}.", file=sys.stderr)
     return kernels
 
 
@@ -51,16 +57,15 @@ def sweep(
     """
     settled, points = read_options(options), _points(shapes, ops, targets)
     compiler.load_tvm()
-    kernels, errors = [], []
-    with progress("allreduce: generate", len(points)) as step:
-        for point in points:
-            try:
-                kernels.append(compiler.generate(*point))
-            except Exception as error:
-                result = failed(settled.template("generate", "tvm", *point), error)
-                errors.append(reproducers.of_generate(result, *point))
-            step()
-    return check(kernels, **vars(settled)) + errors
+    with interrupts.scope():
+        calls = [functools.partial(compiler.generate, *point) for point in points]
+        outcomes = run_calls("allreduce: generate", calls)
+        kernels = [outcome.value for outcome in outcomes if outcome.ending == "returned"]
+        return check(kernels, **vars(settled)) + (
+            reproducers.of_generate(settled.case("generate", "tvm", *point).unfinished(end), *point)
+            for point, end in zip(points, outcomes, strict=True)
+            if end.ending != "returned"
+        )
 
 
 def _points(shapes: Shapes, ops: Names, targets: Names) -> list[tuple[Shape, str, str]]:

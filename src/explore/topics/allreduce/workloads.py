@@ -1,5 +1,6 @@
 """Reductions beyond the grid: other dtypes and reducers, long rows, and TVM's own schedules."""
 
+import functools
 import itertools
 import math
 import re
@@ -12,10 +13,10 @@ import numpy as np
 from explore import cuda, validate
 from explore.cuda import device as gpu
 from explore.cuda import nvrtc
-from explore.measure.progress import progress
-from explore.measure.sweeps import failed
-from explore.results import Result, Results
-from explore.topics.allreduce import compiler, reproducers
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.results import Case, Result, Results
+from explore.topics.allreduce import compiler
 from explore.topics.allreduce.devices.cuda import without_includes
 
 _ROWS = 3
@@ -92,31 +93,27 @@ def sweep_workloads(
         for name, length in itertools.product(names, sizes)
         for block in ([None] if WORKLOADS[name].scheduled_by_tvm else blocks)
     ]
-    results = []
-    with progress("allreduce: workloads", len(points)) as step:
-        for name, length, block in points:
-            case: Any = {"workload": name, "length": length, "threads": block or "TVM's choice"}
-            template = Result("allreduce/workloads/generate", case, "tvm", "none", "skipped")
-            try:
-                found = _check(WORKLOADS[name], length, block, on, seed, template)
-            except Exception as error:
-                found = [failed(template, error)]
-            options = {
-                "lengths": [length],
-                "threads": [block or 1],
-                "device": on,
-                "seed": int(seed),
-            }
-            results += [reproducers.of_workload(result, name, options) for result in found]
-            step()
-    return Results(results)
+    jobs = []
+    for name, length, block in points:
+        values = {"workload": name, "length": length, "threads": block or "TVM's choice"}
+        case = Case("allreduce/workloads/generate", values, "tvm")
+        jobs.append(
+            Job(case, functools.partial(_check, WORKLOADS[name], length, block, on, seed, case))
+        )
+
+    def narrowed(result: Result) -> dict[str, Any]:
+        name, length, block = result.case.values()
+        sizes = {"lengths": [length], "threads": [block if isinstance(block, int) else 1]}
+        return {"workloads": name, **sizes, "device": on, "seed": int(seed)}
+
+    return calling_again(run_jobs("allreduce: workloads", jobs), sweep_workloads, [], narrowed)
 
 
 def _check(
-    workload: Workload, length: int, block: int | None, device: str, seed: int, template: Result
+    workload: Workload, length: int, block: int | None, device: str, seed: int, case: Case
 ) -> list[Result]:
     if why := nvrtc.absent():
-        return [replace(template, detail=why)]
+        return [case.skipped(why)]
     random = np.random.default_rng([seed, length])
     shapes = [(1, _ROWS, length), (length,)][: 1 + workload.has_weight]
     span = workload.span
@@ -145,7 +142,7 @@ def _check(
         replace(
             result,
             check=result.check.replace("cuda", "allreduce/workloads"),
-            case=template.case,
+            case=dict(case.values),
             detail=f"{result.detail}; {math.prod(threads)} threads a block",
         )
         for result in results

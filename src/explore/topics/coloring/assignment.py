@@ -1,9 +1,10 @@
 """What XLA decided for one module: its allocations, and the instructions that use them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 from explore.errors import InputError, nearest
 from explore.results.tables import Cell, Table
@@ -140,7 +141,9 @@ class Assignment:
     hlo: str = ""  # the optimized module, if it was dumped as text
     backend: str = "xla:dump"
     warnings: tuple[str, ...] = ()
-    recipe: str = field(default="", compare=False)  # Python that makes it again, as `compiled`
+    recipe: Callable[[Any], str] | None = field(
+        default=None, compare=False
+    )  # Python that makes it again, as `compiled`
 
     @property
     def collective_bytes(self) -> int:

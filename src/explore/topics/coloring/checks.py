@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from explore.results import Metric, Result, Results
+from explore.results import Case, Metric, Result, Results
 from explore.topics.coloring.assignment import CPU_DUMP, NEEDS_PROTO, Assignment
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.targets import Target
@@ -75,13 +75,13 @@ def check(
     case = {"module": name, "flags": settings or "none"}
     if isinstance(outcome, XlaError):
         backend = compilation.backend_name(wanted.target)
-        return Results(outcome.as_result(each, case, backend) for each in CHECKS)
+        return Results(outcome.as_result(Case(each, case, backend)) for each in CHECKS)
     return Results(_audit(outcome, case))
 
 
 def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
     operands, parameters, heap = (
-        Result(name, case, assignment.backend, "compiled", "pass") for name in CHECKS
+        Case(name, case, assignment.backend, "compiled") for name in CHECKS
     )
     if misplaced := list(misplaced_arrays(assignment)):
         yield _hazard(operands, assignment, misplaced, "outside collective memory")
@@ -94,37 +94,27 @@ def _audit(assignment: Assignment, case: dict[str, Any]) -> Iterator[Result]:
 
     blocks = sum(allocation.is_collective for allocation in assignment.allocations)
     size = assignment.collective_bytes
-    yield replace(
-        heap,
-        verdict="measured",
-        metrics={"collective_bytes": Metric(size, "B", "lower")},
-        detail=f"The symmetric heap must hold {size:,} bytes, in {plural(blocks, 'allocation')}.",
-    )
+    detail = f"The symmetric heap must hold {size:,} bytes, in {plural(blocks, 'allocation')}."
+    yield heap.result("measured", detail, {"collective_bytes": Metric(size, "B", "lower")})
 
 
-def _hazard(template: Result, module: Assignment, findings: list[str], cause: str) -> Result:
+def _hazard(case: Case, module: Assignment, findings: list[str], cause: str) -> Result:
     more = f" And {len(findings) - 1:,} more." if findings[1:] else ""
     artifacts = {
         "each one": "\n".join(findings[:_FINDINGS_KEPT]) if more else "",
         "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
     }
-    hazard = replace(
-        template,
-        verdict="hazard",
-        detail=findings[0] + more,
-        cause=cause,
-        metrics={"buffers": Metric(len(findings), better="lower")},
-        artifacts={name: text for name, text in artifacts.items() if text},
-    )
-    return with_reproducer(hazard, module.recipe, no_hazard(check=template.check))
+    metrics = {"buffers": Metric(len(findings), better="lower")}
+    hazard = case.result("hazard", findings[0] + more, metrics, cause, artifacts)
+    return with_reproducer(hazard, module.recipe, no_hazard(check=case.check))
 
 
-def _without_misplaced_arrays(template: Result, module: Assignment) -> Result:
+def _without_misplaced_arrays(case: Case, module: Assignment) -> Result:
     """A pass names the requests that it checked, and the collectives that it did not."""
     if module.graph is None:
-        return replace(template, verdict="skipped", detail=f"Text has no graph: {NEEDS_PROTO}.")
+        return case.result("skipped", f"Text has no graph: {NEEDS_PROTO}.")
     if _has_nothing_left(module):
-        return replace(template, verdict="skipped", detail=" ".join(module.warnings))
+        return case.result("skipped", " ".join(module.warnings))
     ops = module.instructions.values()
     demands = Counter(op.demand for op in ops if op.demand)
     others = Counter(op.collective for op in ops if op.collective and not op.demand)
@@ -133,27 +123,27 @@ def _without_misplaced_arrays(template: Result, module: Assignment) -> Result:
     if others and not module.graph.flags_are_known:
         notes.insert(0, f"Not checked: {unchecked}. {_FLAGS_UNKNOWN}")
         if not demands:
-            return replace(template, verdict="skipped", detail=" ".join(notes))
+            return case.result("skipped", " ".join(notes))
     elif others:
         notes.insert(0, f"Collectives that do not ask for it: {unchecked}.")
     if not demands:
         detail = "No op asks for collective memory, so there is nothing to check."
-        return replace(template, verdict="measured", detail=" ".join([detail, *notes]))
+        return case.result("measured", " ".join([detail, *notes]))
     checked = listed(f"{plural(count, 'op')} with {demand}" for demand, count in demands.items())
     detail = f"Every array that was asked for is in collective memory: {checked}."
-    return replace(template, detail=" ".join([detail, *notes]))
+    return case.result("pass", " ".join([detail, *notes]))
 
 
-def _without_colored_inputs(template: Result, module: Assignment) -> Result:
+def _without_colored_inputs(case: Case, module: Assignment) -> Result:
     if _has_nothing_left(module):
-        return replace(template, verdict="skipped", detail=" ".join(module.warnings))
+        return case.result("skipped", " ".join(module.warnings))
     asked = module.graph and any(op.demand for op in module.instructions.values())
     colors = {value.color for allocation in module.allocations for value in allocation.values}
     if asked or not colors.isdisjoint(COLLECTIVE_COLORS):
-        result = replace(template, detail="No parameter or constant is colored collective.")
+        result = case.result("pass", "No parameter or constant is colored collective.")
     else:
         detail = "No buffer is colored collective, so there is nothing to check."
-        result = replace(template, verdict="measured", detail=detail)
+        result = case.result("measured", detail)
     return replace(result, detail=" ".join([result.detail, *module.warnings]))
 
 

@@ -3,7 +3,6 @@
 Every rank binds and connects on the loopback interface. On CUDA, only one rank has ever been run.
 """
 
-import contextlib
 import functools
 import os
 import socket
@@ -14,9 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from explore import host, packages
-from explore.measure.progress import progress
+from explore.running.calls import run_calls
+from explore.running.processes import Isolation
 from explore.topics.coloring.assignment import Assignment
-from explore.topics.coloring.compiler import compilation, failures, hlo_text, pjrt, toolchain
+from explore.topics.coloring.compiler import compilation, hlo_text, pjrt, toolchain
 from explore.topics.coloring.compiler.from_jax import JAX_PRELOAD
 from explore.topics.coloring.compiler.toolchain import XlaError
 
@@ -96,23 +96,17 @@ def run_ranks(
 
     Left alone, they would wait for it in a collective until the heartbeat timed out.
     """
-    from explore.measure.isolation import run_isolated
-
-    replies = run_isolated(
+    outcomes = run_calls(
+        f"running on {platform}, rank",
         [functools.partial(work, rank) for rank in range(ranks)],
-        jobs=ranks,
-        timeout=timeout,
-        preload=JAX_PRELOAD,
-        variables=_VARIABLES[platform],
+        Isolation(ranks, timeout, JAX_PRELOAD, _VARIABLES[platform]),
+        until=lambda _, outcome: outcome.ending != "returned",
     )
-    returned = {}
-    with progress(f"running on {platform}, rank", ranks) as step, contextlib.closing(replies):
-        for rank, reply, value in replies:
-            if reply.ending != "returned":
-                raise failures.from_reply(reply, flags or (), f"Rank {rank} of {ranks}")
-            returned[rank] = value
-            step()
-    return [returned[rank] for rank in range(ranks)]
+    unfinished = [pair for pair in enumerate(outcomes) if pair[1].ending != "returned"]
+    if unfinished:
+        rank, outcome = min(unfinished, key=lambda pair: pair[1].ending == "interrupted")
+        raise toolchain.from_outcome(outcome, flags or (), f"Rank {rank} of {ranks}")
+    return [outcome.value for outcome in outcomes]
 
 
 def _rank(

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Iterable
 
 from explore.errors import one_of
-from explore.measure.progress import progress
-from explore.results import Metric, Result, Results
-from explore.results.result import Verdict
+from explore.results import Case, Metric, Result, Results, Verdict
+from explore.running import interrupts
+from explore.running.progress import progress
 from explore.topics.coloring.assignment import Assignment
 from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, no_hazard
 from explore.topics.coloring.compiler import compilation
@@ -30,6 +30,7 @@ _LARGEST_POWER = 28  # of the number of elements that the search tries
 _MOST_COMPILES = _LARGEST_POWER.bit_length() + _LARGEST_POWER
 
 
+@interrupts.scope()
 def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
     """Compile each collective, on 1,024 floats, under five settings of the flags.
 
@@ -51,7 +52,7 @@ def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "
     ]
     backend = compilation.backend_name(find_target(target))
     return Results(
-        outcome.as_result("coloring/survey", case, backend)
+        outcome.as_result(Case("coloring/survey", case, backend))
         if isinstance(outcome, XlaError)
         else _surveyed(case, outcome)
         for case, outcome in zip(cases, compilation.compile_all(requests), strict=True)
@@ -79,18 +80,14 @@ def _surveyed(case: dict[str, str], compiled: Assignment) -> Result:
         "nvshmem": Metric(on_nvshmem),
         "collective_bytes": Metric(compiled.collective_bytes, "B", "lower"),
     }
-    result = Result(
-        "coloring/survey",
-        dict(case),
-        compiled.backend,
-        "compiled",
-        verdict,
-        metrics,
-        " ".join([summary, *hazards[:1], *compiled.warnings]),
+    detail = " ".join([summary, *hazards[:1], *compiled.warnings])
+    result = Case("coloring/survey", case, compiled.backend, "compiled").result(
+        verdict, detail, metrics
     )
     return with_reproducer(result, compiled.recipe, no_hazard())
 
 
+@interrupts.scope()
 def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> Result:
     """Search for the smallest all-reduce that XLA no longer gives to NVSHMEM.
 
@@ -101,14 +98,15 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
         target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
     """
     one_of("dtype", dtype, _ITEM_BYTES)
-    check, case, item = "coloring/nvshmem_limit", {"dtype": dtype}, _ITEM_BYTES[dtype]
-    backend = compilation.backend_name(find_target(target))
+    backend, item = compilation.backend_name(find_target(target)), _ITEM_BYTES[dtype]
+    case = Case("coloring/nvshmem_limit", {"dtype": dtype}, backend)
     probes: list[str] = []
 
     def uses_nvshmem(length: int) -> bool:
         text = one_collective("all-reduce", length, dtype)
         wanted = compilation.request(text, {NVSHMEM: True}, target)
-        compiled = compilation.raise_or_warn(*compilation.compile_all([wanted], step=step))
+        compiled = compilation.raise_or_warn(*compilation.compile_all([wanted]))
+        step()
         chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
         probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
         return chosen
@@ -117,7 +115,7 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
         with progress("searching", _MOST_COMPILES) as step:
             length = first_refused(uses_nvshmem, _LARGEST_POWER)
     except XlaError as error:
-        return error.as_result(check, case, backend)
+        return error.as_result(case)
     metrics = {"compiles": Metric(len(probes))}
     if length is None:
         summary = (
@@ -132,9 +130,7 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
             f"{(length - 1) * item:,} bytes get it, and {length * item:,} do not."
         )
     artifacts = {"the search": "\n".join(probes)}
-    return Result(
-        check, dict(case), backend, "compiled", "measured", metrics, summary, None, artifacts
-    )
+    return case.ran_on("compiled").result("measured", summary, metrics, None, artifacts)
 
 
 def first_refused(accepts: Callable[[int], bool], largest_power: int) -> int | None:

@@ -1,12 +1,12 @@
 """The three tests of XLA's GPU client that the topic began with: compiled, and executed."""
 
+import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from explore import validate
-from explore.results import Metric, Result, Results
-from explore.results.result import FINDINGS
+from explore.results import Case, Metric, Result, Results
+from explore.running import interrupts
 from explore.topics.coloring import execution, reproducers
 from explore.topics.coloring.assignment import Assignment, Value
 from explore.topics.coloring.compiler import compilation
@@ -27,6 +27,7 @@ _SPACES_OF_ALL_REDUCE = (
 )
 
 
+@interrupts.scope()
 def compile_originals(*, target: str | Target = "H100") -> Results:
     """Compile the three programs under each setting of the NVSHMEM and user-buffer flags.
 
@@ -47,9 +48,9 @@ def compile_originals(*, target: str | Target = "H100") -> Results:
     ]
     backend = compilation.backend_name(requests[0].target)
     return Results(
-        outcome.as_result("coloring/original", case, backend)
+        outcome.as_result(Case("coloring/original", case, backend))
         if isinstance(outcome, XlaError)
-        else judge(Result("coloring/original", case, backend, "compiled", "pass"), outcome, **case)
+        else judge(Case("coloring/original", case, backend, "compiled"), outcome, **case)
         for case, outcome in zip(cases, compilation.compile_all(requests), strict=True)
     )
 
@@ -60,9 +61,9 @@ def _flags(nvshmem: bool, user_buffers: bool) -> dict[str, str]:
 
 
 def judge(
-    template: Result, compiled: Assignment, program: str, nvshmem: bool, user_buffers: bool
+    case: Case, compiled: Assignment, program: str, nvshmem: bool, user_buffers: bool
 ) -> Result:
-    """`template` with a verdict on whether `compiled` has the colors that its flags call for.
+    """Whether `compiled` has the colors that its flags call for.
 
     It looks at the kernel's output, or at the all-reduce and its operand.
     """
@@ -83,7 +84,7 @@ def judge(
         'assert set(compiled.output_memory_kinds) == {"device"}, compiled.output_memory_kinds',
     )
     if not watched:
-        vanished = replace(template, verdict="wrong", detail="The all-reduce was compiled away.")
+        vanished = case.result("wrong", "The all-reduce was compiled away.")
         return reproducers.with_reproducer(vanished, compiled.recipe, *assertions)
 
     spaces = sorted({value.color for value in watched})
@@ -92,19 +93,16 @@ def judge(
         faults.append(f"Expected {'collective' if expected else 'default'} memory.")
     if kinds := set(compiled.output_memory_kinds or ()) - {"device"}:
         faults.append(f"The output's memory kind is {', '.join(sorted(kinds))}, not device.")
-    result = replace(
-        template,
-        verdict="wrong" if faults else template.verdict,
-        detail=" ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
-        metrics={
-            "space": Metric(spaces[0]),
-            "collective_bytes": Metric(compiled.collective_bytes, "B"),
-        },
+    result = case.result(
+        "wrong" if faults else "pass",
+        " ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
+        {"space": Metric(spaces[0]), "collective_bytes": Metric(compiled.collective_bytes, "B")},
         artifacts={"HLO": compiled.hlo} if faults else {},
     )
     return reproducers.with_reproducer(result, compiled.recipe, *assertions)
 
 
+@interrupts.scope()
 def execute_originals(
     ranks: int | Iterable[int] = (2, 4), *, device: str = "auto", timeout: float = 120.0
 ) -> Results:
@@ -128,15 +126,18 @@ def execute_originals(
 
 
 def not_executed(program: str, ranks: int, why: str) -> Result:
-    case: dict[str, Any] = {"program": program, "ranks": ranks}
-    return Result("coloring/executed", case, _BACKENDS["cuda"], "none", "skipped", detail=why)
+    return _executed(program, ranks, "cuda").skipped(why)
+
+
+def _executed(program: str, ranks: int, platform: str) -> Case:
+    return Case("coloring/executed", {"program": program, "ranks": ranks}, _BACKENDS[platform])
 
 
 def execute_original(program: str, ranks: int, platform: str, timeout: float) -> Result:
     """Run one program with the NVSHMEM flag, or without it on a release that rejects the flag."""
     import numpy
 
-    case: dict[str, Any] = {"program": program, "ranks": ranks}
+    case = _executed(program, ranks, platform)
     is_kernel = program == "mosaic_kernel"
     inputs = [numpy.array([[1, 2, 3, 4]], "int32")] if is_kernel else []
     for nvshmem in (True, False):
@@ -151,21 +152,17 @@ def execute_original(program: str, ranks: int, platform: str, timeout: float) ->
                 timeout=timeout,
             )
         except XlaError as error:
-            result = error.as_result("coloring/executed", case, _BACKENDS[platform])
+            result = error.as_result(case)
         else:
-            template = Result("coloring/executed", case, _BACKENDS[platform], "none", "pass")
-            result = judge_run(template, seen, nvshmem)
+            result = judge_run(case, seen, nvshmem)
         if result.verdict != "unsupported":
             break
-    if result.verdict not in FINDINGS:
-        return result
-    return reproducers.with_reproducer(
-        result, reproducers.of_run(program, ranks, platform, timeout)
-    )
+    recipe = functools.partial(reproducers.of_run, program, ranks, platform, timeout)
+    return reproducers.with_reproducer(result, recipe)
 
 
-def judge_run(template: Result, seen: Sequence[execution.Rank], nvshmem: bool = True) -> Result:
-    program, ranks = str(template.case["program"]), len(seen)
+def judge_run(case: Case, seen: Sequence[execution.Rank], nvshmem: bool = True) -> Result:
+    program, ranks = str(case.values["program"]), len(seen)
     on_gpu = all(rank.platform != "cpu" for rank in seen)
     metrics = {}
     if program == "mosaic_kernel":  # its handler writes nothing, so its values mean nothing
@@ -180,11 +177,10 @@ def judge_run(template: Result, seen: Sequence[execution.Rank], nvshmem: bool = 
         detail += " It ran on the CPU over loopback, with no NVSHMEM and no collective memory."
     elif not nvshmem:
         detail += " This jaxlib has no NVSHMEM, so it ran without that flag."
-    result = replace(
-        template, evidence="accelerator" if on_gpu else "cpu", verdict="pass" if right else "wrong"
-    )
-    if compiled := seen[0].assignment:
-        result = judge(result, compiled, program, nvshmem, program != "mosaic_kernel")
-    return replace(
-        result, detail=f"{detail} {result.detail}".strip(), metrics=result.metrics | metrics
-    )
+    case = case.ran_on("accelerator" if on_gpu else "cpu")
+    if not (compiled := seen[0].assignment):
+        return case.result("pass" if right else "wrong", detail, metrics)
+    colors = judge(case, compiled, program, nvshmem, program != "mosaic_kernel")
+    verdict = colors.verdict if right else "wrong"
+    detail, metrics = f"{detail} {colors.detail}", colors.metrics | metrics
+    return case.result(verdict, detail, metrics, artifacts=colors.artifacts)

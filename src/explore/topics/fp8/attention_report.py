@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from explore.figures import Picture
-from explore.results import Metric, Result
-from explore.results.result import Evidence
+from explore.results import Evidence, Metric, Result
 from explore.results.tables import Table
 from explore.topics.fp8.figures import ranges
 from explore.topics.fp8.formats import SEPARATE

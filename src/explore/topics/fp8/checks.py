@@ -3,6 +3,7 @@
 `_scaled_mm` is private. This signature was seen on torch 2.9 and 2.16.
 """
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -10,17 +11,15 @@ import torch
 
 from explore import host
 from explore.errors import InputError, one_line
-from explore.measure.comparison import Comparison, compare, error_metrics, verdict_of
+from explore.measure.comparison import Comparison, compare, judge
+from explore.measure.jobs import Job, run_jobs
 from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
-from explore.measure.reproducers.tensors import tensor
-from explore.measure.sweeps import failed
-from explore.results import Result, Results
+from explore.results import FINDINGS, Case, Result, Results
 from explore.topics.fp8.arguments import described, on_cpu
 from explore.topics.fp8.casts import quantize
 from explore.topics.fp8.formats import Recipe, recipe_of
-from explore.topics.fp8.kernel.exact import solve
-from explore.topics.fp8.kernel.simulation import Caster
+from explore.topics.fp8.kernel.simulation import Caster, solve
 from explore.topics.fp8.scaling import SCALINGS
 from explore.topics.fp8.tensors import Tensors
 
@@ -45,7 +44,7 @@ device, scales = {product.device!r}, {product.descales!r}
 on_device = [torch.tensor(x, dtype=torch.float32, device=device) for x in scales]
 out = torch._scaled_mm(a.to(device), b.to(device).T, *on_device, out_dtype=torch.float32).cpu()
 expected = {expected}
-torch.testing.assert_close({actual}, expected, rtol=0, atol={product.atol!r}, check_dtype=False)"""
+torch.testing.assert_close(out, expected, rtol=0, atol={product.atol!r}, check_dtype=False)"""
 
 Sample = tuple[tuple[str, str], torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -119,22 +118,23 @@ def products_on(
     """The products on each of these devices, or skips that give the device's obstacle."""
     sampler = _Sampler(tensors, solve(tensors), recipe_of(recipe), SCALINGS["trunc"])
     sampler.run()
-    results = []
-    for where, (label, sample) in itertools.product(obstacles, sampler.samples.items()):
-        case = {"recipe": recipe if isinstance(recipe, str) else "yours", "on": where}
-        backend = f"torch._scaled_mm:{where}"
-        template = Result("fp8/products", {"product": label, **case}, backend, "none", "skipped")
+
+    def run(case: Case, where: str, sample: Sample) -> Result:
         formats = [sampler.formats[name] for name in sample[0]]
         if obstacle := obstacles[where]:
-            results.append(replace(template, detail=obstacle))
-        elif None in formats:
-            results.append(replace(template, detail="the recipe leaves an operand uncast"))
-        elif where == "cuda" and formats == ["e5m2", "e5m2"]:
-            why = "cuBLAS has no product of two E5M2 operands"
-            results.append(replace(template, verdict="unsupported", detail=why))
-        else:
-            results.append(_judged(template, _product(sampler, sample, where)))
-    return Results(results)
+            return case.skipped(obstacle)
+        if None in formats:
+            return case.skipped("the recipe leaves an operand uncast")
+        if where == "cuda" and formats == ["e5m2", "e5m2"]:
+            return case.result("unsupported", "cuBLAS has no product of two E5M2 operands")
+        return _judged(case, _product(sampler, sample, where))
+
+    jobs, named = [], recipe if isinstance(recipe, str) else "yours"
+    for where, (label, sample) in itertools.product(obstacles, sampler.samples.items()):
+        values = {"product": label, "recipe": named, "on": where}
+        case = Case("fp8/products", values, f"torch._scaled_mm:{where}")
+        jobs.append(Job(case, functools.partial(run, case, where, sample)))
+    return run_jobs("fp8/products", jobs)
 
 
 def _why_no_gpu() -> str:
@@ -165,46 +165,20 @@ def _product(sampler: _Sampler, sample: Sample, device: str) -> _Product:
     return _Product(left, right, descales, aligned(simulated), device, atol)
 
 
-def _judged(template: Result, product: _Product) -> Result:
+def _judged(case: Case, product: _Product) -> Result:
     try:
         found = product.compared()
     except NotImplementedError as error:
-        return replace(template, verdict="unsupported", detail=one_line(error))
+        return case.result("unsupported", one_line(error))
     except RuntimeError as error:
-        result, place = failed(template, error), (0, 0)
+        result = case.failed(error)
     else:
-        result = replace(
-            template,
-            evidence=found.evidence or "none",
-            verdict=verdict_of(found),
-            metrics=error_metrics(found),
-            detail=repr(found),
-        )
-        if found.ok:
-            return result
-        gaps = (product.run().cpu() - product.expected).abs().nan_to_num(torch.inf)
-        place = divmod(int(gaps.argmax()), gaps.shape[1])
-    return _with_reproducer(result, product, *place)
-
-
-def _with_reproducer(result: Result, product: _Product, row: int, column: int) -> Result:
-    """With torch alone. The shapes stay, since they choose the kernel; zeros keep it short."""
-
-    def only(x: torch.Tensor, index: int) -> torch.Tensor:
-        return (x.view(torch.uint8) * (torch.arange(len(x)) == index)[:, None]).view(x.dtype)
-
-    thin = replace(product, a=only(product.a, row), b=only(product.b, column))
-    failing = next((each for each in (thin, product) if each.in_fp64().fails()), None)
-    actual, expected = "out", "a.double() @ b.double().T * scales[0] * scales[1]"
-    if failing is None:
-        actual, value = f"out[{row}, {column}]", float(product.expected[row, column])
-        expected = f"torch.tensor(float('{value}'))  # the simulation's; torch agrees with fp64"
-    shown, source = failing or thin, Source()
-    text = _SCRIPT.format(
-        a=tensor(shown.a, source.write),
-        b=tensor(shown.b, source.write),
-        actual=actual,
-        expected=expected,
-        product=product,
-    )
-    return attach(result, [text], source)
+        result = judge(case.ran_on(found.evidence), found)
+    if result.verdict not in FINDINGS:
+        return result
+    # With torch alone. The shapes choose the kernel, so random operands are likely to show it too.
+    source, expected = Source(), "a.double() @ b.double().T * scales[0] * scales[1]"
+    a, b = map(source.write, (product.a, product.b))
+    if not product.in_fp64().fails():
+        expected = f"{source.saved(product.expected)}  # the simulation's; torch agrees with fp64"
+    return attach(result, [_SCRIPT.format(a=a, b=b, expected=expected, product=product)], source)

@@ -1,21 +1,23 @@
 """FlashAttention-3's Table 3 (arXiv 2407.08608), simulated: errors on data with outliers."""
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable
 
 import torch
 
 from explore import validate
-from explore.measure.progress import progress
-from explore.measure.reproducers.scripts import attach
-from explore.measure.reproducers.sources import Source
-from explore.results import Metric, Result, Results
+from explore.measure.reproducers.scripts import calling_again
+from explore.results import Case, Metric, Result, Results
+from explore.running import interrupts
+from explore.running.calls import finished
+from explore.running.outcomes import NOT_FINISHED
 from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.attention_report import BACKEND
 from explore.topics.fp8.casts import fake_quantize
 from explore.topics.fp8.formats import recipe_of
 from explore.topics.fp8.kernel import flash
-from explore.topics.fp8.kernel.exact import Exact, solve
-from explore.topics.fp8.kernel.simulation import Caster
+from explore.topics.fp8.kernel.simulation import Caster, Exact, solve
 from explore.topics.fp8.scaling import Scaling, scale_for
 from explore.topics.fp8.tensors import Tensors
 
@@ -40,6 +42,7 @@ _ROWS = 256
 
 
 @on_cpu()
+@interrupts.scope()
 def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     """The RMSE of O against fp64 for each of the table's six methods, with the paper's beside it.
 
@@ -54,16 +57,24 @@ def flash3_table(seq: int = SEQ, *, heads: int = 8, seed: int = 0) -> Results:
     validate.whole_number("seq", seq, 1)
     validate.whole_number("heads", heads, 1)
     rng = torch.Generator().manual_seed(validate.whole_number("seed", seed, -(2**63), 2**64 - 1))
-    squares = dict.fromkeys(PAPER, 0.0)
-    with progress("fp8/flash3_table", heads * len(PAPER)) as step:
-        for _ in range(heads):
-            inputs = _with_outliers(seq, rng)
-            exact = solve(inputs)
-            for method, out in _methods(inputs, exact):
-                squares[method] += float((out - exact.outputs["O"]).square().mean()) / heads
-                step()
-    case = {"seq": seq, "heads": heads}
-    return Results(_judged(case, seed, method, square**0.5) for method, square in squares.items())
+    inputs = [_with_outliers(seq, rng) for _ in range(heads)]
+    exact = functools.cache(lambda head: solve(inputs[head]))
+
+    def rmse(method: str) -> float:
+        errors = (
+            _output(method, inputs[h], exact(h)) - exact(h).outputs["O"] for h in range(heads)
+        )
+        return float(sum(float(error.square().mean()) / heads for error in errors) ** 0.5)
+
+    measured = finished("fp8/flash3_table", [functools.partial(rmse, method) for method in PAPER])
+    table = Case("fp8/flash3_table", {"seq": seq, "heads": heads}, BACKEND, "simulated")
+    results = (
+        table.having(method=method).skipped(NOT_FINISHED)
+        if error is None
+        else _judged(table, method, error)
+        for method, error in itertools.zip_longest(PAPER, measured)
+    )
+    return calling_again(results, flash3_table, [seq], {"heads": heads, "seed": seed})
 
 
 def _with_outliers(seq: int, rng: torch.Generator) -> Tensors:
@@ -74,38 +85,23 @@ def _with_outliers(seq: int, rng: torch.Generator) -> Tensors:
     return Tensors(*(draw(torch.randn) + outliers))
 
 
-def _judged(case: dict[str, int], seed: int, method: str, rmse: float) -> Result:
+def _judged(table: Case, method: str, rmse: float) -> Result:
     ratio = rmse / PAPER[method]
     close = abs(ratio - 1) <= TOLERANCE
-    result = Result(
-        "fp8/flash3_table",
-        {**case, "method": method},
-        BACKEND,
-        "simulated",
-        "measured" if case["seq"] != SEQ else "pass" if close else "wrong",
-        {"rmse": Metric(rmse, better="lower"), "paper": Metric(PAPER[method])},
+    return table.having(method=method).result(
+        "measured" if table.values["seq"] != SEQ else "pass" if close else "wrong",
         f"{ratio:.2f} times the paper's figure",
+        {"rmse": Metric(rmse, better="lower"), "paper": Metric(PAPER[method])},
     )
-    if result.verdict != "wrong":
-        return result
-    source = Source()
-    source.write(torch)  # so that its version is named
-    lines = [
-        "from explore.topics import fp8",
-        f"table = fp8.flash3_table({case['seq']}, heads={case['heads']}, seed={seed})",
-        f"rmse = table.where(method={method!r})[0].metrics['rmse'].value",
-        f"assert abs(rmse / {PAPER[method]!r} - 1) <= {TOLERANCE}, rmse",
-    ]
-    return attach(result, lines, source)
 
 
-def _methods(inputs: Tensors, exact: Exact) -> Iterator[tuple[str, torch.Tensor]]:
-    yield "fp16 baseline", _unfused(inputs, _half)
-    yield "fp16 flash", flash.run(inputs, _Half())["O"]
-    yield "FP8 baseline", _unfused(inputs, _per_tensor)
+def _output(method: str, inputs: Tensors, exact: Exact) -> torch.Tensor:
+    if method == "fp16 flash":
+        return flash.run(inputs, _Half())["O"]
+    if method.endswith("baseline"):
+        return _unfused(inputs, _half if method == "fp16 baseline" else _per_tensor)
     recipe = recipe_of("default") | {"O": None}  # FlashAttention-3 writes O in 16 bits
-    for method, scaling in _FP8_SCALINGS.items():
-        yield method, _half(Caster(inputs, exact, recipe, scaling).run()["O"])
+    return _half(Caster(inputs, exact, recipe, _FP8_SCALINGS[method]).run()["O"])
 
 
 def _half(x: torch.Tensor) -> torch.Tensor:

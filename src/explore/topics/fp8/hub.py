@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from explore import packages, validate
 from explore.errors import InputError, one_line
-from explore.measure.progress import progress
+from explore.running.progress import progress
 from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.tensors import Tensors
 

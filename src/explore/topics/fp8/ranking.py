@@ -1,6 +1,7 @@
 """Which recipe loses least on these tensors, and which of its casts costs most."""
 
 import copy
+import functools
 import itertools
 import math
 import os
@@ -14,16 +15,17 @@ import numpy as np
 
 from explore.errors import InputError
 from explore.figures import Picture
-from explore.measure.progress import progress
-from explore.results import Result, Results
+from explore.results import Case, Result, Results
 from explore.results.tables import Table
+from explore.running import interrupts
+from explore.running.calls import finished
+from explore.running.outcomes import NOT_FINISHED
 from explore.topics.fp8 import figures
 from explore.topics.fp8.arguments import on_cpu
-from explore.topics.fp8.attention_report import mean_error, measured
+from explore.topics.fp8.attention_report import BACKEND, mean_error, measured
 from explore.topics.fp8.entry_names import from_entries
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, SEPARATE, recipe_of
-from explore.topics.fp8.kernel.exact import solve
-from explore.topics.fp8.kernel.simulation import Caster
+from explore.topics.fp8.kernel.simulation import Caster, solve
 from explore.topics.fp8.loaders import load
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
 from explore.topics.fp8.tensors import Tensors, gather
@@ -39,7 +41,8 @@ class Ranking:
     """`ranked` has every recipe under every scaling, best first by its `error` metric.
 
     `left_out` has the best one again with each cast turned off in turn, costliest first. `luck`
-    is the standard deviation of its error when only the points that values round to are moved.
+    is the standard deviation of its error when only the points that values round to are moved;
+    it is NaN after an interrupt.
     """
 
     ranked: Results
@@ -68,6 +71,11 @@ class Ranking:
     @property
     def summary(self) -> str:
         case, error = self.best.case, _error(self.best)
+        if math.isnan(self.luck):
+            done = len(self.ranked.where(verdict="measured"))
+            return (
+                f"Interrupted: {done} of {len(self.ranked)} were measured, and none is recommended."
+            )
         what = "mean error" if "dQ" in self.best.metrics else "error of O (no dO was given)"
         ties = f", with {len(self.ties)} more within rounding luck" if self.ties else ""
         blame = (
@@ -82,12 +90,13 @@ class Ranking:
 
     def show(self) -> Picture:
         """The errors as a heat map, with the best scaling and recipe first."""
-        return figures.errors(self.ranked)
+        return figures.errors(self.ranked.where(verdict="measured"))
 
     def _table(self, results: Iterable[Result], *keys: str) -> Table:
         rows = [
             [*(str(r.case[key]) for key in keys), *(f"{m.value:.4f}" for m in r.metrics.values())]
             for r in results
+            if r.metrics
         ]
         return Table([*keys, *self.best.metrics], rows)
 
@@ -108,6 +117,7 @@ class Ranking:
 
 
 @on_cpu()
+@interrupts.scope()
 def rank(
     q: Any,
     k: Any = None,
@@ -166,33 +176,43 @@ def rank(
             known[key] = exact.errors(caster.run())
         return known[key]
 
-    with progress("fp8/rank", len(formats) * len(rules) + len(casts) + len(_NUDGES)) as step:
-        exact, ranked = solve(inputs), []
-        for recipe, scaling in itertools.product(formats, rules):
-            case = {"tensors": inputs.name, "recipe": recipe, "scaling": scaling}
-            ranked.append(measured("fp8/rank", case, errors(formats[recipe], scaling)))
-            step()
-        ranked.sort(key=_order)
-        if math.isnan(_error(ranked[0])):
-            raise InputError("Attention on these tensors overflows fp32 under every recipe.")
-        best = ranked[0].case
-        winner, left_out = formats[str(best["recipe"])], []
-        for cast in casts:
-            if winner.get(cast):
-                without = errors(recipe_of(winner | {cast: None}), str(best["scaling"]))
-                left_out.append(measured("fp8/leave_one_out", best | {"without": cast}, without))
-            step()
-        nudged = []
-        for nudge in _NUDGES:
-            nudged.append(mean_error(errors(winner, str(best["scaling"]), nudge)))
-            step()
-    return Ranking(
-        Results(ranked), Results(sorted(left_out, key=_order)), float(np.std(nudged, ddof=1))
+    def measure(check: str, runs: list[tuple[dict[str, Any], Mapping[str, str | None]]]) -> Results:
+        """Each case under its recipe, lowest error first."""
+        done = finished(
+            check, [functools.partial(errors, recipe, case["scaling"]) for case, recipe in runs]
+        )
+        results = (
+            measured(check, case, figures)
+            if figures
+            else Case(check, case, BACKEND).skipped(NOT_FINISHED)
+            for (case, _), figures in itertools.zip_longest(runs, done)
+        )
+        return Results(sorted(results, key=_order))
+
+    exact = solve(inputs)
+    ranked = measure(
+        "fp8/rank",
+        [
+            ({"tensors": inputs.name, "recipe": recipe, "scaling": scaling}, formats[recipe])
+            for recipe, scaling in itertools.product(formats, rules)
+        ],
     )
+    if math.isnan(_error(ranked[0])) and not interrupts.requested():
+        raise InputError("Attention on these tensors overflows fp32 under every recipe.")
+    best = ranked[0].case
+    winner = formats[str(best["recipe"])]
+    without = [
+        (best | {"without": c}, recipe_of(winner | {c: None})) for c in casts if winner.get(c)
+    ]
+    left_out = measure("fp8/leave_one_out", without)
+    nudging = [functools.partial(errors, winner, str(best["scaling"]), n) for n in _NUDGES]
+    nudged = list(map(mean_error, finished("fp8/rank: luck", nudging)))
+    luck = float(np.std(nudged, ddof=1)) if len(nudged) == len(_NUDGES) else math.nan
+    return Ranking(ranked, left_out, luck)
 
 
 def _error(result: Result) -> float:
-    return result.metrics["error"].value
+    return result.metrics["error"].value if result.metrics else math.nan
 
 
 def _order(result: Result) -> tuple[bool, float]:

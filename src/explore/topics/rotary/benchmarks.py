@@ -1,6 +1,7 @@
 """Running a benchmark file that was written for Hugging Face's `kernels`, with a fair timing."""
 
 import contextlib
+import functools
 import inspect
 import os
 import random
@@ -18,11 +19,11 @@ from torch import Tensor
 
 from explore import packages, validate
 from explore.errors import InputError, one_line
-from explore.measure import compare, race, runtimes
-from explore.measure.comparison import error_metrics, verdict_of
-from explore.measure.sweeps import failed
-from explore.measure.timing import MIN_ROUNDS
-from explore.results import Result, Results
+from explore.measure import runtimes
+from explore.measure.comparison import compare, judge
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.timing import MIN_ROUNDS, race
+from explore.results import Case, Result, Results
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     Kernel,
@@ -63,23 +64,24 @@ def run_benchmark(
     rounds = validate.whole_number("rounds", rounds, MIN_ROUNDS)
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the path of a benchmark's Python file.")
-    template = Result(f"rotary/{name or path.stem}", {}, f"torch:{device}", "none", "skipped")
+    whole = Case(f"rotary/{name or path.stem}", {}, f"torch:{device}")
     if why := packages.missing(["kernels"], "models"):
-        return Results([replace(template, detail=why)])
+        return Results([whole.skipped(why)])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown
         from kernels.benchmark import Benchmark
-    results: list[Result] = []
+
+    def run(kind: Any, workload: str, case: Case) -> Iterator[Result]:
+        with _seeded(kind.seed, device):
+            yield from _run(kind(), workload, _Recorder(kernel, fn), case, device, rounds)
+
     with _imported(path) as module:
+        jobs = []
         for kind, workload in _workloads(module, Benchmark, path):
-            case = replace(template, case={"benchmark": kind.__name__, "workload": workload})
-            try:
-                with _seeded(kind.seed, device):
-                    results += _run(kind(), workload, _Recorder(kernel, fn), case, device, rounds)
-            except (Exception, SystemExit) as error:
-                results.append(failed(case, error))
-    options = {"device": device, "rounds": rounds}
-    return reproducers.by_calling_again(results, "run_benchmark", [path, fn], options)
+            case = whole.having(benchmark=kind.__name__, workload=workload)
+            jobs.append(Job(case, functools.partial(run, kind, workload, case)))
+        results = run_jobs(whole.check, jobs)
+    return reproducers.of_benchmark(results, path, fn, {"device": device, "rounds": rounds})
 
 
 @contextlib.contextmanager
@@ -183,11 +185,8 @@ class _Recorder:
 
 
 def _run(
-    instance: Any, workload: str, recorder: _Recorder, template: Result, device: str, rounds: int
-) -> list[Result]:
-    def step(name: str) -> Result:
-        return replace(template, case=template.case | {"step": name})
-
+    instance: Any, workload: str, recorder: _Recorder, case: Case, device: str, rounds: int
+) -> Iterator[Result]:
     instance.kernel, instance.device = recorder, device
     getattr(instance, f"setup_{workload}", instance.setup)()
     method, verify = (
@@ -199,24 +198,23 @@ def _run(
     method()
     recorder.recording, calls = False, recorder.calls
     seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
-    template = replace(
-        template, evidence="simulated" if runtimes.triton_interpreted() else runtimes.settle(seen)
-    )
+    case = case.ran_on("simulated" if runtimes.triton_interpreted() else runtimes.settle(seen))
 
     results = []
     if verify:
         reference = verify()  # first, since it may be what sets self.out
-        results.append(_verified(step("verify"), instance.out, reference))
+        results.append(_verified(case.having(step="verify"), instance.out, reference))
     if calls:
         judged = [
             excuse_the_interpreter(
-                judge_whole(step("fp64"), c.before, c.after, c.conj), c.after[0].dtype
+                judge_whole(case.having(step="fp64"), c.before, c.after, c.conj), c.after[0].dtype
             )
             for c in calls
         ]
         results.append(next((result for result in judged if result.verdict != "pass"), judged[0]))
+    yield from results
     if any(result.verdict != "pass" for result in results):
-        return results
+        return
 
     races = {"method": ({"verify": verify} if verify else {}) | {"benchmark": method}}
     if calls:
@@ -227,28 +225,23 @@ def _run(
     for name, contestants in races.items():
         timed = race(
             contestants,
-            check=template.check,
-            case=step(name).case,
+            check=case.check,
+            case=case.having(step=name).values,
             setup=recorder.reset,
             rounds=rounds,
-            backend=template.backend,
+            backend=case.backend,
         )
         ours = ("benchmark", "kernel")
-        results += [
-            replace(r, evidence=template.evidence) if r.case["contestant"] in ours else r
-            for r in timed
+        yield from [
+            replace(r, evidence=case.evidence) if r.case["contestant"] in ours else r for r in timed
         ]
-    return results
 
 
-def _verified(template: Result, out: Any, reference: Any) -> Result:
+def _verified(case: Case, out: Any, reference: Any) -> Result:
     """The tolerance follows the largest value, since a small sum may come from large terms."""
     atol = None
     if isinstance(out, Tensor) and isinstance(reference, Tensor) and out.is_floating_point():
         eps = max(torch.finfo(t.dtype).eps for t in (out, reference) if t.is_floating_point())
         peak = float(reference.detach().nan_to_num(0, 0, 0).abs().max()) if reference.numel() else 0
         atol = 2 * ROUNDINGS * eps * peak
-    comparison = compare(out, reference, atol=atol)
-    verdict = verdict_of(comparison)
-    metrics = error_metrics(comparison)
-    return replace(template, verdict=verdict, metrics=metrics, detail=repr(comparison))
+    return judge(case, compare(out, reference, atol=atol))

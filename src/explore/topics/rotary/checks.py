@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
-from explore import validate
-from explore.measure.sweeps import function_name, sweep
-from explore.results import Result, Results
+from explore import host, validate
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.sweeps import function_name
+from explore.results import Case, Result, Results
+from explore.running import interrupts
+from explore.running.processes import Isolation
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import (
     Kernel,
@@ -23,10 +26,11 @@ from explore.topics.rotary.arguments import (
 from explore.topics.rotary.guard_regions import NoRoomError, no_room_to_copy, strays
 from explore.topics.rotary.kernel.operands import DTYPES, Operands
 from explore.topics.rotary.kernel_faults import exactly, judge_call, renamed
-from explore.topics.rotary.layouts import FAR, LAYOUTS, Case, lay_out, scenarios
-from explore.topics.rotary.user_calls import attempt, excuse_the_interpreter
+from explore.topics.rotary.layouts import FAR, LAYOUTS, Setup, lay_out, scenarios
+from explore.topics.rotary.user_calls import CallFailedError, attempt, excuse_the_interpreter
 
 
+@interrupts.scope()
 def check(
     kernel: Any,
     *,
@@ -57,47 +61,50 @@ def check(
     """
     fn = find_kernel(kernel)
     device, seed = read_device(device), validate.seed(seed)
-    cases = [
-        Case(*scenario, dtype, conj)
+    setups = [
+        Setup(*scenario, dtype, conj)
         for scenario in scenarios(validate.names("layout", layouts, LAYOUTS), read_shapes(shapes))
         for dtype in read_dtypes(dtypes)
         for conj in (False, True)
     ]
-    label, backend = f"rotary/{name or function_name(fn)}", f"torch:{device}"
-    template = Result(label, {}, backend, "none", "skipped")
-    run = functools.partial(_run_case, fn, template, device, seed)
-    points = map(vars, cases)
-    results = sweep(run, points, check=label, backend=backend, isolate=isolate, timeout=timeout)
-    return reproducers.of_check(_with_context(results), cases, fn, device, seed, timeout)
+    label, jobs = f"rotary/{name or function_name(fn)}", []
+    for setup in setups:
+        case = Case(label, vars(setup), f"torch:{device}")
+        jobs.append(Job(case, functools.partial(_run_case, fn, case, setup, device, seed)))
+    is_apart = isolate or timeout is not None
+    results = run_jobs(
+        label, jobs, Isolation(host.cores(), timeout, ["torch"]) if is_apart else None
+    )
+    return reproducers.of_check(_with_context(results), setups, fn, device, seed, timeout)
 
 
-def _run_case(fn: Kernel, template: Result, device: str, seed: int, **point: Any) -> Result:
-    case = Case(**point)
-    if device == "mps" and case.dtype == torch.float64:
-        return replace(template, verdict="unsupported", detail="Metal has no fp64")
-    if device == "mps" and case.layout == FAR:
+def _run_case(fn: Kernel, case: Case, setup: Setup, device: str, seed: int) -> Result:
+    if device == "mps" and setup.dtype == torch.float64:
+        return case.result("unsupported", "Metal has no fp64")
+    if device == "mps" and setup.layout == FAR:
         why = "torch's own indexing on Metal wraps or aborts past 2^31, so it cannot judge this"
-        return replace(template, verdict="unsupported", detail=why)
+        return case.result("unsupported", why)
     try:
-        operands, arenas = lay_out(case, device, seed)
+        operands, arenas = lay_out(setup, device, seed)
     except NoRoomError as error:
-        return replace(template, detail=str(error))
+        return case.skipped(str(error))
     before = Operands(*map(exactly, operands))
     outputs = operands[4:]
     originals = [out.clone() for out in outputs]
     # Fresh views, so that a kernel that reshapes its arguments cannot move what is looked at.
     views = {id(tensor): tensor.detach() for tensor in operands}
-    limited = case.layout == FAR and device == "cpu"
-    with no_room_to_copy() if limited else contextlib.nullcontext():
-        template, _ = attempt(template, fn, *(views[id(tensor)] for tensor in operands), case.conj)
-    if limited and template.verdict == "error" and re.search("alloc|MemoryError", template.detail):
-        why = "it copies all that lies between the tokens, which is gigabytes in this case"
-        return replace(template, verdict="skipped", detail=why)
-    if template.verdict != "pass":
-        return template
-    result = judge_call(
-        template, before, torch.stack(list(map(exactly, outputs))), case.conj, case.dtype
-    )
+    limited = setup.layout == FAR and device == "cpu"
+    try:
+        with no_room_to_copy() if limited else contextlib.nullcontext():
+            ran, _ = attempt(case, fn, *(views[id(tensor)] for tensor in operands), setup.conj)
+    except CallFailedError as failure:
+        if limited and re.search("alloc|MemoryError", failure.result.detail):
+            return case.skipped(
+                "it copies all that lies between the tokens, which is gigabytes in this case"
+            )
+        return failure.result
+    actual = torch.stack(list(map(exactly, outputs)))
+    result = judge_call(ran, before, actual, setup.conj, setup.dtype)
     for out, original in zip(outputs, originals, strict=True):
         out.copy_(original)  # so that whatever still differs is no output
     if damage := strays(arenas):
@@ -107,7 +114,7 @@ def _run_case(fn: Kernel, template: Result, device: str, seed: int, **point: Any
         result = replace(result, detail=f"{result.detail}. {stray}")
         if any(arena.wrapped() for arena in arenas):
             return renamed(result, "32-bit offsets")
-    return excuse_the_interpreter(result, case.dtype)
+    return excuse_the_interpreter(result, setup.dtype)
 
 
 def _with_context(results: Results) -> Results:

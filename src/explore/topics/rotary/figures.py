@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from explore.figures import SERIES, Picture, canvas
-from explore.results import Result, Results
+from explore.results import FINDINGS, Result, Results
 from explore.results.display import chip, worst_first
-from explore.results.result import FINDINGS
 from explore.results.tables import Cell, Table
 from explore.topics.rotary.diagnosis.frequencies import ARTIFACT
 from explore.topics.rotary.workloads import FLOOR

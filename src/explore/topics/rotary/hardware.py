@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from explore import host, packages
-from explore.measure import Comparison, compare, grid, sweep
-from explore.results import Result
+from explore.measure.comparison import Comparison, compare
+from explore.measure.sweeps import grid, sweep
+from explore.results import Case, Result
 from explore.topics import rotary
-from explore.topics.rotary import gpu_speed
 
 _XLA = ("tpu", "neuron")
 
@@ -23,7 +23,7 @@ def checks() -> Iterator[Result]:
         check = "rotary/rotate" if on_xla else "rotary/apply_rotary"
         backend = f"torch-xla:{device.upper()}" if on_xla else f"torch:{device}"
         if why_not := _in_the_way(device):
-            yield Result(check, {}, backend, "none", "skipped", detail=why_not)
+            yield Case(check, {}, backend).skipped(why_not)
         elif on_xla:
             run = functools.partial(_against_the_cpu, device.upper())
             yield from sweep(run, grid(interleaved=[False, True]), check=check, backend=backend)
@@ -49,9 +49,6 @@ def _on_gpu(device: str) -> Iterator[Result]:
             for architecture in ("llama", "phi3", "qwen2_vl"):
                 yield from rotary.diagnose_model(architecture, device=device)
         yield from rotary.time_workload("large", device=device)
-        yield from gpu_speed.against_a_copy()
-        yield from gpu_speed.against_do_bench()
-        yield from gpu_speed.across_libraries()
 
 
 def _rope(x: Tensor, positions: Tensor, interleaved: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from explore.measure.comparison import Mismatch
-from explore.results import Metric, Result
+from explore.results import Case, Metric, Result
 from explore.topics.rotary.kernel.operands import Operands
 
 # Two products and a sum, each cut off (not even rounded) in the dtype, stay within this many eps.
@@ -63,7 +63,7 @@ def expected_rotation(
     return Expected(torch.stack([turned.real, turned.imag]), allowed)
 
 
-def judged(template: Result, actual: Tensor, expected: Expected, name: str) -> Result:
+def judged(case: Case, actual: Tensor, expected: Expected, name: str) -> Result:
     """`pass` or `wrong`, with metrics. The `name` "out" stands for out1 and out2 stacked."""
     excess = expected.excess(actual)
     wrong, worst = (excess > 1).nonzero(), float(excess.max()) if excess.numel() else 0.0
@@ -75,22 +75,22 @@ def judged(template: Result, actual: Tensor, expected: Expected, name: str) -> R
     }
     if not len(wrong):
         detail = f"all {actual.numel():,} values are within tolerance of fp64"
-        return replace(template, verdict="pass", metrics=metrics, detail=detail)
+        return case.result("pass", detail, metrics)
     at = tuple(wrong[0].tolist())
     place = (f"out{at[0] + 1}", at[1:]) if name == "out" else (name, at)
     first = Mismatch(*place, float(actual[at]), float(expected.values[at]))
     detail = f"{len(wrong):,} of {actual.numel():,} values differ; {first}"
-    return replace(template, verdict="wrong", metrics=metrics, detail=detail)
+    return case.result("wrong", detail, metrics)
 
 
 def judge_call(
-    template: Result, before: Operands, actual: Tensor, conj: bool, dtype: torch.dtype
+    case: Case, before: Operands, actual: Tensor, conj: bool, dtype: torch.dtype
 ) -> Result:
     """`before` is the operands in fp64 as the kernel got them, and `actual` its stacked outputs."""
     x1, x2, cos, sin = before[:4]
     sin = -sin if conj else sin
     expected = expected_rotation(x1, x2, cos, sin, dtype)
-    result = judged(template, actual, expected, "out")
+    result = judged(case, actual, expected, "out")
     if result.verdict == "pass":
         return result
 
@@ -124,15 +124,13 @@ def renamed(result: Result, cause: str) -> Result:
     return replace(result, cause=cause, detail=f"{_MEANINGS[cause]} {facts}")
 
 
-def judge_whole(
-    template: Result, before: Operands, outputs: tuple[Tensor, Tensor], conj: bool
-) -> Result:
+def judge_whole(case: Case, before: Operands, outputs: tuple[Tensor, Tensor], conj: bool) -> Result:
     """`judge_call` for tensors of any size and dtype, in blocks that stay in the cache."""
     shape, dtype = before.x1.shape, outputs[0].dtype
     parts = []
     for start, block in _blocks([tensor.expand(shape) for tensor in (*before, *outputs)]):
         wide = list(map(exactly, block))
-        parts.append(judge_call(template, Operands(*wide[:6]), torch.stack(wide[6:]), conj, dtype))
+        parts.append(judge_call(case, Operands(*wide[:6]), torch.stack(wide[6:]), conj, dtype))
         if parts[-1].verdict != "pass":
             within = f", in the block that starts at {start}" * (block[0].shape != shape)
             return replace(parts[-1], detail=parts[-1].detail + within)

@@ -80,7 +80,7 @@ AWKWARD_SHAPES = ((3, 5, 3, 7), (1, 1, 1, 64), (1, 3, 2, 264), (1, 1031, 1, 4), 
 
 
 @dataclass(frozen=True)
-class Case:
+class Setup:
     layout: str
     shape: Shape
     outputs: str  # "in place", "separate" (laid out like the inputs) or "contiguous"
@@ -109,7 +109,7 @@ def scenarios(layouts: list[str], shapes: list[Shape] | None) -> list[tuple[str,
     return calls + [(FAR, FAR_SHAPE, "in place")] * (FAR in layouts)
 
 
-def lay_out(case: Case, device: str, seed: int) -> tuple[Operands, list[Arena]]:
+def lay_out(case: Setup, device: str, seed: int) -> tuple[Operands, list[Arena]]:
     """Normal values, true rotations, and outputs of NaN where they are not the inputs."""
     random, arenas = torch.Generator().manual_seed(seed), []
 

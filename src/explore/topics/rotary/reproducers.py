@@ -4,29 +4,25 @@ import faulthandler
 import importlib.util
 import json
 import math
-import os
 import re
 import sys
 import tempfile
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from explore.measure.reproducers.literals import arguments
-from explore.measure.reproducers.modules import from_state
-from explore.measure.reproducers.scripts import attach
+from explore.measure.reproducers.literals import Code, arguments
+from explore.measure.reproducers.scripts import attach, calling_again
 from explore.measure.reproducers.sources import Source
-from explore.results import Result, Results
-from explore.results.result import FINDINGS
+from explore.results import FINDINGS, Result, Results
 from explore.topics.rotary.guard_regions import guard_size
 from explore.topics.rotary.kernel_faults import ROUNDINGS
-from explore.topics.rotary.layouts import FAR, LAYOUTS, Case
+from explore.topics.rotary.layouts import FAR, LAYOUTS, Setup
 
-_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported'
 _OPENING = """\
 random, memory = torch.Generator().manual_seed({seed}), []
 
@@ -59,31 +55,19 @@ torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
 }
 
 
-def by_calling_again(
-    results: Iterable[Result],
-    name: str,
-    args: Sequence[Any],
-    options: Mapping[str, Any],
-    *,
-    one_dtype: bool = False,
-) -> Results:
-    """Each finding gets a script that calls `rotary.<name>` and looks at its own case."""
-    results = Results(results)
+def of_benchmark(results: Results, path: Path, fn: Any, options: Mapping[str, Any]) -> Results:
+    """The script holds the benchmark file, in UTF-8 whatever encoding that declares."""
     if not any(result.verdict in FINDINGS for result in results):
         return results
-    top = _Top()
-    call = f"{top.write(sys.modules[__package__])}.{name}({arguments(args, options, top.write)}"
-
-    def with_script(result: Result) -> Result:
-        narrowed = f", dtypes={result.case['dtype']!r}" if one_dtype else ""
-        lines = [
-            f"results = {call}{narrowed})",
-            f"for result in results.where({arguments((), result.case, repr)}):",
-            f"    assert result.verdict != {result.verdict!r}, result.detail",
-        ]
-        return top.attach(result, lines)
-
-    return Results(with_script(r) if r.verdict in FINDINGS else r for r in results)
+    source, text = Source(), importlib.util.decode_source(path.read_bytes())
+    text = re.sub(r"\A((?:.*\n)?)[ \t]*#.*coding[:=].*", r"\1#", text)
+    lines = [
+        f"benchmark = {source.write(Path)}({source.write(tempfile)}.mkdtemp(), {path.name!r})",
+        f'benchmark.write_text({source.write(text)}, encoding="utf-8")',
+        f"{source.write(sys)}.path.append({source.write(str(path.resolve().parent))})  # its neighbours",
+    ]
+    checker = sys.modules[__package__].run_benchmark
+    return calling_again(results, checker, [Code("benchmark"), fn], options, source, lines)
 
 
 def of_model(
@@ -111,41 +95,43 @@ def of_model(
 
 
 def of_check(
-    results: Results, cases: list[Case], fn: Any, device: str, seed: int, timeout: float | None
+    results: Results, setups: list[Setup], fn: Any, device: str, seed: int, timeout: float | None
 ) -> Results:
-    """`results` are those of `cases`, in order."""
+    """`results` are those of `setups`, in order."""
     if not any(result.verdict in FINDINGS for result in results):
         return results
-    top = _Top()
+    top = Source()
     top.write(torch)  # first, so that it has its own name
     kernel = top.write(fn)
     watchdog = top.write(faulthandler) if "timeout" in results.counts() else None
 
-    def with_script(result: Result, case: Case) -> Result:
-        if case.layout == FAR:  # laying it out without filling the memory takes more than torch
+    def with_script(result: Result, setup: Setup) -> Result:
+        if setup.layout == FAR:  # laying it out without filling the memory takes more than torch
             options: dict[str, Any] = {"device": device, "layouts": FAR, "seed": seed}
             options |= {"timeout": timeout} if timeout else {"isolate": result.verdict == "crash"}
-            return by_calling_again([result], "check", [fn], options, one_dtype=True)[0]
-        call = f"kernel(x1, x2, cos, sin, out1, out2, {case.conj})"
+            return calling_again(
+                [result], sys.modules[__package__].check, [fn], options | {"dtypes": setup.dtype}
+            )[0]
+        call = f"kernel(x1, x2, cos, sin, out1, out2, {setup.conj})"
         call += "\ntorch.cuda.synchronize()" * (device == "cuda")
         ending = _ENDINGS.get(result.verdict, "{call}\n")
-        ending = ending.format(call=call, sign="-" * case.conj, roundings=ROUNDINGS)
-        body = textwrap.indent(f"{_laying_out(case, device, seed)}\n\n{ending}", "    ")
+        ending = ending.format(call=call, sign="-" * setup.conj, roundings=ROUNDINGS)
+        body = textwrap.indent(f"{_laying_out(setup, device, seed)}\n\n{ending}", "    ")
         lines = ["@torch.no_grad()", "def reproduce(kernel):", body, ""]
         if result.verdict == "timeout":
             lines.append(f"{watchdog}.dump_traceback_later({timeout}, exit=True)")
-        return top.attach(result, [*lines, f"reproduce({kernel})"])
+        return attach(result, [*lines, f"reproduce({kernel})"], top)
 
     return Results(
-        with_script(result, case) if result.verdict in FINDINGS else result
-        for result, case in zip(results, cases, strict=True)
+        with_script(result, setup) if result.verdict in FINDINGS else result
+        for result, setup in zip(results, setups, strict=True)
     )
 
 
-def _laying_out(case: Case, device: str, seed: int) -> str:
+def _laying_out(setup: Setup, device: str, seed: int) -> str:
     """What `lay_out` does, as source that draws the same numbers."""
-    guard, wide = guard_size(case.reach), torch.promote_types(case.dtype, torch.float32)
-    opening = _OPENING.format(seed=seed, guard=guard, wide=wide, device=device, dtype=case.dtype)
+    guard, wide = guard_size(setup.reach), torch.promote_types(setup.dtype, torch.float32)
+    opening = _OPENING.format(seed=seed, guard=guard, wide=wide, device=device, dtype=setup.dtype)
 
     def pair(make: Callable[..., tuple[Tensor, Tensor]], *names: str) -> list[str]:
         wholes: list[Tensor] = []
@@ -155,55 +141,16 @@ def _laying_out(case: Case, device: str, seed: int) -> str:
             return wholes[-1]
 
         lines = []
-        for index, (name, view) in enumerate(zip(names, make(new, *case.shape), strict=True)):
+        for index, (name, view) in enumerate(zip(names, make(new, *setup.shape), strict=True)):
             whole = f"new({wholes[index].numel()})" if index < len(wholes) else "memory[-1]"
             place = f"{tuple(view.shape)}, {view.stride()}, {guard} + {view.storage_offset()}"
             lines.append(f"{name} = {whole}.as_strided({place})")
         return lines
 
-    layout = LAYOUTS[case.layout]
+    layout = LAYOUTS[setup.layout]
     lines = [opening, *pair(layout.x, "x1", "x2"), *pair(layout.tables, "cos", "sin")]
     lines.append(_ROTATIONS.format(tau=math.tau))
-    if case.outputs == "in place":
+    if setup.outputs == "in place":
         return "\n".join([*lines, "out1, out2 = x1, x2"])
-    outputs = pair(case.make_outputs, "out1", "out2")
+    outputs = pair(setup.make_outputs, "out1", "out2")
     return "\n".join([*lines, *(f"{line}.fill_(torch.nan)" for line in outputs)])
-
-
-class _Top:
-    """What the scripts of one call start with: its arguments, made again."""
-
-    def __init__(self) -> None:
-        self._source = Source()
-        self._lines: list[str] = []
-        self._modules = 0
-
-    def write(self, value: Any) -> str:
-        if isinstance(value, torch.nn.Module):
-            return self._module(value)
-        return self._file(value) if isinstance(value, Path) else self._source.write(value)
-
-    def attach(self, result: Result, lines: list[str]) -> Result:
-        first = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
-        return attach(result, [*self._lines, *lines], self._source, before_imports=first)
-
-    def _module(self, module: torch.nn.Module) -> str:
-        self._modules += 1
-        name = f"module_{self._modules}"
-        self._lines += from_state(module, name, self._source.write)
-        return name
-
-    def _file(self, path: Path) -> str:
-        """A copy of a benchmark file, in UTF-8 whatever encoding it declares."""
-        text = importlib.util.decode_source(path.read_bytes())
-        text = re.sub(r"\A((?:.*\n)?)[ \t]*#.*coding[:=].*", r"\1#", text)
-        self._lines += [
-            f"benchmark = {self.write(Path)}({self.write(tempfile)}.mkdtemp(), {path.name!r})",
-            "benchmark.write_text(",
-            *(f"    {line!r}" for line in text.splitlines(keepends=True)),
-            '    "",',
-            '    encoding="utf-8",',
-            ")",
-            f"{self.write(sys)}.path.append({str(path.resolve().parent)!r})  # its neighbours",
-        ]
-        return "benchmark"

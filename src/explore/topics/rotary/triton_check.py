@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from explore import packages, validate
+from explore import host, packages, validate
 from explore.cuda.triton_kernels import CAPABILITY, specialize
-from explore.measure.sweeps import Job, failed, run_apart
-from explore.results import Metric, Result, Results
-from explore.topics.rotary import reproducers
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.results import Case, Metric, Result, Results
+from explore.running.processes import Isolation
 from explore.topics.rotary.arguments import (
     read_dtypes,
 )
 from explore.topics.rotary.checks import check
 from explore.topics.rotary.kernel.operands import DTYPES, Operands
 from explore.topics.rotary.rope import halves
-from explore.words import dtype_name
 
-_INTERPRETED = Result("rotary/triton", {}, "triton:interpreter", "none", "skipped")
-_COMPILED = Result("rotary/triton_compiles", {}, f"triton:sm_{CAPABILITY}", "none", "skipped")
+_INTERPRETED = Case("rotary/triton", {}, "triton:interpreter")
+_COMPILED = Case("rotary/triton_compiles", {}, f"triton:sm_{CAPABILITY}")
 
 
 def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
@@ -36,18 +36,20 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
     """
     chosen, seed = read_dtypes(dtypes), validate.seed(seed)
     if why := packages.missing(["triton"], "triton"):
-        return Results(replace(template, detail=why) for template in (_INTERPRETED, _COMPILED))
-    work = [
-        Job(replace(template, case={"dtype": dtype_name(dtype)}), functools.partial(run, dtype))
-        for template, run in (
+        return Results(case.skipped(why) for case in (_INTERPRETED, _COMPILED))
+    jobs = [
+        Job(case.having(dtype=dtype), functools.partial(run, dtype))
+        for case, run in [
             (_INTERPRETED, functools.partial(_interpret, seed)),
             (_COMPILED, _compile),
-        )
+        ]
         for dtype in chosen
     ]
     # Triton picks interpreting or compiling when it is imported, so each has its own process.
-    results = run_apart("rotary/triton", work, timeout=600, jobs=None, preload=["torch"])
-    return reproducers.by_calling_again(results, "check_triton", [], {"seed": seed}, one_dtype=True)
+    results = run_jobs("rotary/triton", jobs, Isolation(host.cores(), 600, ["torch"]))
+    return calling_again(
+        results, check_triton, [], lambda r: {"dtypes": r.case["dtype"], "seed": seed}
+    )
 
 
 def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:
@@ -72,30 +74,27 @@ def _interpret(seed: int, dtype: torch.dtype) -> list[Result]:
     ]
 
 
-def _compile(dtype: torch.dtype) -> list[Result]:
+def _compile(dtype: torch.dtype) -> Result:
     os.environ["TRITON_INTERPRET"] = "0"
     from explore.topics.rotary.kernel import gpu
 
-    template = replace(_COMPILED, case={"dtype": dtype_name(dtype)})
     x = halves(torch.empty(2, 16, 32, 128, dtype=dtype), 128, False)
     table = torch.empty(16, 1, 64, dtype=dtype)
     ((_, arguments),) = gpu.launches(Operands(*x, table, table, *x), False)
-    try:
-        compiled = specialize(gpu.rotary_kernel, arguments, {})
-    except Exception as error:
-        return [failed(template, error)]
+    compiled = specialize(gpu.rotary_kernel, arguments, {})
     ptx = compiled.kernel.ptx
     stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
     narrowest = min(int(lanes or 1) * int(bits) for lanes, bits in stores)
-    compiles = replace(
-        template,
-        verdict="pass",
-        evidence="compiled",
-        metrics={
-            "cubin": Metric(len(compiled.cubin), "B"),
-            "store_width": Metric(narrowest, "bit", "higher"),
-        },
-        detail=f"compiles for strided halves in place, with {narrowest}-bit stores",
-        artifacts={"PTX": ptx},
+    return (
+        _COMPILED.having(dtype=dtype)
+        .ran_on("compiled")
+        .result(
+            "pass",
+            f"compiles for strided halves in place, with {narrowest}-bit stores",
+            {
+                "cubin": Metric(len(compiled.cubin), "B"),
+                "store_width": Metric(narrowest, "bit", "higher"),
+            },
+            artifacts={"PTX": ptx},
+        )
     )
-    return [compiles]

@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 
 from explore.measure import runtimes
-from explore.measure.sweeps import failed
-from explore.results import Result
+from explore.results import Case, Result
 from explore.topics.rotary.arguments import Kernel
 
 
-def attempt(template: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Result, Any]:
-    """Call the user's code: `pass` so far, with what ran it, unless it raises."""
+class CallFailedError(Exception):
+    """The function raised, or returned nothing usable. `result` is the verdict on that."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+def attempt(case: Case, fn: Kernel, first: Tensor, *rest: Any, lead: str = "") -> tuple[Case, Any]:
+    """Call the user's code. Returns the case with what ran it, and the value.
+
+    If it raises, so does this, a CallFailedError whose detail begins with `lead`.
+    """
     runtimes.forget_triton_launches()
     try:
         with torch.no_grad():
@@ -21,15 +30,15 @@ def attempt(template: Result, fn: Kernel, first: Tensor, *rest: Any) -> tuple[Re
         if first.is_cuda:
             torch.cuda.synchronize()  # a launch that fails says so only here
     except Exception as error:
-        result = failed(template, error)
+        result = case.failed(error, lead)
         if isinstance(error, NotImplementedError):
-            return replace(result, verdict="unsupported"), None
-        if "active drivers" in str(error):
+            result = replace(result, verdict="unsupported")
+        elif "active drivers" in str(error):
             hint = "Without a GPU, set TRITON_INTERPRET=1 before importing triton."
-            return replace(result, detail=f"{result.detail} {hint}"), None
-        return result, None
+            result = replace(result, detail=f"{result.detail} {hint}")
+        raise CallFailedError(result) from None
     evidence = "simulated" if runtimes.triton_interpreted() else runtimes.evidence_of(first)
-    return replace(template, verdict="pass", evidence=evidence or "none"), returned
+    return case.ran_on(evidence), returned
 
 
 def excuse_the_interpreter(result: Result, dtype: torch.dtype) -> Result:

@@ -1,7 +1,7 @@
 """The two workloads of the original benchmark, verified and raced against the memory floor."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from explore import validate
 from explore.errors import one_of
-from explore.measure import race
-from explore.results import Metric, Result, Results
-from explore.topics.rotary import reproducers
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.measure.timing import MIN_ROUNDS, race
+from explore.results import Case, Metric, Result, Results
 from explore.topics.rotary.arguments import (
     Kernel,
     find_kernel,
@@ -23,7 +24,7 @@ from explore.topics.rotary.kernel.apply import apply_rotary, eager, rotated
 from explore.topics.rotary.kernel.operands import Operands
 from explore.topics.rotary.kernel_faults import judge_whole
 from explore.topics.rotary.rope import cos_sin, halves
-from explore.topics.rotary.user_calls import attempt
+from explore.topics.rotary.user_calls import CallFailedError, attempt
 
 # batch, seq, heads, and the width of each half
 WORKLOADS = {"base": (2, 128, 8, 32), "large": (8, 512, 32, 64)}
@@ -70,11 +71,13 @@ def time_workload(
         "layout": layout,
         "rivals": tuple(rivals),
         "device": read_device(device, among=("cuda", "cpu")),
-        "rounds": rounds,
+        "rounds": validate.whole_number("rounds", rounds, MIN_ROUNDS),
         "seed": validate.seed(seed),
     }
-    results = _verify_and_time(workload, fn, **options)
-    return reproducers.by_calling_again(results, "time_workload", [workload, fn], options)
+    values = {"workload": workload, "layout": layout, "dtype": dtype}
+    case = Case("rotary/workload", values, f"torch:{options['device']}")
+    job = Job(case, functools.partial(_verify_and_time, case, workload, fn, **options))
+    return calling_again(run_jobs(None, [job]), time_workload, [workload, fn], options)
 
 
 def operands_for(
@@ -95,6 +98,7 @@ def operands_for(
 
 
 def _verify_and_time(
+    case: Case,
     workload: str,
     fn: Kernel,
     dtype: torch.dtype,
@@ -103,17 +107,18 @@ def _verify_and_time(
     device: str,
     rounds: int,
     seed: int,
-) -> Results:
+) -> Iterator[Result]:
     memory, operands = operands_for(workload, layout, dtype, device, seed)
     x1, x2, cos, sin = operands[:4]
-    case: dict[str, Any] = {"workload": workload, "layout": layout, "dtype": dtype}
-    template = Result("rotary/workload", case, f"torch:{device}", "none", "skipped")
     before = x1.clone(), x2.clone()
-    verified, _ = attempt(template, fn, *operands, False)
-    if verified.verdict == "pass":
-        verified = judge_whole(verified, Operands(*before, cos, sin, *before), (x1, x2), False)
+    try:
+        ran, _ = attempt(case, fn, *operands, False)
+        verified = judge_whole(ran, Operands(*before, cos, sin, *before), (x1, x2), False)
+    except CallFailedError as failure:
+        verified = failure.result
+    yield verified
     if verified.verdict != "pass":
-        return Results([verified])
+        return
 
     def calling(contestant: Callable[..., Any]) -> Callable[[], Tensor]:
         def call() -> Tensor:
@@ -126,9 +131,9 @@ def _verify_and_time(
     contestants = {FLOOR: memory.view(torch.float32).neg_, "kernel": calling(fn)}
     contestants |= {rival: calling(RIVALS[rival]()) for rival in rivals}
     timed = race(
-        contestants, check="rotary/speed", case=case, rounds=rounds, backend=template.backend
+        contestants, check="rotary/speed", case=case.values, rounds=rounds, backend=case.backend
     )
-    return Results([verified, *(_with_bandwidth(r, 2 * memory.nbytes, verified) for r in timed)])
+    yield from (_with_bandwidth(result, 2 * memory.nbytes, verified) for result in timed)
 
 
 def _with_bandwidth(result: Result, moved: int, verified: Result) -> Result:

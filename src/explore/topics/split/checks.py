@@ -1,22 +1,24 @@
 """`check`, `survey` and `observe`: run a function on torch-xla, and compare it with the CPU."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from explore import validate
 from explore.measure.comparison import require_tolerances
+from explore.measure.jobs import Job, run_jobs
 from explore.measure.reproducers.scripts import attach
-from explore.measure.sweeps import Job, function_name, run_apart
-from explore.results import Result, Results
-from explore.results.result import FINDINGS
-from explore.topics.split import cases, processes
-from explore.topics.split.cases import MODES, TIMEOUT
+from explore.measure.sweeps import function_name
+from explore.results import FINDINGS, Case, Result, Results
+from explore.running import interrupts
+from explore.running.calls import run_one
+from explore.running.processes import Isolation
+from explore.topics.split import cases
+from explore.topics.split.cases import MODES, TIMEOUT, in_worker
 from explore.topics.split.probes import PROBES
-from explore.topics.split.processes import in_worker
-from explore.topics.split.program import Call, Program, as_call, capture
+from explore.topics.split.program import Call, as_call, capture
 from explore.topics.split.reproducers.case_script import CaseScripts
 from explore.topics.split.settings import Observation, Settings
 
@@ -63,8 +65,8 @@ def check(
     settings = Settings(cases.device_type(device), rtol, atol, fullgraph, prepare)
     call = as_call(fn, inputs, kwargs)
     name = str(name or function_name(call[0]))
-    templates = cases.templates(name, modes, functionalization, settings.device_type)
-    return check_call(call, templates, settings, timeout)
+    named = cases.cases_of(name, modes, functionalization, settings.device_type)
+    return check_calls([(call, named)], settings, timeout)
 
 
 def survey(
@@ -89,27 +91,13 @@ def survey(
     """
     settings = Settings(cases.device_type(device))
     generator, seed = torch.Generator(), validate.seed(seed)
-    unnamed = cases.templates("", modes, functionalization, settings.device_type)
-    templates, prepared = [], []
+    modes, functionalization = _reusable(modes), _reusable(functionalization)
+    calls = []
     for name in validate.names("probe", PROBES if names is None else names, PROBES):
         x = torch.randn(PROBES[name].shape, generator=generator.manual_seed(seed))
-        own = [replace(template, check=f"split/{name}") for template in unnamed]
-        templates += own
-        prepared += _prepare((PROBES[name].fn, (x,), {}), own, settings)
-    # Export comes last, since a failed one can leave torch-xla's settings changed.
-    prepared.sort(key=lambda case: MODES.index(str(case.template.case["mode"])))
-    groups = [
-        [case for case in prepared if case.template.case["functionalization"] is flag]
-        for flag in (True, False)
-    ]
-    batches = [[case.work(settings, shared=True) for case in group] for group in groups]
-    answers = processes.run_shared("split", batches, settings, TIMEOUT)
-    prepared = [case for group in groups for case in group]
-    judged = [
-        answer.as_failure(case.template) if answer.failure else answer.value[0]
-        for case, answer in zip(prepared, answers, strict=True)
-    ]
-    return _finish(templates, prepared, judged, settings, TIMEOUT)
+        named = cases.cases_of(name, modes, functionalization, settings.device_type)
+        calls.append((as_call(PROBES[name].fn, (x,), None), named))
+    return check_calls(calls, settings, TIMEOUT, shared=True)
 
 
 def observe(
@@ -129,62 +117,52 @@ def observe(
         device: As for `check`.
     """
     settings = Settings(cases.device_type(device))
-    template = cases.one_template("observe", mode, functionalization, settings.device_type)
+    case = cases.one_case("observe", mode, functionalization, settings.device_type)
     program = capture(*as_call(fn, inputs, None))
-    work = in_worker("case.observe", program, template, settings)
-    observation: Observation = processes.run_alone(
-        "running", work, settings, TIMEOUT, program
-    ).returned()
+    work, where = (
+        in_worker("judging.observe", program, case, settings),
+        cases.isolation(settings, TIMEOUT, program),
+    )
+    observation: Observation = run_one("running", work, where).returned()
     return observation
 
 
-def check_call(
-    call: Call, templates: Sequence[Result], settings: Settings, timeout: float | None
-) -> Results:
-    """Judge one call in the cases that `templates` name, each in a process of its own."""
-    prepared = _prepare(call, templates, settings)
-    judged = run_apart(
-        templates[0].check,
-        [Job(case.template, case.work(settings, shared=False)) for case in prepared],
-        timeout=timeout,
-        **processes.launch_options(settings, (case.program for case in prepared)),
-    )
-    return _finish(templates, prepared, judged, settings, timeout)
+def _reusable(given: Any) -> Any:
+    return list(given) if isinstance(given, Iterator) else given
 
 
-@dataclass(frozen=True)
-class _PreparedCase:
-    template: Result
-    program: Program
-    scripts: CaseScripts
-
-    def work(self, settings: Settings, shared: bool) -> processes.Work:
-        script = self.scripts.standalone(self.template)
-        return in_worker("case.judge", self.program, self.template, settings, script, shared)
-
-
-def _prepare(call: Call, templates: Sequence[Result], settings: Settings) -> list[_PreparedCase]:
-    """The cases that can run here."""
-    if not (runnable := list(filter(cases.can_run, templates))):
-        return []
-    program = capture(*call)
-    scripts = CaseScripts(call, program, settings)
-    return [_PreparedCase(template, program, scripts) for template in runnable]
-
-
-def _finish(
-    templates: Sequence[Result],
-    prepared: Sequence[_PreparedCase],
-    judged: Sequence[Result],
+@interrupts.scope()
+def check_calls(
+    calls: Sequence[tuple[Call, Sequence[Case]]],
     settings: Settings,
     timeout: float | None,
+    shared: bool = False,
 ) -> Results:
-    """The results in the order of `templates`, each finding with its reproducer and its cause."""
-    finished = {
-        id(case.template): _with_reproducer(result, case, settings, timeout)
-        for case, result in zip(prepared, judged, strict=True)
-    }
-    results = Results(finished.get(id(template), template) for template in templates)
+    """Judge each call in its cases. With `shared`, cases with one setting share a process."""
+    refused: list[Result | None] = []
+    jobs: list[Job] = []
+    scripts: list[CaseScripts] = []  # of each job
+    for call, named in calls:
+        refused += (own := cases.refusals(named))
+        if runnable := [case for case, refusal in zip(named, own, strict=True) if not refusal]:
+            writer = CaseScripts(call, program := capture(*call), settings)
+            for case in runnable:
+                script = writer.standalone(case.values)
+                jobs.append(
+                    Job(case, in_worker("judging.judge", program, case, settings, script, shared))
+                )
+                scripts.append(writer)
+    # Export comes last, since a failed one can leave torch-xla's settings changed.
+    order = sorted(range(len(jobs)), key=lambda i: MODES.index(jobs[i].case.values["mode"]))
+    batches = [
+        [i for i in order if jobs[i].case.values["functionalization"] is flag]
+        for flag in (True, False)
+    ]
+    where = cases.isolation(settings, timeout, *(writer.program for writer in scripts))
+    label = "split" if shared else calls[0][1][0].check
+    judged = run_jobs(label, jobs, where, batches if shared else None)
+    finished = (_with_reproducer(*pair, where) for pair in zip(judged, scripts, strict=True))
+    results = Results(refusal or next(finished) for refusal in refused)
     # The flag is to blame if the same case passes with functionalization on.
     cured = {
         (r.check, r.case["mode"]) for r in results.where(functionalization=True, verdict="pass")
@@ -197,15 +175,11 @@ def _finish(
     )
 
 
-def _with_reproducer(
-    result: Result, case: _PreparedCase, settings: Settings, timeout: float | None
-) -> Result:
+def _with_reproducer(result: Result, scripts: CaseScripts, where: Isolation) -> Result:
     if result.verdict not in FINDINGS or "reproducer" in result.artifacts:
         return result
     # A case that died could not try its own script.
-    if result.verdict == "crash" and (script := case.scripts.standalone(case.template)):
-        work = in_worker("case.run_script", script)
-        ending = processes.run_alone("trying a reproducer", work, settings, timeout, case.program)
-        if ending.script_verdict() == "crash":
-            return attach(result, [script])
-    return case.scripts.through_check(result, timeout)
+    script = scripts.standalone(result.case) if result.verdict == "crash" else None
+    if script and cases.try_scripts([(script, {})], where) == ["crash"]:
+        return attach(result, [script])
+    return scripts.through_check(result, where.timeout)

@@ -1,7 +1,6 @@
 """A grouped-query split and a matmul, on TPU and on Neuron. This has never run on either."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -18,9 +17,9 @@ def checks() -> Iterator[Result]:
     """The split in every mode and the matmul in lazy mode, or skips that say what is missing."""
     for device, obstacle in (("tpu", tpu_obstacle), ("neuron", neuron_obstacle)):
         if why := obstacle():
-            templates = cases.templates(_PROBE, None, (True, False), device.upper())
-            templates += cases.templates(_MATMUL, "lazy", True, device.upper())
-            yield from (replace(t, detail=why) if t.verdict == "skipped" else t for t in templates)
+            named = cases.cases_of(_PROBE, None, (True, False), device.upper())
+            named += cases.cases_of(_MATMUL, "lazy", True, device.upper())
+            yield from (case.skipped(why) for case in named)
             continue
         yield from split_checks.survey([_PROBE], device=device)
         a, b = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from explore.errors import InputError
-from explore.topics.split import global_tensors, named_tensors
+from explore.topics.split import named_tensors
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -65,7 +65,7 @@ class Program:
                 return tensors[key]
 
         unpickler = Unpickler(io.BytesIO(self.pickled))
-        loaded: tuple[Call, list[global_tensors.Variable]] = unpickler.load()
+        loaded: tuple[Call, list[named_tensors.Variable]] = unpickler.load()
         call, variables = loaded
         for owner, name, held in variables:
             setattr(owner, name, held)
@@ -91,7 +91,7 @@ def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-    from explore.measure.shipping import pack
+    from explore.running.shipping import pack
 
     positions: dict[int, tuple[int, torch.Tensor]] = {}
     classes: set[type] = set()
@@ -107,7 +107,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 
     call = (fn, tuple(args), dict(kwargs))
     pickled = pack((call, []), persistent_id=position)
-    if variables := global_tensors.variables(code):
+    if variables := named_tensors.variables(code):
         pickled = pack((call, variables), persistent_id=position)
     named = [*named_tensors.roots(*call), *((name, held) for _, name, held in variables)]
     names = {id(value): path for path, value in named_tensors.reachable(named)}

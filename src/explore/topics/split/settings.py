@@ -41,7 +41,3 @@ class Search:
         None  # each op is named in this file before it runs, in case it crashes
     )
     crashes: dict[str, str] = field(default_factory=dict)  # sites not to run, and how each ended
-
-
-class NeedsNewProcess(Exception):
-    """What earlier cases left in this process keeps the next case from running in it."""

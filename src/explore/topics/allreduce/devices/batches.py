@@ -1,19 +1,15 @@
 """Running batches of kernels on a runtime, so that one bad kernel costs only its own result."""
 
-import contextlib
 import functools
-import importlib.util
 import math
 import re
-import traceback
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from explore import host
-from explore.errors import one_line
-from explore.results.result import Evidence, Verdict
-from explore.topics.allreduce.kernels import Kernel
-from explore.topics.allreduce.reference import Floats
+from explore.results import Evidence, Verdict
+from explore.running.calls import run_calls
+from explore.running.processes import Isolation
+from explore.topics.allreduce.kernels import Floats, Kernel
 
 Launch = tuple[Kernel, Sequence[Floats]]  # a kernel, and the inputs to run it on
 _ENTRY = re.compile(
@@ -69,43 +65,30 @@ def one_program(sources: Sequence[str]) -> tuple[str, list[str]]:
     return "".join(parts), names
 
 
-def run_batches(
+def launch_all(
     run: Callable[[list[Launch]], list[Outcome]],
     batches: Sequence[Mapping[int, Launch]],
     *,
-    jobs: int | None,
+    jobs: int,
     timeout: float,
-) -> Generator[tuple[int, Outcome], None, None]:
+) -> dict[int, Outcome]:
     """Each launch's outcome, by its key. A failed batch is halved until the culprit is alone."""
+    outcomes: dict[int, Outcome] = {}
     while batches:
         calls = [functools.partial(run, list(batch.values())) for batch in batches]
-        again = []
-        for index, outcomes in _call_apart(calls, jobs or host.cores(), timeout):
-            batch = list(batches[index].items())
-            if not isinstance(outcomes, DidNotRun):
-                yield from zip(batches[index], outcomes, strict=True)
+        ends, halves = (
+            run_calls("allreduce: launch", calls, Isolation(jobs, timeout, [__name__])),
+            [],
+        )
+        for batch, end in zip(batches, ends, strict=True):
+            if end.ending == "returned":
+                outcomes |= zip(batch, end.value, strict=True)
+            elif end.ending == "interrupted":
+                outcomes |= dict.fromkeys(batch, DidNotRun("skipped", end.detail))
             elif len(batch) == 1:
-                yield batch[0][0], outcomes
+                outcomes |= dict.fromkeys(batch, DidNotRun(end.ending, end.detail, end.log))
             else:
-                again += [dict(batch[: len(batch) // 2]), dict(batch[len(batch) // 2 :])]
-        batches = again
-
-
-def _call_apart(
-    calls: Sequence[Callable[[], list[Outcome]]], jobs: int, timeout: float
-) -> Iterator[tuple[int, list[Outcome] | DidNotRun]]:
-    if importlib.util.find_spec("cloudpickle") is None:  # a bare GPU host: run in this process
-        for index, call in enumerate(calls):
-            try:
-                yield index, call()
-            except Exception as error:
-                yield index, DidNotRun("error", one_line(error), traceback.format_exc())
-        return
-    from explore.measure.isolation import run_isolated
-
-    replies = run_isolated(calls, jobs=jobs, timeout=timeout, preload=[__name__])
-    with contextlib.closing(replies):
-        for index, reply, outcomes in replies:
-            if reply.ending != "returned":
-                outcomes = DidNotRun(reply.ending, reply.detail, reply.log)
-            yield index, outcomes
+                items, middle = list(batch.items()), len(batch) // 2
+                halves += [dict(items[:middle]), dict(items[middle:])]
+        batches = halves
+    return outcomes

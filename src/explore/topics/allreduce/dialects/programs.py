@@ -14,7 +14,7 @@ from explore import cuda
 from explore.cuda import NotModelled, compiler, nvrtc, signatures
 from explore.cuda.simulator import program, ptx
 from explore.errors import InputError
-from explore.topics.allreduce.dialects import instructions, local_arrays
+from explore.topics.allreduce.dialects import instructions, translation
 from explore.topics.allreduce.dialects.translation import translate
 from explore.topics.allreduce.kernels import Kernel
 
@@ -98,7 +98,7 @@ def _link(module: ptx.Module, entry: str, text: str) -> Compiled:
             "The kernel's arguments must be the input and the output, as arrays of float. "
             "For any other kernel, use explore.cuda.check."
         )
-    local_arrays.separate(module.functions[entry])
+    translation.separate(module.functions[entry])
     linked = program.link(module, entry)
     for step in linked.steps:
         if step.opcode == "dialect.return" and len(step.places) == 1:  # in the kernel itself

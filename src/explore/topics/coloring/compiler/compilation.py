@@ -1,25 +1,27 @@
 """`compile_hlo`: the real XLA GPU compiler, in a process of its own, with no GPU."""
 
-import contextlib
 import functools
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from explore import host, validate
 from explore.errors import InputError
-from explore.measure.progress import progress
+from explore.running import interrupts
+from explore.running.calls import run_calls
+from explore.running.outcomes import Outcome
+from explore.running.processes import Isolation
 from explore.topics.coloring import reproducers
 from explore.topics.coloring.assignment import Assignment
-from explore.topics.coloring.compiler import failures, hlo_text, pjrt, toolchain
+from explore.topics.coloring.compiler import hlo_text, pjrt, toolchain
 from explore.topics.coloring.compiler.targets import TARGETS, Target, find_target
 from explore.topics.coloring.compiler.toolchain import Flags, XlaError
 from explore.topics.coloring.dump import loader
+from explore.topics.coloring.reproducers import Recipe
 
 MAX_DEVICES = 4096
 MAX_TEXT_CHARACTERS = 64 * 2**20
@@ -38,7 +40,7 @@ class Request:
     replicas: int | None = None
     partitions: int | None = None
 
-    def recipe(self, timeout: float) -> str:
+    def recipe(self, timeout: float) -> Recipe:
         options = {
             "flags": dict(self.flags),
             "replicas": self.replicas,
@@ -46,7 +48,7 @@ class Request:
             "target": self.target.name if self.target in TARGETS.values() else self.target,
             "timeout": None if timeout == TIMEOUT else timeout,
         }
-        return reproducers.of_text(self.text, options)
+        return functools.partial(reproducers.of_text, self.text, options)
 
 
 def compile_hlo(
@@ -73,7 +75,7 @@ def compile_hlo(
         dump_to: A new folder in which to keep XLA's dump.
     """
     wanted = request(text, flags, target, replicas, partitions)
-    return raise_or_warn(*compile_all([wanted], timeout, dump_to))
+    return raise_or_warn(compile_one(wanted, timeout, dump_to))
 
 
 def raise_or_warn(outcome: Assignment | XlaError) -> Assignment:
@@ -114,60 +116,50 @@ def backend_name(target: Target) -> str:
     return f"xla:{target.name}"
 
 
+def compile_one(
+    wanted: Request, timeout: float = TIMEOUT, dump_to: str | os.PathLike[str] | None = None
+) -> Assignment | XlaError:
+    with interrupts.unbreakable():
+        return compile_all([wanted], timeout, dump_to)[0]
+
+
+@interrupts.scope()
 def compile_all(
     requests: Sequence[Request],
     timeout: float = TIMEOUT,
     dump_to: str | os.PathLike[str] | None = None,
-    step: Callable[[], None] | None = None,
 ) -> list[Assignment | XlaError]:
-    """Compiles each request in a process of its own, as many at a time as there are cores.
-
-    If the caller has a progress bar, it passes `step`, which is called after each compile.
-    """
-    validate.timeout(timeout)
+    """Compiles each request in a process of its own, as many at a time as there are cores."""
+    isolation = Isolation(host.cores(), validate.timeout(timeout), _PRELOAD, toolchain.ON_CPU)
     try:
         library = toolchain.plugin_library()
     except XlaError as error:
         return [error] * len(requests)
-    from explore.measure.isolation import run_isolated
-
     kept = None if dump_to is None else _unused_folder(Path(dump_to).expanduser())
-    outcomes: dict[int, Assignment | XlaError] = {}
-    with contextlib.ExitStack() as stack:
-        step = step or stack.enter_context(progress("compiling", len(requests)))
-        scratch = tempfile.TemporaryDirectory(prefix="explore-xla-", ignore_cleanup_errors=True)
-        root = Path(stack.enter_context(scratch))
-        calls: list[Callable[[], Any]] = [
-            functools.partial(_compile, each, library, root / str(index))
-            for index, each in enumerate(requests)
+    with tempfile.TemporaryDirectory(prefix="explore-xla-", ignore_cleanup_errors=True) as root:
+        work = [(wanted, Path(root, str(index))) for index, wanted in enumerate(requests)]
+        calls = [functools.partial(_compile, wanted, library, folder) for wanted, folder in work]
+        outcomes = run_calls("compiling", calls, isolation)
+        if kept and work[0][1].is_dir():
+            shutil.copytree(work[0][1], kept, dirs_exist_ok=True)
+        return [
+            with_recipe(_read_outcome(wanted, folder, outcome), wanted.recipe(timeout))
+            for (wanted, folder), outcome in zip(work, outcomes, strict=True)
         ]
-        replies = run_isolated(
-            calls, jobs=host.cores(), timeout=timeout, preload=_PRELOAD, variables=toolchain.ON_CPU
-        )
-        for index, reply, answer in stack.enter_context(contextlib.closing(replies)):
-            wanted, folder = requests[index], root / str(index)
-            outcome: Assignment | XlaError
-            if reply.ending != "returned":
-                outcome = failures.from_reply(reply, wanted.flags)
-            elif isinstance(answer, str):
-                outcome = failures.from_message(answer, wanted.text, reply.log)
-            else:
-                outcome = _read_outcome(wanted, folder, answer)
-            outcomes[index] = with_recipe(outcome, wanted.recipe(timeout))
-            if kept and folder.is_dir():
-                shutil.copytree(folder, kept, dirs_exist_ok=True)
-            step()
-    return [outcomes[index] for index in range(len(requests))]
 
 
-def with_recipe(outcome: Assignment | XlaError, recipe: str) -> Assignment | XlaError:
+def with_recipe(outcome: Assignment | XlaError, recipe: Recipe) -> Assignment | XlaError:
     if isinstance(outcome, XlaError):
         outcome.recipe = recipe
         return outcome
     return replace(outcome, recipe=recipe)
 
 
-def _read_outcome(wanted: Request, folder: Path, kinds: tuple[str, ...]) -> Assignment | XlaError:
+def _read_outcome(wanted: Request, folder: Path, outcome: Outcome) -> Assignment | XlaError:
+    if outcome.ending != "returned":
+        return toolchain.from_outcome(outcome, wanted.flags)
+    if isinstance(kinds := outcome.value, str):
+        return toolchain.from_message(kinds, wanted.text, outcome.log)
     try:
         assignment = read_compiled(folder)
     except InputError as error:

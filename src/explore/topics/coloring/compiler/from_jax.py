@@ -13,10 +13,11 @@ from typing import Any
 
 from explore import packages, validate
 from explore.errors import InputError
-from explore.measure.progress import progress
+from explore.running.calls import run_one
+from explore.running.processes import Isolation
 from explore.topics.coloring import reproducers
 from explore.topics.coloring.assignment import Assignment
-from explore.topics.coloring.compiler import compilation, failures, toolchain
+from explore.topics.coloring.compiler import compilation, toolchain
 from explore.topics.coloring.compiler.targets import Target
 from explore.topics.coloring.compiler.toolchain import Flags, XlaError
 from explore.words import dtype_name
@@ -56,8 +57,7 @@ def compile_jax(
         raise XlaError(absent, "skipped")
     import jax
 
-    from explore.measure.isolation import run_isolated
-    from explore.measure.shipping import pack
+    from explore.running.shipping import pack
 
     if not callable(fn):
         raise InputError(f"compile_jax takes a function, not {type(fn).__name__}.")
@@ -76,18 +76,13 @@ def compile_jax(
     attributes = vars(fn) if isinstance(fn, jax.stages.Wrapped) else None
     packed = pack((fn, attributes, [_abstract(shape) for shape in shapes], mesh), stand_in)
     lower = functools.partial(_lower, packed, len(devices), jax.config.jax_enable_x64)
-    validate.timeout(timeout)
-    with progress("tracing, then compiling", 2) as step:
-        ((_, reply, lowered),) = run_isolated(
-            [lower], timeout=timeout, preload=JAX_PRELOAD, variables=toolchain.ON_CPU
-        )
-        if reply.ending != "returned":
-            raise failures.from_reply(reply, (), "Tracing")
-        if isinstance(lowered, str):
-            raise XlaError(lowered, log=reply.log)
-        step()
-        wanted = compilation.request(lowered[0], flags, target)
-        (outcome,) = compilation.compile_all([wanted], timeout, dump_to, step)
+    traced = run_one("tracing", lower, Isolation(1, timeout, JAX_PRELOAD, toolchain.ON_CPU))
+    if traced.ending != "returned":
+        raise toolchain.from_outcome(traced, (), "Tracing")
+    if isinstance(lowered := traced.value, str):
+        raise XlaError(lowered, log=traced.log)
+    wanted = compilation.request(lowered[0], flags, target)
+    outcome = compilation.compile_one(wanted, timeout, dump_to)
     recipe = reproducers.of_function(fn, replace(wanted, text=lowered[1]).recipe(timeout))
     return compilation.raise_or_warn(compilation.with_recipe(outcome, recipe))
 

@@ -1,17 +1,17 @@
-"""Where the compiler is installed, and how its flags are spelled."""
+"""Where the compiler is installed, how its flags are spelled, and what its failures mean."""
 
 import importlib.metadata
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from explore import packages
-from explore.errors import InputError
-from explore.results.result import FINDINGS, Result, Verdict
-from explore.topics.coloring.dump.flags import NVSHMEM
-from explore.topics.coloring.reproducers import with_reproducer
+from explore.errors import InputError, nearest
+from explore.results import FINDINGS, Case, Result, Verdict
+from explore.running.outcomes import Outcome
+from explore.topics.coloring.dump.flags import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS
+from explore.topics.coloring.reproducers import Recipe, with_reproducer
 
 Flags = Mapping[str, bool | int | float | str]
 
@@ -29,14 +29,13 @@ class XlaError(InputError):
     def __init__(self, message: str, verdict: Verdict = "error", log: str = "") -> None:
         super().__init__(message)
         self.verdict, self.log = verdict, log
-        self.recipe = ""  # Python that fails in the same way
+        self.recipe: Recipe | None = None  # Python that fails in the same way
 
-    def as_result(self, check: str, case: Mapping[str, Any], backend: str) -> Result:
+    def as_result(self, case: Case) -> Result:
         first, _, rest = str(self).partition("\n")
         kept = {"message": str(self) if rest else "", "log": self.log}
-        artifacts = {name: text for name, text in kept.items() if text and self.verdict in FINDINGS}
-        result = Result(
-            check, dict(case), backend, "none", self.verdict, {}, first, None, artifacts
+        result = case.result(
+            self.verdict, first, artifacts=kept if self.verdict in FINDINGS else {}
         )
         return with_reproducer(result, self.recipe)
 
@@ -91,3 +90,59 @@ def set_flags(flags: Mapping[str, str], dump_to: Path) -> None:
     settings |= {**flags, **dict(zip(_DUMP_FLAGS, (str(dump_to), "true", "true"), strict=True))}
     quoted = {name: re.sub(r'(["\\])', r"\\\1", text) for name, text in settings.items()}
     os.environ["XLA_FLAGS"] = " ".join(f'--{name}="{text}"' for name, text in quoted.items())
+
+
+_LOG_PREFIX = r"(?m)^[{}]\d{{4}} [\d:.]+ +\d+ [\w.-]+:\d+\] (.*)"
+_COMMON_FLAGS = (NVSHMEM, USER_BUFFERS, SYMMETRIC_BUFFERS)
+_LONGEST_MESSAGE = 4000
+
+
+def from_outcome(outcome: Outcome, flags: Iterable[str], who: str = "The compiler") -> XlaError:
+    """For a child that raised, died or ran out of time, or that was interrupted."""
+    if outcome.ending == "interrupted":
+        return XlaError(outcome.detail, "skipped")
+    if unknown := re.search(r"Unknown flags? in XLA_FLAGS: (.*)", outcome.log):
+        names = [name for name in flags if f"--{name}=" in unknown[1]]
+        if names == [NVSHMEM]:
+            return _without_nvshmem(outcome.log)
+        name = next((name for name in names if name != NVSHMEM), unknown[1])
+        hint = nearest(name, _COMMON_FLAGS) if name.startswith("xla") else ""
+        message = f"Unknown flag {name!r}: jaxlib {release()} does not have it.{hint}"
+        return XlaError(message, log=outcome.log)
+    if outcome.ending == "timeout":
+        return XlaError(
+            f"{who} was {outcome.detail}. Raise timeout to wait.", "timeout", outcome.log
+        )
+    if "Flag parsing failed" in outcome.log:
+        message = " ".join(re.findall(_LOG_PREFIX.format("E"), outcome.log))
+        return XlaError(f"XLA refused a flag's value. {message}".strip(), log=outcome.log)
+    if outcome.ending == "crash":
+        fatal = re.findall(_LOG_PREFIX.format("F"), outcome.log)
+        message = f"{who} crashed: {outcome.detail}. {fatal[0] if fatal else ''}"
+        return XlaError(message.strip(), "crash", outcome.log)
+    return XlaError(outcome.detail, log=outcome.log)
+
+
+def from_message(message: str, text: str, log: str = "") -> XlaError:
+    """For a program that XLA refused: its own words, led by the line that they are about."""
+    if "NVSHMEM" in message and re.search(r"(?i)enum|unknown|invalid value", message):
+        return _without_nvshmem(message)
+    message = re.sub(r"^[A-Z_]+: ", "", message.strip())[:_LONGEST_MESSAGE]
+    lines = text.split("\n")
+    number, fault = None, message.partition("\n")[0]
+    if placed := re.findall(r"(?:was parsing |-:)(\d+):\d+: (?:error: )?(.*)", message):
+        line_number, fault = next((p for p in placed if not p[1].endswith(":")), placed[0])
+        number = int(line_number)
+    elif named := re.search(r"%([\w.-]+) = ", message):  # the verifier quotes an instruction
+        defines = re.compile(rf"(?<![\w.-]){re.escape(named[1])} *= ")
+        found = [n for n, line in enumerate(lines, 1) if defines.search(line)]
+        number = found[0] if len(found) == 1 else None
+    if number is None or not 0 < number <= len(lines):
+        return XlaError(message, log=log)
+    quoted = lines[number - 1].strip()[:300]
+    return XlaError(f"Line {number}: {fault}\n  {quoted}\n\nXLA said: {message}", log=log)
+
+
+def _without_nvshmem(log: str) -> XlaError:
+    message = f"jaxlib {release()} has no NVSHMEM backend. jaxlib 0.10.0 has it."
+    return XlaError(message, "unsupported", log)

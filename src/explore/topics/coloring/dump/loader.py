@@ -1,5 +1,6 @@
 """`load_dump`: finding the modules in an `--xla_dump_to` folder, and reading each."""
 
+import functools
 import gzip
 import os
 import re
@@ -131,7 +132,9 @@ def _read_module(path: Path, files: Files) -> Assignment:
         warning = f"{assignment.name} was compiled for the CPU, which has no collective memory."
         assignment = replace(assignment, backend=CPU_DUMP, warnings=(warning,))
     return replace(
-        assignment, hlo=decode(_optional(files, _HLO), "replace"), recipe=reproducers.of_dump(path)
+        assignment,
+        hlo=decode(_optional(files, _HLO), "replace"),
+        recipe=functools.partial(reproducers.of_dump, path.absolute()),
     )
 
 

@@ -1,18 +1,21 @@
-"""A module's allocations, by offset and lifetime."""
+"""Where buffers went: a module's allocations by offset and lifetime, and a matrix of spaces."""
 
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from explore.errors import InputError
 from explore.figures import Picture, canvas
+from explore.results import Result
+from explore.results.tables import Cell, Table
 from explore.topics.coloring.assignment import (
     NEEDS_PROTO,
     Allocation,
     Assignment,
     require_one,
 )
-from explore.topics.coloring.figures.labels import shortened, space_legend, write
-from explore.topics.coloring.spaces import fill, size_text
+from explore.topics.coloring.figures.graph import shortened, space_legend, write
+from explore.topics.coloring.spaces import fill, size_text, tinted
 
 MAX_PANELS = 8
 _MOST_LABELS = 200
@@ -80,3 +83,36 @@ def _draw_allocation(axes: Any, allocation: Allocation, steps: int) -> None:
     axes.set(xlim=(0, steps + 0.3), ylim=(0, allocation.size * 1.03))
     axes.set_yticks([0, allocation.size], ["0", size_text(allocation.size)])
     axes.set_title(f"allocation {allocation.index}: {allocation.role}", pad=3)
+
+
+def show_spaces(results: Iterable[Result]) -> Table:
+    """A matrix of the memory space that each program got under each setting of the flags.
+
+    Args:
+        results: What `compile_originals` or `survey` returned.
+    """
+    cells: dict[str, dict[str, str | Cell]] = {}
+    for result in results:
+        if result.check not in ("coloring/original", "coloring/survey"):
+            raise InputError(
+                f"show_spaces takes the results of compile_originals or survey, not {result.check}."
+            )
+        (_, row), *rest = result.case.items()
+        on = [name.replace("_", " ") for name, setting in rest if setting is True]
+        column = str(result.case.get("flags") or " + ".join(on) or "none")
+        cells.setdefault(str(row).replace("_", " "), {})[column] = _cell(result)
+    columns = list(dict.fromkeys(column for row in cells.values() for column in row))
+    rows = [[name, *(row.get(column, "") for column in columns)] for name, row in cells.items()]
+    return Table(["flags:", *columns], rows)
+
+
+def _cell(result: Result) -> str | Cell:
+    if "space" not in result.metrics:
+        return result.verdict
+    space = int(result.metrics["space"].value)
+    notes = [
+        f"S({space})",
+        "NVSHMEM" if "nvshmem" in result.metrics and result.metrics["nvshmem"].value else "",
+        result.verdict if result.verdict in ("wrong", "hazard") else "",
+    ]
+    return tinted(", ".join(filter(None, notes)), space)

@@ -11,9 +11,29 @@ from explore.errors import InputError, nearest
 from explore.figures import Picture, canvas
 from explore.results.verdicts import VERDICT_LOOKS
 from explore.topics.coloring.assignment import Assignment, Instruction, require_one
-from explore.topics.coloring.figures.labels import FAINT, shortened, space_legend, write
-from explore.topics.coloring.spaces import COLLECTIVE_COLORS, INK, fill, size_text
+from explore.topics.coloring.spaces import COLLECTIVE_COLORS, INK, fill, size_text, space_name
 from explore.words import plural, some
+
+FAINT = "#9aa3ad"
+
+
+def write(axes: Any, x: float, y: float, text: str, **style: Any) -> Any:
+    return axes.text(x, y, text, **{"va": "center", "color": INK, "parse_math": False, **style})
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 7]}…{text[-6:]}"
+
+
+def space_legend(figure: Any, spaces: Iterable[int]) -> None:
+    from matplotlib.patches import Patch
+
+    keys = [
+        Patch(facecolor=fill(space), edgecolor=FAINT, label=space_name(space))
+        for space in sorted(set(spaces))
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=4)
+
 
 _MOST_ROWS = 300
 _ROW_INCHES = 0.44

@@ -2,24 +2,26 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from explore import validate
 from explore.errors import InputError, one_line
-from explore.measure.progress import progress
-from explore.results import Metric, Result, Results
+from explore.results import Case, Metric, Result, Results
+from explore.running import interrupts
+from explore.running.outcomes import NOT_FINISHED
+from explore.running.progress import progress
 from explore.topics.fp8 import hub
 from explore.topics.fp8.formats import FormatName, format_name
-from explore.topics.fp8.model.divergence import Samples, by_token, mean_of
 from explore.topics.fp8.model.recipes import BOTH, CACHE, LINEAR, ModelRecipe, read_recipes
-from explore.topics.fp8.model.report import ModelRanking, recommendation, ties_among
+from explore.topics.fp8.model.report import ModelRanking, recommendation
 from explore.topics.fp8.model.sensitivity import Sensitivity
 from explore.topics.fp8.model.simulation import (
     Calibration,
@@ -92,28 +94,36 @@ def rank_model(
     context = min(context, room) if room > 1 else context
     judged, calibration = split_windows(documents, opening, tokens, context)
     name = name or Path(model.config.name_or_path or "").name or type(model).__name__
-    case: dict[str, Any] = {"model": name, "fmt": format_name(fmt), "tokens": predictions(judged)}
-    template = Result("fp8/rank_model", case, _BACKEND, "simulated", "measured")
+    case = Case("fp8/rank_model", {"model": name, "fmt": format_name(fmt)}, _BACKEND, "simulated")
 
     passes = 1 + len(table) + (2 if keep is None else 4)
     steps = len(calibration) + len(judged) * passes
-    with borrowed(model), progress("fp8/rank_model", steps) as step:
-        network, missed = _calibrated(model, calibration, step)
-        trial = _Trial(network, judged, step)
-        usable = {label: r for label, r in table.items() if network.caches or not r.kv}
-        runs = trial.measure([Casts(network, recipe) for recipe in usable.values()])
-        samples = dict(zip(usable, runs, strict=True))
-        ranked = _ranked(template, table, samples, missed)
-        chosen = _chosen(ranked, table)
-        layers, combined = Results(), Results()
-        if chosen:
-            template = replace(template, case=template.case | {"recipe": " + ".join(chosen)})
-            first, last = table[chosen[0]], table[chosen[-1]]
-            together = replace(first, kv=last.kv)
-            layers = layers if keep is None else trial.sensitivities(template, together, seed)
-            worst = [str(r.case["layer"]) for r in layers.where(verdict="measured")[:keep]]
-            known = samples[chosen[0]] if len(chosen) == 1 else None
-            combined = trial.combined(template, together, worst, known)
+    layers, combined = Results(), Results()
+    usable, missed, chosen = dict(table), "", []
+    pieces: dict[str, list[Samples]] = {label: [] for label in table}
+    with interrupts.scope(), borrowed(model), progress("fp8/rank_model", steps) as step:
+        with interrupts.breakable():
+            network, missed = _calibrated(model, calibration, step)
+            trial = _Trial(network, judged, step)
+            usable = {label: r for label, r in table.items() if network.caches or not r.kv}
+            trial.measure({label: Casts(network, r) for label, r in usable.items()}, pieces)
+        # After an interrupt, on the windows that every recipe has finished, or else on the first.
+        windows = max(1, min((len(pieces[label]) for label in usable), default=len(judged)))
+        samples = {k: np.concatenate(own[:windows], axis=1) for k, own in pieces.items() if own}
+        case = case.having(tokens=predictions(judged[:windows]))
+        ranked = _ranked(case, table, usable, samples, missed)
+        with interrupts.breakable():
+            if not interrupts.requested() and (chosen := _chosen(ranked, table)):
+                case = case.having(recipe=" + ".join(chosen))
+                first, last = table[chosen[0]], table[chosen[-1]]
+                together = replace(first, kv=last.kv)
+                layers = layers if keep is None else trial.sensitivities(case, together, seed)
+                worst = [str(r.case["layer"]) for r in layers.where(verdict="measured")[:keep]]
+                known = samples[chosen[0]] if len(chosen) == 1 else None
+                combined = trial.combined(case, together, worst, known)
+        if interrupts.requested():
+            summary = f"Interrupted: {len(samples)} of {len(table)} were measured, and none is recommended."
+            return ModelRanking(ranked, layers, combined, summary)
     descriptions = {label: table[label].description for label in chosen}
     caveats = [missed] if missed else []
     if len(usable) < len(table):
@@ -178,15 +188,13 @@ class _Trial:
         self.network, self.windows, self.step = network, windows, step
         self._latest: tuple[Tensor, Tensor] | None = None
 
-    def measure(self, variants: Sequence[Hooks]) -> list[Samples]:
-        """For each variant of the model, each token's divergence and change in loss."""
-        pieces: list[list[Samples]] = [[] for _ in variants]
+    def measure(self, variants: Mapping[str, Hooks], pieces: dict[str, list[Samples]]) -> None:
+        """Add to `pieces` each token's divergence and change in loss, a window at a time."""
         for window in self.windows if variants else []:
             reference = self._reference(window)
-            for variant, samples in zip(variants, pieces, strict=True):
-                samples.append(by_token(reference, variant.logits(window), window))
+            for label, variant in variants.items():
+                pieces[label].append(by_token(reference, variant.logits(window), window))
                 self.step()
-        return [np.concatenate(samples, axis=1) for samples in pieces]
 
     def _reference(self, window: Tensor) -> Tensor:
         if self._latest is None or self._latest[0] is not window:
@@ -197,8 +205,8 @@ class _Trial:
         self.step()
         return self._latest[1]
 
-    def sensitivities(self, template: Result, recipe: ModelRecipe, seed: int) -> Results:
-        template = replace(template, check="fp8/layer_sensitivity")
+    def sensitivities(self, case: Case, recipe: ModelRecipe, seed: int) -> Results:
+        case = replace(case, check="fp8/layer_sensitivity")
         sensitivity = Sensitivity(self.network, recipe, seed)
         try:
             for window in self.windows:
@@ -206,39 +214,38 @@ class _Trial:
                 self.step()
         except RuntimeError as error:  # out of memory, or an operation without a gradient
             why = f"the backward pass failed ({one_line(error)})"
-            return Results([replace(template, evidence="none", verdict="skipped", detail=why)])
+            return Results([case.skipped(why)])
         count, total = predictions(self.windows), sum(sensitivity.kl.values()) or 1
         return Results(
-            replace(
-                template,
-                case=template.case | {"layer": layer},
-                metrics={"kl": Metric(kl / count, "nats"), "share": Metric(kl / total)},
-                detail="estimated from gradients",
+            case.having(layer=layer).result(
+                "measured",
+                "estimated from gradients",
+                {"kl": Metric(kl / count, "nats"), "share": Metric(kl / total)},
             )
             for layer, kl in sorted(sensitivity.kl.items(), key=lambda item: -item[1])
         )
 
     def combined(
-        self, template: Result, recipe: ModelRecipe, worst: list[str], known: Samples | None
+        self, case: Case, recipe: ModelRecipe, worst: list[str], known: Samples | None
     ) -> Results:
         """The recipe on every layer, unless that is `known`, and on all but the `worst`."""
-        variants = [Casts(self.network, recipe)] if known is None else []
-        variants += [Casts(self.network, recipe, worst)] if worst else []
-        runs = ([] if known is None else [known]) + self.measure(variants)
-        template = replace(template, check="fp8/keep_layers")
-        results = [replace(template, case=template.case | {"kept": 0}, metrics=_metrics(runs[0]))]
+        variants = {} if known is not None else {"all": Casts(self.network, recipe)}
+        variants |= {"kept": Casts(self.network, recipe, worst)} if worst else {}
+        pieces: dict[str, list[Samples]] = {"all": [] if known is None else [known], "kept": []}
+        self.measure(variants, pieces)
+        everywhere, case = (
+            np.concatenate(pieces["all"], axis=1),
+            replace(case, check="fp8/keep_layers"),
+        )
+        results = [case.having(kept=0).result("measured", metrics=_metrics(everywhere))]
         if worst:
-            weights = self.network.weights
-            share = _size({name: x for name, x in weights.items() if name in worst}) / _size(
+            weights, kept = self.network.weights, np.concatenate(pieces["kept"], axis=1)
+            share = _size({name: weights[name] for name in worst if name in weights}) / _size(
                 weights
             )
-            kept = replace(
-                template,
-                case=template.case | {"kept": len(worst)},
-                metrics=_metrics(runs[1]) | {"kl_change": mean_of(runs[1][0] - runs[0][0])},
-                detail=f"not cast: {some(worst, _NAMED)} ({share:.1%} of the linear weights)",
-            )
-            results.append(kept)
+            metrics = _metrics(kept) | {"kl_change": mean_of(kept[0] - everywhere[0])}
+            detail = f"not cast: {some(worst, _NAMED)} ({share:.1%} of the linear weights)"
+            results.append(case.having(kept=len(worst)).result("measured", detail, metrics))
         return Results(results)
 
 
@@ -248,7 +255,11 @@ def _metrics(samples: Samples) -> dict[str, Metric]:
 
 
 def _ranked(
-    template: Result, table: Mapping[str, ModelRecipe], samples: Mapping[str, Samples], missed: str
+    case: Case,
+    table: Mapping[str, ModelRecipe],
+    usable: Container[str],
+    samples: Mapping[str, Samples],
+    missed: str,
 ) -> Results:
     def divergence(label: str) -> float:
         kl = float(samples[label][0].mean()) if label in samples else math.nan
@@ -258,21 +269,20 @@ def _ranked(
     best: dict[str, str] = {}
     for label in sorted(table, key=divergence):
         part = table[label].part
-        result = replace(template, case=template.case | {"part": part, "recipe": label})
+        own = case.having(part=part, recipe=label)
         if label not in samples:
-            results.append(
-                replace(result, evidence="none", verdict="unsupported", detail=_NO_CACHE)
-            )
+            unsupported = own.ran_on(None).result("unsupported", _NO_CACHE)
+            results.append(own.skipped(NOT_FINISHED) if label in usable else unsupported)
             continue
         metrics, standing = _metrics(samples[label]), "the lowest for its part"
         if (leader := best.setdefault(part, label)) != label:
             gap = mean_of(samples[label][0] - samples[leader][0])
             metrics["kl_over_best"] = replace(gap, better=None)
-            is_tie = ties_among([replace(result, metrics=metrics)])
+            is_tie = gap.interval and gap.interval[0] <= 0 <= gap.interval[1]
             standing = f"{'ties with' if is_tie else 'worse than'} {leader}"
         caveat = f". {missed}" if missed and part != CACHE else ""
         detail = f"{table[label].description}; {standing}{caveat}"
-        results.append(replace(result, metrics=metrics, detail=detail))
+        results.append(own.result("measured", detail, metrics))
     return Results(results)
 
 
@@ -284,3 +294,31 @@ def _chosen(ranked: Results, table: Mapping[str, ModelRecipe]) -> list[str]:
         best.setdefault(table[label].part, label)
     parts = (BOTH,) if BOTH in best and LINEAR not in best else (LINEAR, CACHE)
     return [best[part] for part in parts if part in best]
+
+
+Samples = NDArray[np.float64]
+_STRETCHES = FEWEST_PREDICTIONS
+_STUDENT_T = 2.131  # for 95%, with the 15 degrees of freedom of 16 stretches
+_LOWEST_LOG = -80.0  # keeps exp() of a difference finite in fp32, also where a logit is -inf
+_VALUES_AT_ONCE = 1 << 20
+
+
+def by_token(reference: Tensor, logits: Tensor, ids: Tensor) -> Samples:
+    """`[2, tokens - 1]`: KL(reference ‖ logits), and the change in the loss on `ids`, in nats."""
+    rows = max(1, _VALUES_AT_ONCE // logits.shape[1])
+    targets = ids[1:, None].to(logits.device)
+    pieces = []
+    for *pair, target in zip(*(x.split(rows) for x in (reference, logits, targets)), strict=True):
+        before, after = (x.float().log_softmax(-1).clamp_(min=_LOWEST_LOG) for x in pair)
+        change = after.sub_(before)
+        # The added terms sum to zero. They cancel the first-order rounding error of the softmax.
+        kl = change.expm1().sub_(change).mul_(before.exp_()).sum(-1)
+        pieces.append(torch.stack([kl, -change.gather(1, target)[:, 0]]))
+    return torch.cat(pieces, 1).cpu().numpy().astype(np.float64)
+
+
+def mean_of(samples: Samples, least: float = -math.inf) -> Metric:
+    """The mean with its 95% interval. Neighbouring tokens are alike, so it is from stretches."""
+    means = [stretch.mean() for stretch in np.array_split(samples, _STRETCHES)]
+    mean, reach = samples.mean(), _STUDENT_T * np.std(means, ddof=1) / math.sqrt(_STRETCHES)
+    return Metric(float(mean), "nats", "lower", (max(mean - reach, least), mean + reach))

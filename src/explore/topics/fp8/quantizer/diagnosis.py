@@ -1,6 +1,6 @@
 """`diagnose`: try a quantize function on hard inputs, and name the cause of what it gets wrong."""
 
-import sys
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,12 +11,10 @@ from torch import Tensor
 from explore import host, validate
 from explore.errors import InputError, one_line
 from explore.measure import runtimes
-from explore.measure.reproducers.literals import arguments
-from explore.measure.reproducers.scripts import attach
-from explore.measure.reproducers.sources import Source
-from explore.measure.sweeps import failed, function_name, sweep
-from explore.results import Result, Results
-from explore.results.result import FINDINGS
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.measure.sweeps import function_name
+from explore.results import FINDINGS, Case, Result, Results
 from explore.topics.fp8.arguments import described, on_cpu
 from explore.topics.fp8.formats import FormatName, format_name, format_of
 from explore.topics.fp8.quantizer.faults import first_wrong_block, name_the_fault
@@ -84,21 +82,23 @@ def diagnose(
     check = f"fp8/{name or function_name(quantizer)}"
     evidence = runtimes.settle(runtimes.evidence_of(torch.empty(0, device=device)))
 
-    def examine(dtype: str) -> Results:
-        template = Result(check, {"dtype": dtype}, f"torch:{device}", evidence, "pass")
-        subject = Quantizer(quantizer, form, getattr(torch, dtype), device, torch.empty(0).device)
+    def examine(case: Case, dtype: torch.dtype) -> Iterator[Result]:
+        subject = Quantizer(quantizer, form, dtype, device, torch.empty(0).device)
         runtimes.forget_triton_launches()
         with on_cpu():
-            results = Results(_Examination(subject, template, shape, seed).results(required))
-        if not runtimes.triton_interpreted():
-            return results
-        return Results(map(_as_interpreted, results))
+            for result in _Examination(subject, case.ran_on(evidence), shape, seed).results(
+                required
+            ):
+                yield _as_interpreted(result) if runtimes.triton_interpreted() else result
 
-    results = sweep(examine, [{"dtype": n} for n in names], check=check, backend=f"torch:{device}")
+    cases = {getattr(torch, n): Case(check, {"dtype": n}, f"torch:{device}") for n in names}
+    jobs = [Job(case, functools.partial(examine, case, dtype)) for dtype, case in cases.items()]
     options = {"scaling": scaling, "shape": shape, "device": device, "seed": seed}
-    return Results(
-        _with_reproducer(result, quantizer, format_name(fmt), options)
-        for result in _excusing_refused_dtypes(results)
+    return calling_again(
+        _excusing_refused_dtypes(run_jobs(check, jobs)),
+        diagnose,
+        [quantizer, format_name(fmt)],
+        lambda result: options | {"dtypes": result.case["dtype"]},
     )
 
 
@@ -113,8 +113,8 @@ def _checked_shape(shape: Any) -> Shape:
 class _Examination:
     """The probes of one dtype, and then the rule that the scales followed in them."""
 
-    def __init__(self, quantizer: Quantizer, template: Result, shape: Shape, seed: int) -> None:
-        self.quantizer, self.template, self.shape = quantizer, template, shape
+    def __init__(self, quantizer: Quantizer, case: Case, shape: Shape, seed: int) -> None:
+        self.quantizer, self.case, self.shape = quantizer, case, shape
         self.random = torch.Generator().manual_seed(seed)
         self.seen: list[tuple[Tensor, Tensor]] = []  # each block's amax and scale
         self.layout = Layout((None, None), dynamic=False)
@@ -124,30 +124,30 @@ class _Examination:
     def results(self, required: Scaling | None) -> Iterator[Result]:
         failing = []
         for probe in PROBES:
-            template = replace(self.template, case=self.template.case | {"probe": probe})
+            case = self.case.having(probe=probe)
             if _FIRST in failing:
-                yield _skipped(template, _FIRST)
+                yield _skipped(case, _FIRST)
             elif probe != "long rows" or self.layout.block[1] is None:
-                result = self._attempt(template, probe)
+                result = self._attempt(case, probe)
                 if result.verdict in FINDINGS:
                     failing.append(probe)
                 yield result
-        template = replace(self.template, case=self.template.case | {"probe": _RULE})
-        yield _skipped(template, failing[0]) if failing else self._rule(template, required)
+        case = self.case.having(probe=_RULE)
+        yield _skipped(case, failing[0]) if failing else self._rule(case, required)
 
-    def _attempt(self, template: Result, probe: str) -> Result:
+    def _attempt(self, case: Case, probe: str) -> Result:
         try:
             count = self._probe(probe)
         except Fault as fault:
             is_edge = fault.cause == "unknown" and probe in _OTHER_SHAPES
             cause = "ragged edge" if is_edge else fault.cause
-            return replace(template, verdict="wrong", cause=cause, detail=str(fault))
+            return case.result("wrong", str(fault), cause=cause)
         except Exception as error:
             if probe in _OTHER_SHAPES and _is_refusal(error):
                 why = f"It refuses such a shape: {one_line(error)}"
-                return replace(template, verdict="unsupported", detail=why)
-            return replace(failed(template, error), cause="refused" if _is_refusal(error) else None)
-        return replace(template, detail=f"all {count:,} codes fit their scales, with {self.layout}")
+                return case.result("unsupported", why)
+            return replace(case.failed(error), cause="refused" if _is_refusal(error) else None)
+        return case.result("pass", f"all {count:,} codes fit their scales, with {self.layout}")
 
     def _probe(self, probe: str) -> int:
         if probe == _FIRST:
@@ -188,31 +188,28 @@ class _Examination:
         self.seen.append((seen.amax.flatten(), seen.block_scales.flatten()))
         self.slack = seen.slack
 
-    def _rule(self, template: Result, required: Scaling | None) -> Result:
+    def _rule(self, case: Case, required: Scaling | None) -> Result:
         pairs = torch.stack([torch.cat(column) for column in zip(*self.seen, strict=True)], 1)
         distinct = torch.tensor(sorted(set(map(tuple, pairs.tolist()))), dtype=torch.float64)
         samples = ScaleSamples(distinct[:, 0], distinct[:, 1], self.quantizer.fmt, self.slack)
         found = f"It has {self.layout}, {self._describe(samples)}."
         if required is None:
-            return replace(
-                template, verdict="pass" if self.layout.dynamic else "measured", detail=found
-            )
-        template = replace(template, verdict="wrong")
+            return case.result("pass" if self.layout.dynamic else "measured", found)
         wanted = Layout(required.block or (None, None), dynamic=True)
         if wanted.counts(self.shape) != self.layout.counts(self.shape):
             is_turned = wanted.block == self.layout.block[::-1]
             cause = "wrong block axis" if is_turned else "another block shape"
-            return replace(template, cause=cause, detail=f"{found} scaling asks for {wanted}.")
+            return case.result("wrong", f"{found} scaling asks for {wanted}.", cause=cause)
         if (departures := samples.departures(required)).any():
             at = int(departures.byte().argmax())
-            return replace(
-                template,
-                cause="another scale rule",
-                detail=f"{found} An amax of {samples.amax[at]:.6g} gets the scale "
+            return case.result(
+                "wrong",
+                f"{found} An amax of {samples.amax[at]:.6g} gets the scale "
                 f"{samples.scales[at]:.6g}, where scaling asks for "
                 f"{samples.expected(required)[at]:.6g}.",
+                cause="another scale rule",
             )
-        return replace(template, verdict="pass", detail=found)
+        return case.result("pass", found)
 
     def _describe(self, samples: ScaleSamples) -> str:
         if not self.layout.dynamic:
@@ -231,9 +228,8 @@ class _Examination:
         return ", ".join(words)
 
 
-def _skipped(template: Result, failing: str) -> Result:
-    why = f"not run, since the probe {failing!r} did not pass"
-    return replace(template, evidence="none", verdict="skipped", detail=why)
+def _skipped(case: Case, failing: str) -> Result:
+    return case.skipped(f"not run, since the probe {failing!r} did not pass")
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -259,16 +255,3 @@ def _excusing_refused_dtypes(results: Results) -> Iterator[Result]:
             yield replace(result, verdict="unsupported", cause=None, detail=why, artifacts={})
         else:
             yield replace(result, cause=None)
-
-
-def _with_reproducer(result: Result, quantizer: Any, fmt: str, options: dict[str, Any]) -> Result:
-    if result.verdict not in FINDINGS:
-        return result
-    source = Source()
-    package = source.write(sys.modules["explore.topics.fp8"])
-    given = arguments((quantizer, fmt), options | {"dtypes": result.case["dtype"]}, source.write)
-    lines = [
-        f"for result in {package}.diagnose({given}).where({arguments((), result.case, repr)}):",
-        f"    assert result.verdict != {result.verdict!r}, result.detail",
-    ]
-    return attach(result, lines, source)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,14 @@ from torch import Tensor
 
 from explore.errors import one_line
 from explore.measure import runtimes
-from explore.measure.sweeps import failed
-from explore.results import Result
+from explore.results import Case
 from explore.topics.rotary.diagnosis.probes import Probe
 from explore.topics.rotary.diagnosis.reference import Observation
 from explore.topics.rotary.guard_regions import Arena
 from explore.topics.rotary.kernel_faults import exactly
-from explore.topics.rotary.user_calls import attempt
+from explore.topics.rotary.user_calls import CallFailedError, attempt
 
 _NO_BACKWARD = re.compile("no autograd formula|(derivative|backward).* not (impl|support)", re.I)
-
-
-class CallFailedError(Exception):
-    """The function raised, or returned nothing usable. `result` is the verdict on that."""
-
-    def __init__(self, result: Result) -> None:
-        self.result = result
 
 
 class NoGradientError(Exception):
@@ -39,7 +31,7 @@ class Caller:
     """Calls `fn` in the form that it takes, and remembers the greatest length so far."""
 
     fn: Callable[..., Any]
-    template: Result  # holds the check and the backend
+    case: Case
     head_dim: int
     device: str
     batched: bool
@@ -49,25 +41,26 @@ class Caller:
 
     def forward(
         self, probe: Probe, dtype: torch.dtype, random: torch.Generator
-    ) -> tuple[Observation, Result]:
-        """What it computed, and a Result that is `pass` so far, or `hazard` for a stray write."""
+    ) -> tuple[Observation, Case, str]:
+        """What it computed, the case with what ran it, and a sentence on any stray write."""
         arena, x = self._draw(probe, dtype, random)
         arena.remember()
         original = x.clone()
-        result, returned = attempt(self.template, self.fn, x.detach(), self._positions(probe))
-        if result.verdict != "pass":
-            raise CallFailedError(replace(result, detail=self._call(probe, x) + result.detail))
-        y = _as_tensor(returned, x, result)
-        if not isinstance(returned, Tensor) and result.evidence != "simulated":
-            result = replace(result, evidence=runtimes.evidence_of(returned) or result.evidence)
+        given, lead = (x.detach(), self._positions(probe)), self._call(probe, x)
+        ran, returned = attempt(self.case, self.fn, *given, lead=lead)
+        y = _as_tensor(returned, x, ran)
+        if not isinstance(returned, Tensor) and ran.evidence != "simulated":
+            ran = ran.ran_on(runtimes.evidence_of(returned) or ran.evidence)
         self.longest = max(self.longest, probe.length)
         seen = Observation(probe, exactly(original), exactly(y), dtype, self.longest)
         if y.data_ptr() == x.data_ptr():
             x.copy_(original)  # so that whatever still differs is no output
-        if damage := arena.damage():
-            detail = f"With {probe.name}: It writes outside its output: {damage}."
-            result = replace(result, verdict="hazard", cause="stray write", detail=detail)
-        return seen, result
+        damage = arena.damage()
+        return (
+            seen,
+            ran,
+            f"With {probe.name}: It writes outside its output: {damage}." if damage else "",
+        )
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -87,15 +80,14 @@ class Caller:
             raise NoGradientError(why) from None
         if not (isinstance(y, Tensor) and y.requires_grad):
             raise NoGradientError("its output is not connected to x in autograd")
-        after = exactly(_as_tensor(y, x, self.template))
+        after = exactly(_as_tensor(y, x, self.case))
         try:
             (gradient,) = torch.autograd.grad(y, leaf, incoming, materialize_grads=True)
         except Exception as error:
             if isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error)):
                 raise NoGradientError(f"it has none ({one_line(error, 120)})") from None
-            result = failed(self.template, error)
-            detail = f"Its backward pass raises. {self._call(probe, x)}{result.detail}"
-            raise CallFailedError(replace(result, detail=detail)) from None
+            lead = f"Its backward pass raises. {self._call(probe, x)}"
+            raise CallFailedError(self.case.failed(error, lead)) from None
         is_custom = isinstance(y.grad_fn, torch.autograd.function.BackwardCFunction)
         in_place = y.data_ptr() == x.data_ptr()
         if in_place and not is_custom and torch.equal(exactly(gradient), gradient_before):
@@ -136,7 +128,7 @@ class Caller:
         )
 
 
-def _as_tensor(y: Any, x: Tensor, result: Result) -> Tensor:
+def _as_tensor(y: Any, x: Tensor, case: Case) -> Tensor:
     """What the function returned, which may be an array of NumPy or JAX."""
     if not isinstance(y, Tensor) and hasattr(y, "__array__"):
         array = np.asarray(y)
@@ -151,4 +143,4 @@ def _as_tensor(y: Any, x: Tensor, result: Result) -> Tensor:
         problem = f"It returns {y.dtype} for an x of {x.dtype}."
     else:
         return y
-    raise CallFailedError(replace(result, verdict="wrong", cause="unknown", detail=problem))
+    raise CallFailedError(case.result("wrong", problem, cause="unknown"))

@@ -1,6 +1,7 @@
 """`diagnose`: a whole RoPE function against fp64, with the likely cause of any difference."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,20 +11,21 @@ import torch
 
 from explore import validate
 from explore.errors import InputError, one_of
-from explore.measure.sweeps import function_name, sweep
-from explore.results import Result, Results
-from explore.topics.rotary import reproducers
+from explore.measure.jobs import Job, run_jobs
+from explore.measure.reproducers.scripts import calling_again
+from explore.measure.sweeps import function_name
+from explore.results import Case, Result, Results
+from explore.running import interrupts
 from explore.topics.rotary.arguments import read_device, read_dtypes, require_callable
 from explore.topics.rotary.configs import choose_layer_type, layer_settings, read_scaling
-from explore.topics.rotary.diagnosis.calls import Caller, CallFailedError, NoGradientError
+from explore.topics.rotary.diagnosis.calls import Caller, NoGradientError
 from explore.topics.rotary.diagnosis.faults import Fault, name_the_fault
-from explore.topics.rotary.diagnosis.gradients import name_the_gradient_fault
 from explore.topics.rotary.diagnosis.probes import make_probes
 from explore.topics.rotary.diagnosis.reference import Observation, Rope
-from explore.topics.rotary.kernel_faults import judged
+from explore.topics.rotary.kernel_faults import Expected, judged
 from explore.topics.rotary.rope import require_even
 from explore.topics.rotary.scaling import Scaling
-from explore.topics.rotary.user_calls import excuse_the_interpreter
+from explore.topics.rotary.user_calls import CallFailedError, excuse_the_interpreter
 from explore.words import listed
 
 USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -32,6 +34,7 @@ _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 8, 1 << 24
 _WIDEST_HEAD = 4096
 
 
+@interrupts.scope()
 def diagnose(
     fn: Callable[..., Any],
     head_dim: int = 64,
@@ -87,9 +90,8 @@ def diagnose(
         raise InputError("An offset cannot give M-RoPE's positions. Leave mrope_section out.")
     device, seed = read_device(device), validate.seed(seed)
     context = read_context(context) or usual_context(rule)
-    check = f"rotary/{name or function_name(fn)}"
-    template = Result(check, {}, f"torch:{device}", "none", "skipped")
-    caller = Caller(fn, template, head_dim, device, bool(batched), offset, len(rule.mrope_section))
+    case = Case(f"rotary/{name or function_name(fn)}", {}, f"torch:{device}")
+    caller = Caller(fn, case, head_dim, device, bool(batched), offset, len(rule.mrope_section))
     other_layers = {}
     for other in layers.keys() - {chosen}:
         with contextlib.suppress(ValueError):  # it only helps to explain a difference
@@ -97,8 +99,11 @@ def diagnose(
             other_layers[str(other)] = expected_rope(other_rule, head_dim, rotary_dim, interleaved)
     assumed = chosen if other_layers and layer_type is None and base is None else None
     examination = Examination(caller, right, context, backward, seed, other_layers, assumed)
-    cases = [{"dtype": dtype} for dtype in read_dtypes(dtypes)]
-    results = sweep(examination.run, cases, check=check, backend=template.backend)
+    jobs = [
+        Job(case.having(dtype=dtype), functools.partial(examination.run, dtype))
+        for dtype in read_dtypes(dtypes)
+    ]
+    results = run_jobs(case.check, jobs)
 
     options = {
         "rotary_dim": right.rotary_dim,
@@ -114,7 +119,9 @@ def diagnose(
         "seed": seed,
     }
     given = {key: value for key, value in options.items() if value is not None}
-    return reproducers.by_calling_again(results, "diagnose", [fn, head_dim], given, one_dtype=True)
+    return calling_again(
+        results, diagnose, [fn, head_dim], lambda r: given | {"dtypes": r.case["dtype"]}
+    )
 
 
 def expected_rope(
@@ -164,8 +171,9 @@ class Examination:
     assumed_layer: str | None = None  # the layer type of `right`, if the user named none
 
     def run(self, dtype: torch.dtype) -> Result:
+        self.caller.case = self.caller.case.having(dtype=dtype)
         if (self.caller.device, dtype) == ("mps", torch.float64):
-            return replace(self.caller.template, verdict="unsupported", detail="Metal has no fp64")
+            return self.caller.case.result("unsupported", "Metal has no fp64")
         try:
             return self._examine(dtype)
         except CallFailedError as failure:
@@ -177,14 +185,13 @@ class Examination:
             self.right.scaling, self.context, caller.batched, caller.takes_offset, random
         )
         made = [caller.forward(probe, dtype, random) for probe in probes]
-        calls, outcomes = [call for call, _ in made], [outcome for _, outcome in made]
-        right, ran = self._in_its_output_layout(calls[0]), outcomes[-1]
-        ran = replace(ran, verdict="pass", cause=None)
+        calls, ran = [call for call, _, _ in made], made[-1][1]
+        right = self._in_its_output_layout(calls[0])
         result = _judge(ran, right, calls, "y")
         if result.verdict == "wrong":
             return self._explain(result, right, calls)
-        if hazards := [outcome for outcome in outcomes if outcome.verdict == "hazard"]:
-            return replace(hazards[0], metrics=result.metrics)
+        if stray := next((stray for _, _, stray in made if stray), None):
+            return ran.result("hazard", stray, result.metrics, "stray write")
 
         total = sum(call.y.numel() for call in calls)
         covered = f"all {total:,} values are within tolerance of fp64, {self._coverage(right)}"
@@ -195,7 +202,7 @@ class Examination:
         except NoGradientError as why:
             if self.backward:
                 detail = f"Its values are right, but there is no backward pass: {why}."
-                return replace(ran, verdict="wrong", cause="missing gradient", detail=detail)
+                return ran.result("wrong", detail, cause="missing gradient")
             return replace(result, detail=f"{covered} The backward pass was not checked: {why}.")
         return finding or replace(result, detail=f"{covered} The backward pass is right too.")
 
@@ -220,7 +227,7 @@ class Examination:
 
     def _train(
         self,
-        ran: Result,
+        ran: Case,
         right: Rope,
         calls: Sequence[Observation],
         random: torch.Generator,
@@ -261,7 +268,7 @@ class Examination:
         return " ".join(sentences)
 
 
-def _judge(ran: Result, right: Rope, calls: Sequence[Observation], name: str) -> Result:
+def _judge(ran: Case, right: Rope, calls: Sequence[Observation], name: str) -> Result:
     """The Result of the first wrong call, or else a pass with the worst figures of all."""
     results = []
     for call in calls:
@@ -276,3 +283,39 @@ def _judge(ran: Result, right: Rope, calls: Sequence[Observation], name: str) ->
 def _named(result: Result, fault: Fault) -> Result:
     detail = f"{fault.explanation} {result.detail}"
     return replace(result, cause=fault.cause, detail=detail, artifacts=fault.artifacts or {})
+
+
+def name_the_gradient_fault(forward: Rope, calls: Sequence[Observation]) -> Fault:
+    """The fault that explains the backward passes `calls`, of which at least one is wrong.
+
+    In each, `x` is the incoming gradient and `y` is the gradient of the input.
+    """
+    right = forward.backward()
+    wrong = [call for call in calls if not right.explains(call)]
+    if all(map(replace(right, sign=forward.sign).explains, wrong)):
+        return Fault(
+            "gradient not conjugated",
+            "Its backward pass rotates the same way as its forward pass, not the other way.",
+        )
+    if all(torch.allclose(call.x, call.y, 4 * torch.finfo(call.dtype).eps) for call in wrong):
+        return Fault("gradient not rotated", "Its backward pass hands the gradient on unchanged.")
+    if not any(call.y.any() for call in wrong):
+        return Fault("missing gradient", "The gradient that reaches x is zero.")
+    if all(_lacks_terms(right, call) for call in wrong):
+        return Fault(
+            "partial gradient",
+            "Some terms of the gradient are right and the rest are missing, as when part of x "
+            "is detached or goes through a kernel that autograd does not see.",
+        )
+    fault = name_the_fault(right, calls)
+    cause = "wrong gradient" if fault.cause == "unknown" else f"{fault.cause} in the backward pass"
+    return Fault(cause, f"Its backward pass is wrong. {fault.explanation}", fault.artifacts)
+
+
+def _lacks_terms(right: Rope, seen: Observation) -> bool:
+    """Whether each value is right, or just its term with cos, or its term with sin, or zero."""
+    whole, allowed = right.predict(seen)
+    with_cos = (whole + replace(right, sign=-right.sign).predict(seen).values) / 2
+    options = (whole, with_cos, whole - with_cos, torch.zeros_like(whole))
+    excess = torch.stack([Expected(values, allowed).excess(seen.y) for values in options])
+    return bool((excess.amin(0) <= 1).all())

@@ -1,6 +1,7 @@
 """`diagnose_model`: each kind of rotary layer in a transformers model, against its own config."""
 
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,15 @@ from torch import nn
 
 from explore import packages, validate
 from explore.errors import InputError, one_line
-from explore.measure.sweeps import sweep
-from explore.results import Result, Results
+from explore.measure.jobs import Job, run_jobs
+from explore.results import Case, Result, Results
+from explore.running import interrupts
+from explore.running.calls import finished
+from explore.running.outcomes import NOT_FINISHED
 from explore.topics.rotary import reproducers
 from explore.topics.rotary.arguments import read_device, read_dtypes
 from explore.topics.rotary.configs import read_scaling
-from explore.topics.rotary.diagnosis.calls import Caller, CallFailedError
+from explore.topics.rotary.diagnosis.calls import Caller
 from explore.topics.rotary.diagnosis.faults import name_the_fault
 from explore.topics.rotary.diagnosis.functions import (
     USUAL_DTYPES,
@@ -36,6 +40,7 @@ from explore.topics.rotary.diagnosis.layers import (
 )
 from explore.topics.rotary.diagnosis.probes import Probe
 from explore.topics.rotary.diagnosis.reference import Observation, Rope
+from explore.topics.rotary.user_calls import CallFailedError
 
 CHECK = "rotary/model"
 # Whether a layout reads neighbours, and whether it writes them.
@@ -58,6 +63,7 @@ class UnsupportedError(Exception):
     """The layer cannot be called, or its config cannot be read. The message says why."""
 
 
+@interrupts.scope()
 def diagnose_model(
     model: Any,
     *,
@@ -85,34 +91,41 @@ def diagnose_model(
     device, seed, dtypes = read_device(device), validate.seed(seed), read_dtypes(dtypes)
     context = read_context(context)
     name = name or (model if isinstance(model, str) else None)
+    whole = Case(CHECK, {"model": name}, f"torch:{device}")
     if absent := packages.missing(["transformers"], "models"):
-        skipped = Result(
-            CHECK, {"model": name}, f"torch:{device}", "none", "skipped", detail=absent
-        )
-        return Results([skipped])
-    config = _read_config(model)
-    name = name or config.model_type
-    template = Result(CHECK, {"model": name}, f"torch:{device}", "none", "unsupported")
+        return Results([whole.skipped(absent)])
+    if not (read := finished("reading the config", [functools.partial(_read_config, model)])):
+        return Results([whole.skipped(NOT_FINISHED)])
+    config = read[0]
+    whole = whole.having(model=name or config.model_type)
     try:
         layers = find_layers(model if isinstance(model, nn.Module) else _without_weights(config))
     except Exception as error:
-        return Results([replace(template, detail=f"It could not be built: {one_line(error)}")])
+        return Results([whole.result("unsupported", f"It could not be built: {one_line(error)}")])
     if not layers:
         detail = "No rotary embedding module was found in it. If it has RoPE, use rotary.diagnose."
-        return Results([replace(template, detail=detail)])
-    by_name = {_label(layer, layers): layer for layer in layers}
+        return Results([whole.result("unsupported", detail)])
 
-    def run(model: str, layer: str, dtype: torch.dtype) -> Result:
+    def run(layer: Layer, case: Case, dtype: torch.dtype) -> Result:
         try:
-            result = _examine(by_name[layer], template, context, device, dtype, seed)
+            result = _examine(layer, case, context, device, dtype, seed)
         except UnsupportedError as why:
-            return replace(template, detail=str(why))
-        cast = next((buffer.dtype for buffer in by_name[layer].embedding.buffers()), None)
+            result = case.result("unsupported", str(why))
+        except Exception as error:
+            result = case.failed(error)
+        cast = next((buffer.dtype for buffer in layer.embedding.buffers()), None)
         options = {"context": context, "device": device, "dtypes": dtype, "seed": seed}
         return reproducers.of_model(result, config, cast, options)
 
-    cases = [{"model": name, "layer": key, "dtype": dtype} for key in by_name for dtype in dtypes]
-    return sweep(run, cases, check=CHECK, backend=template.backend)
+    jobs = [
+        Job(
+            case := whole.having(layer=label, dtype=dtype),
+            functools.partial(run, layer, case, dtype),
+        )
+        for label, layer in {_label(layer, layers): layer for layer in layers}.items()
+        for dtype in dtypes
+    ]
+    return run_jobs(CHECK, jobs)
 
 
 def _read_config(model: Any) -> Any:
@@ -158,7 +171,7 @@ def _label(layer: Layer, layers: list[Layer]) -> str:
 
 @torch.inference_mode(False)
 def _examine(
-    layer: Layer, template: Result, context: int | None, device: str, dtype: torch.dtype, seed: int
+    layer: Layer, case: Case, context: int | None, device: str, dtype: torch.dtype, seed: int
 ) -> Result:
     if layer.applier is None:
         raise UnsupportedError("No function that applies its tables was found.")
@@ -174,7 +187,7 @@ def _examine(
 
     def caller(embedding: nn.Module, axes: str, width: int) -> Caller:
         fn = layer.function(embedding, axes, width)
-        return Caller(fn, template, head_dim, device, True, False, sections)
+        return Caller(fn, case, head_dim, device, True, False, sections)
 
     # Sizes that all differ, so that a call with its axes in the wrong order raises.
     random = torch.Generator().manual_seed(seed)
@@ -185,7 +198,7 @@ def _examine(
     orders = [PACKED] if stated.scaling.rope_type == "axial" else [HEADS_FIRST, TOKENS_FIRST]
     for axes, width in itertools.product(orders, dict.fromkeys([head_dim, stated.rotary_dim])):
         try:
-            seen, _ = caller(as_built, axes, width).forward(trial, torch.float32, random)
+            seen, *_ = caller(as_built, axes, width).forward(trial, torch.float32, random)
             break
         except CallFailedError as failure:
             failures.append(failure.result.detail)

@@ -1,28 +1,31 @@
 """A finding of `check` as a script.
 
 The one to have needs only torch and torch-xla, and makes its own data. It counts only once it has
-been seen to fail. Otherwise the script calls `split.check`, on the program as it was given.
+been seen to fail. Otherwise the script calls `split.check`, on the program as it was given,
+and `save_reproducer` writes its real tensors beside it.
 """
 
+import collections
 import functools
 import inspect
 import re
 import sys
 import textwrap
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
+from explore.measure.reproducers import arrays
 from explore.measure.reproducers.literals import arguments, literal
-from explore.measure.reproducers.pickles import pickled
-from explore.measure.reproducers.scripts import attach
-from explore.measure.reproducers.sources import Source, comment
+from explore.measure.reproducers.scripts import calling_again
+from explore.measure.reproducers.sources import ASSEMBLE, Source, attributes_of
 from explore.results import Result
-from explore.topics.split.op_history import describe
+from explore.topics.split.locating.op_history import describe
 from explore.topics.split.program import Call, Program, Slot
-from explore.topics.split.reproducers import module_source, script_parts
+from explore.topics.split.reproducers import script_parts
 from explore.topics.split.settings import Settings
 
 # So that a script on other data cannot fail by rounding alone. An accelerator may multiply in bf16.
@@ -43,13 +46,13 @@ class CaseScripts:
     """The reproducers of one call's cases."""
 
     def __init__(self, call: Call, program: Program, settings: Settings) -> None:
-        self._call, self._program, self._settings = call, program, settings
+        self._call, self.program, self._settings = call, program, settings
 
-    def standalone(self, case: Result) -> str | None:
+    def standalone(self, case: Mapping[str, Any]) -> str | None:
         """None if the call cannot be written as source."""
         if self._settings.prepare or not (draft := self._draft):
             return None
-        mode, device_type = str(case.case["mode"]), self._settings.device_type
+        mode, device_type = str(case["mode"]), self._settings.device_type
         wrapper = script_parts.mode_wrapper(mode, device_type, self._settings.fullgraph)
         takes_cpu_tensors = script_parts.takes_cpu_tensors(mode, device_type)
         fn = f'(in_mode({draft.fn}) if device == "xla" else {draft.fn})'
@@ -62,7 +65,7 @@ class CaseScripts:
             f"outputs = {fn if wrapper else draft.fn}({draft.arguments})",
             "results = [t for t in tree_leaves(outputs) if torch.is_tensor(t)]",
         ]
-        trains = any(slot.requires_grad for slot in self._program.slots) and not takes_cpu_tensors
+        trains = any(slot.requires_grad for slot in self.program.slots) and not takes_cpu_tensors
         if draft.tensors and not takes_cpu_tensors:
             given = f"[{', '.join(draft.tensors)}]"
             if trains:
@@ -74,18 +77,18 @@ class CaseScripts:
         body += ["torch_xla.sync()", "return [t.detach().cpu() for t in results]"]
         opening = [
             script_parts.opening(
-                bool(case.case["functionalization"]), device_type, packages=draft.source.packages()
+                bool(case["functionalization"]), device_type, packages=draft.source.packages()
             ),
             "from torch.utils._pytree import tree_leaves",
             *(["torch_xla.experimental.eager_mode(True)"] if mode == "eager" else []),
             *(["torch_xla.device()  # before the first backward pass"] if trains else []),
         ]
         least = _LEAST_TOLERANCE_ON_CPU if device_type == "CPU" else _LEAST_TOLERANCE
-        slack = max([least, *map(_slack, self._program.slots)])
+        slack = max([least, *map(_slack, self.program.slots)])
         parts = [
             "\n".join(opening),
             str(draft.source).removeprefix("import torch\n").strip(),
-            module_source.ASSEMBLE if any("assemble(" in line for line in draft.lines) else "",
+            ASSEMBLE if any("assemble(" in line for line in draft.lines) else "",
             wrapper,
             "def run(device):\n" + textwrap.indent("\n".join(body), "    "),
             'expected = run("cpu")\nactual = run("xla")\n'
@@ -97,14 +100,8 @@ class CaseScripts:
     def through_check(self, result: Result, timeout: float | None) -> Result:
         """`result`, with a script that calls `split.check` again."""
         settings, (fn, args, kwargs) = self._settings, self._call
-        source = Source()
-        given = [source.write(fn), *map(source.write, args)]
-        keywords = source.write(kwargs)
-        lines = []
-        if source.notes:
-            source, given, keywords = Source(), ["fn", "*inputs"], "kwargs"
-            lines = self._unpickling
         options = {
+            "kwargs": kwargs or None,
             "device": settings.device_type.lower(),
             "modes": result.case["mode"],
             "functionalization": result.case["functionalization"],
@@ -114,56 +111,24 @@ class CaseScripts:
             "prepare": settings.prepare,
             "timeout": timeout if result.verdict == "timeout" else None,
         }
-        if kwargs:
-            given.append(f"kwargs={keywords}")
-        given += [f"{name}={source.write(v)}" for name, v in options.items() if v is not None]
-        check = f"{source.write(sys.modules['explore.topics.split'])}.check"
-        ending = [
+        given = {name: value for name, value in options.items() if value is not None}
+        check, versions = (
+            sys.modules["explore.topics.split"].check,
             f"# With {script_parts.releases()}.",
-            f"(result,) = {check}({', '.join(given)})",
-            f"assert result.verdict != {result.verdict!r}, result.detail",
-        ]
-        return attach(result, [*lines, *ending], source)
+        )
+        return calling_again([result], check, [fn, *args], given, lines=[versions])[0]
 
     @functools.cached_property
     def _draft(self) -> "_Draft | None":
-        if sum(slot.value.nbytes for slot in self._program.slots) > _MOST_BYTES:
+        if sum(slot.value.nbytes for slot in self.program.slots) > _MOST_BYTES:
             return None
         try:
             draft = _Draft(self._call)
         except Exception:  # `_Unwritable`, or whatever an object of the user's does when looked at
             return None
         # Any other tensor is in a closure or a global, where the script would leave it on the CPU.
-        complete = not draft.source.notes and draft.count == len(self._program.slots)
+        complete = not draft.source.notes and draft.count == len(self.program.slots)
         return draft if complete else None
-
-    @functools.cached_property
-    def _unpickling(self) -> list[str]:
-        fn, slots = self._call[0], self._program.slots
-        classes = [type(part) for part in fn.modules()] if isinstance(fn, nn.Module) else []
-        shown = Source()
-        for value in dict.fromkeys(classes) or [inspect.unwrap(fn)]:
-            if not str(getattr(value, "__module__", "")).startswith("torch."):
-                shown.write(value)
-        shown.notes.clear()
-        exact = sum(slot.value.nbytes for slot in slots) <= script_parts.MAX_EMBEDDED_BYTES
-        about = (
-            "Its tensors are the real ones: look before you publish them."
-            if exact
-            else "Its tensors were too large to include. These random ones may not show the fault."
-        )
-        lead = f"The program is pickled below, and needs its packages and this Python. {about}"
-        return [
-            comment(f"{textwrap.fill(lead, 98)}\n{shown}".strip()),
-            "import base64, io, pickle, torch, zlib",
-            "torch.manual_seed(0)",
-            "tensors = [",
-            *(f"    {_slot_source(slot, exact)},  {comment(slot.name)}" for slot in slots),
-            "]",
-            "class Loader(pickle.Unpickler):\n    persistent_load = tensors.__getitem__",
-            f"pickled = {pickled(self._program.pickled, script_parts.expression)}",
-            "(fn, inputs, kwargs), _ = Loader(io.BytesIO(pickled)).load()",
-        ]
 
 
 class _Draft:
@@ -192,7 +157,7 @@ class _Draft:
         stem = "t" if isinstance(value, torch.Tensor) else "module"
         name = self._names[id(value)] = f"{stem}{len(self._names)}"
         if isinstance(value, torch.Tensor):
-            made = f"{script_parts.tensor_source(describe(value), None)}.to(device)"
+            made = f"{script_parts.random_tensor(describe(value))}.to(device)"
             self.lines.append(f"{name} = {made}{'.requires_grad_()' * value.requires_grad}")
             self.tensors.append(name)
             self.count += 1
@@ -204,7 +169,7 @@ class _Draft:
         settings = "".join(f".to({dtype})" for dtype in dtypes - {torch.float32})
         settings += ".eval()" * (not value.training)
         settings += ".requires_grad_(False)" * (not any(w.requires_grad for w in weights))
-        built = module_source.constructor(value, self.source)
+        built = _constructor(value, self.source)
         self.lines.append(f"{name} = {built}{settings}.to(device)")
         first_path: dict[int, str] = {}
         for path, weight in value.named_parameters(remove_duplicate=False):
@@ -222,13 +187,40 @@ def _slack(slot: Slot) -> float:
     return float(4 * torch.finfo(slot.value.dtype).eps ** 0.5) if inexact else 0.0
 
 
-def _slot_source(slot: Slot, exact: bool) -> str:
-    value = slot.value
-    text = (
-        script_parts.tensor_source(describe(value), value)
-        if exact
-        else script_parts.tensor_like(value)
-    )
-    if slot.is_parameter:
-        return f"torch.nn.Parameter({text}, {slot.requires_grad})"
-    return text + ".requires_grad_()" * slot.requires_grad + ".clone()" * (not slot.is_leaf)
+def _constructor(module: nn.Module, source: Source) -> str:
+    """An expression for a module like this one, with new weights. It may need `ASSEMBLE`."""
+    kind, children = type(module), dict(module._modules)
+
+    def write(value: Any) -> str:
+        if isinstance(value, nn.Module):
+            return _constructor(value, source)
+        if not isinstance(value, torch.Tensor):
+            return literal(value, write) or source.write(value)
+        if isinstance(value, nn.Parameter):
+            return f"torch.nn.Parameter({arrays.random_like(value, script_parts.expression)}, {value.requires_grad})"
+        spell = arrays.listed if value.numel() <= 32 else arrays.random_like
+        return spell(value, script_parts.expression)
+
+    def lines(parts: list[str]) -> str:
+        return "".join(f"\n{textwrap.indent(part, '    ')}," for part in parts) + "\n"
+
+    if kind in (nn.Sequential, nn.ModuleList) and all(name.isdigit() for name in children):
+        layers = lines(list(map(write, children.values())))
+        return (
+            f"torch.nn.Sequential({layers})"
+            if kind is nn.Sequential
+            else f"torch.nn.ModuleList([{layers}])"
+        )
+    if kind in (nn.Sequential, nn.ModuleDict):
+        return f"torch.nn.{kind.__name__}({source.write(collections.OrderedDict)}({arguments((), children, write)}))"
+    if kind is getattr(nn, kind.__name__, None) and not children:
+        return f"torch.nn.{module!r}"  # the repr of torch's own layers gives their arguments
+    attributes = attributes_of(module)
+    declared = () if kind.__init__ is nn.Module.__init__ else inspect.signature(kind).parameters
+    if all(name in attributes for name in declared):
+        return f"{source.write(kind)}({arguments((), {n: attributes[n] for n in declared}, write)})"
+    parts = {**attributes, **module._parameters, **children}
+    given = [arguments((), {name: value}, write) for name, value in parts.items()]
+    for name, buffer in module._buffers.items():
+        given.append(f"{name}={'None' if buffer is None else f'torch.nn.Buffer({write(buffer)})'}")
+    return f"assemble({lines([source.write(kind), *given])})"

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from explore.topics.split.op_history import Ref, Step
-from explore.topics.split.reproducers.script_parts import opening, tensor_source
+from explore.measure.reproducers.sources import Source
+from explore.topics.split.locating.op_history import Ref, Step
+from explore.topics.split.reproducers.script_parts import opening, random_tensor
 
 
 def script(
@@ -18,13 +19,14 @@ def script(
     device_type: str,
     tolerances: tuple[float, float],
     values: Mapping[Ref, torch.Tensor],
-) -> str:
+) -> tuple[str, Mapping[str, Any]]:
     """Run `steps` on XLA and on the CPU, and compare the tensors `shown`.
 
-    An input has its `values`, or else random ones. `tolerances` are rtol and atol.
+    An input has its `values`, or else random ones. `tolerances` are rtol and atol. With the
+    script comes its data.
     """
     names: dict[Ref, str] = {}
-    body = []
+    body, source = [], Source()
 
     def name(ref: Ref) -> str:
         return names.setdefault(ref, f"t{len(names)}")
@@ -36,7 +38,10 @@ def script(
         for ref in step.inputs:
             if ref not in names:
                 moved = ".to(device)" if ref.on_xla else ""
-                body.append(f"{name(ref)} = {tensor_source(ref, values.get(ref))}{moved}")
+                made = (
+                    f"{source.write(values[ref])}.clone()" if ref in values else random_tensor(ref)
+                )
+                body.append(f"{name(ref)} = {made}{moved}")
         arguments = [_source(value, names) for value in step.args]
         arguments += [f"{key}={_source(value, names)}" for key, value in step.kwargs.items()]
         call = f"torch.ops.{step.op}({', '.join(arguments)})"
@@ -48,11 +53,11 @@ def script(
     returned = ", ".join(names[ref] for ref in shown if ref in names)
 
     indented = "\n".join(f"    {line}" for line in body)
-    modules = "base64, os, zlib" if "base64" in indented else "os"
+    definitions = str(source).replace("import torch\n", "", 1)
     limits = "rtol={:.2g}, atol={:.2g}, equal_nan=True".format(*tolerances)
-    return f"""\
-{opening(functionalization, device_type, modules)}
-
+    text = f"""\
+{opening(functionalization, device_type)}
+{definitions}
 def run(device):
     torch.manual_seed(0)
 {indented}
@@ -62,6 +67,7 @@ expected = run("cpu")
 actual = run("xla")
 torch.testing.assert_close(actual, expected, {limits})
 """
+    return text, source.data
 
 
 def _source(value: Any, names: Mapping[Ref, str]) -> str:

@@ -9,13 +9,9 @@ from pathlib import Path
 import torch
 
 from explore.measure.reproducers.sources import Source
-from explore.measure.reproducers.tensors import tensor
 from explore.packages import find
-from explore.topics.split.op_history import Ref, describe
+from explore.topics.split.locating.op_history import Ref
 from explore.words import listed
-
-MAX_EMBEDDED_BYTES = 1 << 20
-MOST_LITERALS = 32
 
 # What turns a function into one that runs in a mode. A lazy run is the graph that a trace records.
 _WRAPPERS = {
@@ -56,13 +52,11 @@ def takes_cpu_tensors(mode: str, device_type: str) -> bool:
     return mode == "export" or (mode, device_type) == ("trace", "NEURON")
 
 
-def opening(
-    functionalization: bool, device_type: str, modules: str = "os", packages: Iterable[str] = ()
-) -> str:
+def opening(functionalization: bool, device_type: str, packages: Iterable[str] = ()) -> str:
     """The lines that start torch-xla as a case does."""
     return f"""\
 # Fails with {releases(packages)}.
-import {modules}
+import os
 os.environ["PJRT_DEVICE"] = "{device_type}"
 os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = "{int(not functionalization)}"
 {_libpython()}import torch, torch_xla"""
@@ -73,31 +67,18 @@ def expression(value: object) -> str:
     return Source().write(value)
 
 
-def tensor_source(ref: Ref, value: torch.Tensor | None) -> str:
-    """An expression for `value`, or without it for random values of the same kind."""
+def random_tensor(ref: Ref) -> str:
+    """An expression for random values of this kind; or for the values, if they may be indices."""
     dtype, shape = ref.layout.dtype, list(ref.layout.shape)
     typed = "" if dtype == torch.float32 else f", dtype={dtype}"
-    if value is not None and not 0 < value.numel() <= MOST_LITERALS:
-        return tensor(value, expression, MOST_LITERALS)
     if not math.prod(shape):
         return f"torch.zeros({shape}{typed})"
-    if (literal := ref.values if value is None else value.tolist()) is not None:
-        return f"torch.tensor({expression(literal)}{typed})"
+    if ref.values is not None:
+        return f"torch.tensor({expression(ref.values)}{typed})"
     if dtype.is_floating_point or dtype.is_complex:
         return f"torch.randn({shape}{typed})"
     low, high = ref.bounds
     return f"torch.randint({low}, {high + 1}, {shape}{typed})"
-
-
-def tensor_like(value: torch.Tensor) -> str:
-    """An expression for a small tensor itself, or else for random values of its mean and spread."""
-    if value.numel() <= MOST_LITERALS:
-        return tensor_source(describe(value), value)
-    text = tensor_source(describe(value), None)
-    if not value.is_floating_point():
-        return text
-    spread, middle = (t.nan_to_num(0, 0, 0).item() for t in torch.std_mean(value.float()))
-    return f"({text} * {spread:.3g} + {middle:.3g})"
 
 
 def _libpython() -> str:

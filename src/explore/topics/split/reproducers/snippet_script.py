@@ -5,9 +5,9 @@ import textwrap
 
 import torch
 
-from explore.topics.split.op_history import describe
+from explore.measure.reproducers import arrays
+from explore.topics.split.operators.snippets import Snippet, Trial, counting
 from explore.topics.split.reproducers import script_parts
-from explore.topics.split.snippets import Snippet, Trial, counting
 
 
 def readable(snippet: Snippet) -> str:
@@ -38,9 +38,8 @@ def script(snippet: Snippet, trial: Trial, device_type: str) -> str:
         "torch_xla.sync()",
         "return [torch.as_tensor(t).cpu() for t in results if t is not None]",
     ]
-    modules = "base64, os, zlib" if any("base64" in line for line in body) else "os"
     opening = [
-        script_parts.opening(bool(case["functionalization"]), device_type, modules),
+        script_parts.opening(bool(case["functionalization"]), device_type),
         "from torch.utils._pytree import tree_leaves",
         *(["torch_xla.experimental.eager_mode(True)"] if case["mode"] == "eager" else []),
     ]
@@ -65,4 +64,4 @@ def _tensor(tensor: torch.Tensor) -> str:
             return f"torch.arange(1.0, {tensor.numel() + 1}){reshaped}{typed}"
         if len(values := tensor.unique()) == 1 and values.isfinite():
             return f"torch.full({shape}, {values.item()}){typed}"
-    return script_parts.tensor_source(describe(tensor), tensor)
+    return arrays.listed(tensor, script_parts.expression)  # these values are PyTorch's own samples

@@ -16,8 +16,8 @@ import torch
 from explore.errors import InputError, nearest
 from explore.measure.reproducers.literals import arguments, literal
 from explore.measure.reproducers.sources import Source
-from explore.topics.split.op_arguments import flattened
-from explore.topics.split.snippets import OpSamples, Snippet
+from explore.topics.split.locating.op_history import flattened
+from explore.topics.split.operators.snippets import OpSamples, Snippet
 
 _CANDIDATES = 64  # of an op's samples, from which a few are chosen
 _FAMILIES = {

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore import packages
-from explore.topics.split.op_arguments import mapped
+from explore.topics.split.locating.op_history import mapped
 from explore.topics.split.worker import xla
 
 FP32_BITS = 24  # significant bits, with the implicit one

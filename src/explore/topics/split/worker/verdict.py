@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from explore.measure.comparison import Comparison, compare_at, merge
-from explore.results.result import Verdict
+from explore.results import Verdict
 from explore.topics.split.program import Program
 from explore.topics.split.settings import Settings
-from explore.topics.split.worker import draws, rounding, unspecified
+from explore.topics.split.worker import rounding, unspecified
 from explore.topics.split.worker.modes import Outcome, identical
 from explore.words import some
 
@@ -48,7 +48,7 @@ def compare_runs(
     differing = [name for name, part in parts.items() if not part]
     open_ended, random_calls = unspecified.reasons(program, on_xla, on_cpu, differing)
     for call in random_calls:
-        if stuck := draws.all_equal(*call):
+        if stuck := unspecified.all_equal(*call):
             return Judgement("wrong", overall, stuck)
     judged = {name: on_xla.get(name) for name in differing if name not in open_ended}
     standings: dict[str, rounding.Standing] = dict.fromkeys(judged, "wrong")

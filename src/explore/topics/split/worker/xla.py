@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from explore.results.result import Evidence
-from explore.topics.split.settings import NeedsNewProcess
+from explore.results import Evidence
+from explore.running.outcomes import NeedsNewProcess
 
 # torch-xla links to libpython, which conda's Python neither loads nor puts on the search path.
 with contextlib.suppress(OSError):

@@ -1,0 +1,55 @@
+"""The process that executes a notebook's cells: ipykernel, seeded, and giving way to races.
+
+Its guard starts it. It leaves notes for the runner in a scratch folder.
+"""
+
+import faulthandler
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from explore import quiet
+from explore.batch.kernels import guard, imported_packages
+from explore.host import SEED_VARIABLE
+from explore.seeding import seed_libraries
+
+
+def main() -> None:
+    scratch = Path(sys.argv.pop(1))
+    guard.die_with_parent()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    stack = os.open(scratch / guard.STACK_FILE, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack)
+    faulthandler.register(signal.SIGUSR1, stack)
+    seed = int(os.environ[SEED_VARIABLE]) % 2**32
+    seed_libraries(seed)
+    os.environ[quiet.BATCH_VARIABLE] = str(os.getpid())
+    quiet.give_way()
+
+    from ipykernel.kernelapp import IPKernelApp
+
+    # As in JupyterLab, modules beside the notebook can be imported. Python was started without
+    # that folder on its path, so that nothing there could shadow the kernel's own imports.
+    packages = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
+    sys.path.insert(next(packages, 0), "")
+    app: Any = IPKernelApp.instance()
+    app.initialize()
+    # IPython's own `exit` lets the following cells run, and forgets the status.
+    app.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+    events = app.shell.events
+
+    def seed_python(_: object) -> None:  # not sooner: IPython draws from it for its banner
+        events.unregister("pre_run_cell", seed_python)
+        random.seed(seed)
+
+    events.register("pre_run_cell", seed_python)
+    events.register("pre_execute", quiet.give_way)
+    events.register("post_execute", lambda: imported_packages.note(scratch / guard.IMPORTS_FILE))
+    app.start()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,299 @@
+"""Making a run's plan from the command line, with everything checked before a kernel starts."""
+
+import contextlib
+import re
+import shlex
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from explore import host
+from explore.batch.plans import notebooks, values
+from explore.batch.plans.notebooks import Notebook
+from explore.batch.plans.parameters import COMPUTED
+from explore.batch.toolchains import spec
+from explore.batch.toolchains.spec import Choice
+from explore.errors import InputError, nearest
+from explore.runs.store import Known, Series
+
+DEFAULT_TIMEOUT = 1800.0
+MAX_ENTRIES = 200
+_LONGEST = 10 * 365 * 86400
+_UNITS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
+}
+_SHIPPED_SERIES = "shipped notebooks"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One notebook at one setting, as it was asked for."""
+
+    name: str  # unique in the run, and safe as a file name
+    notebook: Notebook
+    texts: dict[str, str]  # parameter values as they were typed
+    device: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    axes: dict[str, str] = field(default_factory=dict)  # its point in a matrix
+    aliases: frozenset[str] = frozenset()  # what else the plan calls it
+    toolchain: Choice = ()
+    family: str = ""  # its name without the toolchain, if it runs on several toolchains
+
+    def on(self, choices: Sequence[Choice], always_named: bool = False) -> list["Request"]:
+        """A copy of this request for each of these toolchains, which replace its own."""
+        family = self.family or self.name
+        if len(choices) == 1 and not always_named:
+            return [replace(self, name=family, toolchain=choices[0], family="")]
+        names = [_name_on(family, choice) for choice in choices]
+        return [
+            replace(self, name=name, toolchain=choice, family=family, aliases=self.aliases | {name})
+            for name, choice in zip(names, choices, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A request that has been checked, and can be executed."""
+
+    name: str
+    variant: str
+    notebook: Notebook
+    injected: dict[str, Any]  # what replaces the notebook's defaults
+    device: str | None  # None where the notebook's own code chooses
+    timeout: float
+    command: str
+    skip: str | None  # why it cannot use the device that was named
+    toolchain: Choice = ()
+    family: str = ""
+
+    @property
+    def folder(self) -> Path:
+        """Where its kernel starts."""
+        return Path.cwd() if self.notebook.shipped else self.notebook.path.parent
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Every parameter's value as JSON; a computed default is given as its source."""
+        defaults = {
+            name: parameter.default_text if parameter.default is COMPUTED else parameter.default
+            for name, parameter in self.notebook.parameters.items()
+        }
+        return {name: values.to_json(v) for name, v in (defaults | self.injected).items()}
+
+    @property
+    def seed(self) -> int:
+        seed = self.parameters.get("seed")
+        return seed if type(seed) is int else 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    entries: list[Entry]
+    series: Series
+    known: list[Known]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line's options, which apply to every notebook of the run."""
+
+    settings: Sequence[str] = ()  # NAME=VALUE; each goes to the notebooks with that parameter
+    device: str | None = None
+    timeout: str | None = None
+    toolchains: Sequence[str] = ()
+    workers_devices: Sequence[str] | None = None  # on a cluster, the kinds that it has
+
+    @property
+    def one_off(self) -> bool:
+        return bool(self.settings or self.toolchains)
+
+    def pick_device(
+        self, name: str, among: Sequence[str] = host.DEVICES, library: str = "torch"
+    ) -> str:
+        if self.workers_devices is None:
+            return host.pick_device(name, among=among, library=library)
+        where = "among the workers, which declare theirs as in --resources cuda=1"
+        return host.choose_device(name, among, self.workers_devices, where)
+
+    def check(self, chosen: Sequence[Notebook]) -> None:
+        texts = split_settings(self.settings)
+        known = {name for notebook in chosen for name in notebook.parameters}
+        for name in texts:
+            if name not in known:
+                listed = ", ".join(sorted(known)) or "none, as no cell is tagged 'parameters'"
+                hint = nearest(name, known)
+                raise InputError(f"Unknown parameter {name!r}.{hint} Known: {listed}.")
+        if self.timeout is not None:
+            parse_duration(self.timeout, "--timeout")
+        if self.device is not None:
+            for library in {notebook.needs.library for notebook in chosen}:
+                self.pick_device(self.device, library=library)
+            if texts.get("device", self.device).strip().lower() != self.device.strip().lower():
+                raise InputError(
+                    f"--device {self.device} and -p device={texts['device']} disagree."
+                )
+
+    def on_toolchains(self, request: Request) -> list[Request]:
+        if not self.toolchains:
+            return [request]
+        return request.on(spec.choices(map(spec.parse, self.toolchains)))
+
+    def override(self, request: Request) -> Request:
+        given = split_settings(self.settings)
+        given = {name: text for name, text in given.items() if name in request.notebook.parameters}
+        if fixed := request.axes.keys() & {*given, *(["device"] if self.device else [])}:
+            raise InputError(
+                f"{min(fixed)} is an axis of the matrix, so the command line cannot set it. "
+                f"To run one setting, name its entry, such as {request.name}."
+            )
+        kept = {k: v for k, v in request.texts.items() if k != "device" or not self.device}
+        device = None if "device" in given else request.device
+        return replace(
+            request,
+            texts=kept | given,
+            device=self.device.strip().lower() if self.device else device,
+            timeout=parse_duration(self.timeout) if self.timeout else request.timeout,
+        )
+
+
+def make_plan(references: Sequence[str], options: Options) -> Plan:
+    """The plan of a command line that names notebooks, or none for all the shipped ones."""
+    loaded = map(notebooks.load, references or notebooks.shipped())
+    chosen = list({notebook.path.resolve(): notebook for notebook in loaded}.values())
+    options.check(chosen)
+    taken: set[str] = set()
+    requests = [Request(unique_name(notebook.name, taken), notebook, {}) for notebook in chosen]
+    entries = [resolve(each, options) for r in requests for each in options.on_toolchains(r)]
+    check_entries(entries)
+    one_off = bool(references) or options.one_off
+    return Plan(entries, Series(None if one_off else _SHIPPED_SERIES, one_off=one_off), [])
+
+
+def check_entries(entries: Sequence[Entry]) -> None:
+    if len(entries) > MAX_ENTRIES:
+        raise InputError(f"A run may have at most {MAX_ENTRIES} notebooks, counting each version.")
+    for name, count in Counter(entry.name.casefold() for entry in entries).items():
+        if count > 1:
+            raise InputError(f"Two entries would be called {name}. List each toolchain once.")
+
+
+def parse_duration(text: str, what: str = "A duration") -> float:
+    """Seconds, from a text such as 90, 10m or 7d."""
+    found = re.fullmatch(r"([\d_.]+(?:e\+?\d+)?) *([a-z]*)", text.strip().lower())
+    with contextlib.suppress(ValueError, KeyError):
+        if found and 0 < (seconds := float(found[1]) * _UNITS[found[2]]) <= _LONGEST:
+            return seconds
+    raise InputError(
+        f"{what} is above zero and written like 90 (seconds), 10m, 2h or 7d, not {text!r}."
+    )
+
+
+def split_settings(settings: Sequence[str], flag: str = "-p") -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        name = name.strip()
+        if not equals or not name:
+            raise InputError(f"{flag} takes NAME=VALUE, as in {flag} batch=4, not {setting!r}.")
+        if texts.setdefault(name, text) != text:
+            raise InputError(f"Parameter {name!r} is given twice, with different values.")
+    return texts
+
+
+def resolve(asked: Request, options: Options) -> Entry:
+    """Apply the options to a request, parse its parameters, and choose its device."""
+    request = options.override(asked)
+    notebook, texts, flag = request.notebook, request.texts, request.device
+    try:
+        injected = {n: values.parse(notebook.parameters[n], text) for n, text in texts.items()}
+        device, unsuited = _device(notebook, flag, injected.get("device"), options)
+        if device and "device" in notebook.parameters and (flag or notebook.needs.devices):
+            injected["device"] = values.parse(notebook.parameters["device"], device)
+    except InputError as error:
+        raise InputError(f"{notebook.name}: {error}") from None
+
+    words = ["explore", "run", notebook.name if notebook.shipped else _typed_path(notebook.path)]
+    for name, text in texts.items():
+        words += ["-p", f"{name}={text}"]
+    if "device" not in texts and (named := device or flag):
+        words += ["--device", named]
+    words += [word for requested in request.toolchain for word in ("--toolchain", str(requested))]
+    axes = [f"{name}={label}" for name, label in request.axes.items()]
+    version = spec.label(request.toolchain) or ("installed" if request.family else "")
+    return Entry(
+        name=request.name,
+        variant=", ".join(filter(None, [*axes, version])),
+        notebook=notebook,
+        injected=injected,
+        device=device,
+        timeout=request.timeout,
+        command=shlex.join(words),
+        skip=unsuited,
+        toolchain=request.toolchain,
+        family=request.family,
+    )
+
+
+def _name_on(name: str, choice: Choice) -> str:
+    label = spec.label(choice).replace(" + ", "+").replace("<", "_lt").replace(">", "_gt")
+    # Two builds of one wheel differ only in their folder.
+    folders = [
+        requested.source.parent.name for requested in choice if isinstance(requested.source, Path)
+    ]
+    return file_name("-".join([name, *folders, label or "installed"]))
+
+
+def _device(
+    notebook: Notebook, flag: str | None, given: Any, options: Options
+) -> tuple[str | None, str | None]:
+    """The kind of device for this notebook, or why it cannot use the one that was named."""
+    parameter = notebook.parameters.get("device")
+    named = flag or given or (parameter and parameter.default)
+    suited = notebook.needs.devices
+    if not suited:
+        if flag:
+            return options.pick_device(flag), None
+        # The user's own parameter may hold anything, such as "xla" or "cuda:1".
+        kind = str(named).strip().lower().partition(":")[0]
+        to_route = kind == "auto" and options.workers_devices is not None
+        return (options.pick_device(kind) if kind in host.DEVICES or to_route else None), None
+    named = named.strip().lower() if isinstance(named, str) else "auto"
+    if named != "auto":
+        options.pick_device(named, library=notebook.needs.library)
+    try:
+        return options.pick_device(named, suited, notebook.needs.library), None
+    except InputError as error:
+        if named == "auto" and options.workers_devices is not None:
+            raise  # a worker is missing from the cluster
+        return None, f"{error} Name one that it runs on with --device."
+
+
+def _typed_path(path: Path) -> str:
+    if not path.is_relative_to(Path.cwd()):
+        return str(path)
+    relative = str(path.relative_to(Path.cwd()))
+    return f"./{relative}" if relative.startswith(("-", "~")) else relative
+
+
+def file_name(stem: str) -> str:
+    name = re.sub(r"[^\w.+-]+", "_", unicodedata.normalize("NFC", stem)).strip("._") or "notebook"
+    if len(name.encode()) > 120:
+        name = f"{name.encode()[:110].decode(errors='ignore')}-{zlib.crc32(name.encode()):08x}"
+    return f"{name}_" if name.casefold() == "index" else name  # the run's summary has that name
+
+
+def unique_name(stem: str, taken: set[str]) -> str:
+    name, copy = file_name(stem), 1
+    while name.casefold() in taken:
+        copy += 1
+        name = f"{file_name(stem)}-{copy}"
+    taken.add(name.casefold())
+    return name

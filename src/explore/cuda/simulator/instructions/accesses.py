@@ -1,0 +1,334 @@
+"""Loads and stores, each checked for bounds, alignment, races and undefined values."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from explore.cuda.findings import NotModelled
+from explore.cuda.simulator import ptx
+from explore.cuda.simulator.hazards import either, where
+from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.memory import Buffer
+from explore.cuda.simulator.operations import DTYPES
+from explore.cuda.simulator.ordering import Signal
+from explore.cuda.simulator.program import Program, Step, address_of, slot_of
+from explore.cuda.simulator.races import Access, Race
+from explore.cuda.simulator.registers import Value
+from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
+
+# Spaces are told apart by address, and the hints for caches change no value.
+ADDRESSING = (
+    "global shared shared::cta local const param param::entry param::func cta gpu sys "
+    "L2::cache_hint L2::64B L2::128B L2::256B L1::no_allocate L1::evict_normal "
+    "L1::evict_unchanged L1::evict_first L1::evict_last"
+)
+_TRANSFERS = (
+    f"{ADDRESSING} weak volatile relaxed acquire release nc ca cg cs lu cv wb wt v2 v4 "
+    "b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64"
+)
+_EVERY = slice(None)
+
+
+class Part(NamedTuple):
+    """The accesses of one instruction that fall in one buffer."""
+
+    buffer: Buffer
+    chosen: Any  # selects them from among the running threads
+    threads: Array
+    offsets: Array  # in bytes, into the buffer's data
+
+
+class Pointer:
+    """An address operand, through which each thread reaches `count` elements of `size` bytes."""
+
+    def __init__(self, program: Program, step: Step, text: str, size: int, count: int = 1) -> None:
+        base, self.offset = ptx.split_address(text)
+        symbol = step.find(base)
+        is_short = isinstance(symbol, ptx.Register) and symbol.size == 4
+        self.base = Operand(program, step, base, "s32" if is_short else "s64")
+        self.size, self.count, self.width = size, count, size * count
+        self.wraps = is_short or ".shared" in step.opcode
+
+    def resolve(self, wave: Wave, verb: str) -> tuple[list[Part], Array | None]:
+        """The accesses that may go ahead, and origins for the threads whose access may not."""
+        base, origin = self.base.read(wave)
+        address = base.astype(np.int64, copy=False) + self.offset
+        if self.wraps:
+            address &= 0xFFFFFFFF
+        lowest = highest = all_bits = int(address[0])
+        if len(address) > 1:
+            lowest, highest = int(np.minimum.reduce(address)), int(np.maximum.reduce(address))
+            all_bits = int(np.bitwise_or.reduce(address))
+        address = wave.each(address)
+        buffer, start = wave.buffers.get(slot := slot_of(lowest)), address_of(slot)
+        if (
+            buffer
+            and (origin is None or not origin.any())
+            and start <= lowest <= highest <= start + buffer.size - self.width
+            and not all_bits & self.width - 1
+            and (buffer.valid is None or self._within(buffer, address - start).all())
+        ):
+            return [_part(wave, buffer, _EVERY, address - start)], None
+        wave.log.require_defined(origin, "is an address")
+        usable = np.ones(len(address), bool) if origin is None else origin == 0
+        parts = list(self._sort_out(wave, verb, address, usable))
+        if usable.all():
+            return parts, None
+        astray = wave.log.undefined(wave.on + wave.first, "reads outside any array")
+        return parts, either(origin, np.where(usable, 0, astray))
+
+    def _within(self, buffer: Buffer, offsets: Array) -> Array:
+        inside: Array = (offsets >= 0) & (offsets <= buffer.size - self.width)
+        for byte in range(0, self.width, self.size) if buffer.valid is not None else ():
+            inside[inside] = buffer.valid[offsets[inside] + byte]  # type: ignore[index]
+        return inside
+
+    def _sort_out(self, wave: Wave, verb: str, address: Array, usable: Array) -> Iterator[Part]:
+        """Group the accesses by buffer. Faulty ones are reported, and struck from `usable`."""
+        slots = slot_of(address)
+        known = np.isin(slots, list(wave.buffers))
+        if (wild := np.flatnonzero(usable & ~known)).size:
+            thread, target = wave.on[wild[0]], int(address[wild[0]]) % 2**64
+            what = "through a null pointer" if target < 1 << 16 else "outside every array"
+            message = f"{wave.name(thread)} {verb} {what}, at the address {target:#x}"
+            wave.log.report("bounds", message, wave.first + thread)
+            usable &= known
+        for slot in np.unique(slots[usable]).tolist():
+            buffer, chosen = wave.buffers[slot], np.flatnonzero(usable & (slots == slot))
+            offsets = address[chosen] - address_of(slot)
+            inside, aligned = self._within(buffer, offsets), offsets % self.width == 0
+            if not (fine := inside & aligned).all():
+                at = int(fine.argmin() if inside.all() else inside.argmin())
+                self._complain(
+                    wave, verb, buffer, wave.on[chosen[at]], int(offsets[at]), inside[at]
+                )
+                usable[chosen[~fine]] = False
+            if fine.any():
+                yield _part(wave, buffer, chosen[fine], offsets[fine])
+
+    def _complain(
+        self, wave: Wave, verb: str, buffer: Buffer, thread: int, offset: int, inside: bool
+    ) -> None:
+        if inside:
+            message = (
+                f"{self.width} bytes at {buffer.element(offset, self.size)}, "
+                f"whose address is not a multiple of {self.width}"
+            )
+        else:
+            starts = offset + np.arange(0, self.width, self.size)
+            if 0 <= offset < buffer.size:  # name the element of a vector that is past the end
+                offset = int(starts[(starts + self.size > buffer.size).argmax()])
+            message = buffer.element(offset, -self.size)
+        kind: Any = "alignment" if inside else "bounds"
+        wave.log.report(kind, f"{wave.name(thread)} {verb} {message}", wave.first + thread)
+
+
+def _part(wave: Wave, buffer: Buffer, chosen: Any, offsets: Array) -> Part:
+    threads = wave.on[chosen]
+    if buffer.space == "shared" and len(buffer.data) > buffer.stride:
+        offsets += wave.block[threads] * buffer.stride
+    elif buffer.space == "local":
+        offsets += threads * buffer.stride
+    return Part(buffer, chosen, threads, offsets)
+
+
+def record(
+    wave: Wave, part: Part, kind: Access, size: int, count: int = 1, stored: Array | None = None
+) -> None:
+    """Add accesses to their buffer's history, and report a race. `stored` is a row a thread."""
+    buffer, log = part.buffer, wave.log
+    if not (history := buffer.history) or not len(part.threads):
+        return
+    rows = buffer.cells(part.offsets, size, count)
+    threads, cells = part.threads + wave.first, rows.ravel()
+    if rows.shape[1] > 1:
+        threads = threads.repeat(rows.shape[1])
+    time, changes = log.tick(), None
+    if stored is not None:
+        contents, stored = (
+            buffer.data.view(f"u{buffer.cell}"),
+            stored.view(f"u{buffer.cell}").ravel(),
+        )
+        changes = None if wave.rules.strict else contents[cells] != stored
+        contents[cells] = stored
+    race = history.record(kind, threads, cells, time, wave.orders[buffer.space], changes)
+    if stored is not None and not race:  # two threads in this very instruction
+        winners = history.writes[cells] >> 32
+        lost = winners != threads if wave.rules.strict else contents[cells] != stored
+        if lost.any():
+            race = int(lost.argmax()), int(winners[lost.argmax()]), time, kind
+    if race and log.is_new("race") and not _follows_ticket(wave, buffer, race, threads, cells):
+        at, other, when, did = race
+        element = buffer.element(int(cells[at]) * buffer.cell % buffer.stride, size)
+        apart = other // wave.grid.block_size != threads[at] // wave.grid.block_size
+        message = (
+            f"{wave.grid.name(threads[at])} {kind.value[0]} {element}, which "
+            f"{wave.grid.name(other)} {did.value[1]} on {where(log.accesses[when])}, "
+            + ("and nothing orders the two blocks" if apart else "with no barrier between")
+        )
+        log.report(
+            "race", message, threads[at], other, other=log.accesses[when], space=buffer.space
+        )
+
+
+def _follows_ticket(wave: Wave, buffer: Buffer, race: Race, threads: Array, cells: Array) -> bool:
+    """The last block may reset the counter from which it learned that the others were done."""
+    at, other, _, did = race
+    size, order = wave.grid.block_size, wave.orders[buffer.space]
+    return (
+        did is Access.ATOMIC
+        and int(cells[at]) * buffer.cell in buffer.signals
+        and other // size != threads[at] // size
+        and not order.unordered(np.array([other]), np.array([1]), threads[at : at + 1]).size
+    )
+
+
+def exchange_signals(wave: Wave, part: Part, reads: bool, writes: Any) -> None:
+    """Pass order on through flags and counters, one thread after another."""
+    buffer = part.buffer
+    if not (order := wave.orders.get(buffer.space)):
+        return
+    if not (reads and buffer.signals) and (order.fences is None or not np.any(writes)):
+        return
+    sends = np.broadcast_to(writes, len(part.threads)).tolist()
+    for thread, offset, send in zip(
+        part.threads.tolist(), part.offsets.tolist(), sends, strict=True
+    ):
+        held = buffer.signals.get(offset)
+        if send and (signal := wave.orders["global"].signal_of(thread)):
+            buffer.signals[offset] = Signal((), (held, signal))
+        for each in wave.orders.values() if reads and held else ():
+            each.receive(thread, held)  # type: ignore[arg-type]
+
+
+def fence(wave: Wave, words: set[str]) -> None:
+    time = wave.log.tick()
+    for order in wave.orders.values():
+        order.fence(wave.on, time, "cta" not in words)
+
+
+def fetch(wave: Wave, part: Part, dtype: np.dtype[Any], position: int = 0) -> Value:
+    """One element for each access of a part."""
+    buffer, size = part.buffer, dtype.itemsize
+    offsets = part.offsets + position * size if position else part.offsets
+    data, index = buffer.typed(dtype, offsets)
+    if (origin := buffer.origins_at(offsets, size)) is None:
+        return data[index], None
+    if (unwritten := (origin != 0) & (origin >> 32 == 0)).any():
+        threads = part.threads + wave.first
+
+        def why(thread: int) -> str:
+            offset = int(offsets[(threads == thread).argmax()]) % buffer.stride
+            return f"reads {buffer.element(offset, size)}, which nothing has written"
+
+        origin = np.where(unwritten, wave.log.undefined(threads, why) & ~0xFF | origin, origin)
+    return data[index], origin
+
+
+def assemble(wave: Wave, dtype: Any, pieces: list[tuple[Part, Value]], lost: Array | None) -> Value:
+    """The values of several parts, as one value of the running threads."""
+    if len(pieces) == 1 and pieces[0][0].chosen is _EVERY:
+        return pieces[0][1]
+    values = np.zeros(len(wave.on), dtype)
+    origins = np.zeros(len(wave.on), np.int64) if lost is None else lost.copy()
+    for part, (value, origin) in pieces:
+        values[part.chosen], origins[part.chosen] = value, 0 if origin is None else origin
+    return values, origins if origins.any() else None
+
+
+def bytes_of(part: Part, size: int, position: int = 0) -> tuple[Buffer, Array]:
+    return part.buffer, part.offsets[:, None] + np.arange(position * size, (position + 1) * size)
+
+
+def _element_type(step: Step, words: set[str], parts: int) -> str:
+    if len(types := words & DTYPES.keys()) != 1:
+        raise NotModelled
+    if parts != (4 if "v4" in words else 2 if "v2" in words else 1):
+        raise NotModelled
+    return types.pop()
+
+
+def load(program: Program, step: Step) -> Action:
+    words, operands = modifiers(step, _TRANSFERS), ptx.split_operands(step.operands)
+    targets = destinations(step, operands[0])
+    dtype = DTYPES[_element_type(step, words, len(targets))]
+    pointer = Pointer(program, step, operands[1], dtype.itemsize, len(targets))
+    is_flag = bool(words & {"volatile", "relaxed", "acquire"})
+    kind = Access.FLAG_READ if is_flag else Access.READ
+
+    def run(wave: Wave) -> None:
+        parts, lost = pointer.resolve(wave, "reads")
+        wave.launch.count("loads")
+        number = wave.launch.counts["loads"]
+        for part in parts:
+            record(wave, _used(wave, part, number), kind, pointer.size, pointer.count)
+            if is_flag:
+                wave.polled = True
+                exchange_signals(wave, part, reads=True, writes=False)
+        for position, target in enumerate(targets):
+            if target:
+                pieces = [(part, fetch(wave, part, dtype, position)) for part in parts]
+                wave.write(target, *assemble(wave, dtype, pieces, lost))
+                for part in parts if wave.launch.flows is not None else ():
+                    source = bytes_of(part, pointer.size, position)
+                    wave.flow([target], [source, pointer.base.register], part.threads, number)
+
+    return run
+
+
+def _used(wave: Wave, part: Part, load: int) -> Part:
+    """Without the reads whose values come to nothing, if an earlier run has shown which."""
+    if wave.launch.used_loads is None:
+        return part
+    used = np.isin(part.threads + wave.first, wave.launch.used_loads.get(load, []))
+    return part._replace(threads=part.threads[used], offsets=part.offsets[used])
+
+
+def store(program: Program, step: Step) -> Action:
+    words, operands = modifiers(step, _TRANSFERS), ptx.split_operands(step.operands)
+    type_ = _element_type(step, words, len(names := ptx.elements(operands[1])))
+    sources = [Operand(program, step, name, type_) for name in names]
+    pointer = Pointer(program, step, operands[0], DTYPES[type_].itemsize, len(sources))
+    is_atomic = bool(words & {"relaxed", "release"})
+
+    def run(wave: Wave) -> None:
+        values = [source.read(wave) for source in sources]
+        if "release" in words:
+            fence(wave, words)
+        for part in pointer.resolve(wave, "writes")[0]:
+            # A volatile store to global memory that follows a fence is how older code sets a flag.
+            fences = wave.orders["global"].fences
+            sets_flag = is_atomic or (
+                "volatile" in words
+                and part.buffer.space == "global"
+                and fences is not None
+                and bool(fences[0, part.threads].all())
+            )
+            put(wave, part, values, Access.ATOMIC if sets_flag else Access.WRITE)
+            if is_atomic or "volatile" in words:
+                exchange_signals(wave, part, reads=False, writes=True)
+            for position, source in enumerate(sources) if wave.launch.flows is not None else ():
+                target = bytes_of(part, pointer.size, position)
+                wave.flow([target], [source.register, pointer.base.register], part.threads)
+
+    return run
+
+
+def put(wave: Wave, part: Part, values: list[Value], kind: Access) -> None:
+    """Store consecutive elements for each access of a part."""
+    buffer, size = part.buffer, values[0][0].itemsize
+    columns = [wave.each(value)[part.chosen] for value, _ in values]
+    rows = np.stack(columns, axis=1) if len(columns) > 1 else np.ascontiguousarray(columns[0])
+    for position, (_, origin) in enumerate(values):
+        offsets = part.offsets + position * size if position else part.offsets
+        buffer.set_origins(offsets, size, None if origin is None else origin[part.chosen])
+    is_recorded_write = buffer.history is not None and kind is Access.WRITE
+    record(wave, part, kind, size, len(values), rows if is_recorded_write else None)
+    if not is_recorded_write:
+        data, index = buffer.typed(rows.dtype, part.offsets)
+        data[index[:, None] + np.arange(len(values))] = rows.reshape(len(index), -1)
+    if buffer.history:
+        wave.polled = False
+        if wave.at_barrier:
+            wave.last_store[part.threads] = len(wave.log.accesses) - 1

@@ -1,0 +1,140 @@
+"""Atomic updates and fences. The threads of one instruction take their turns in order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from explore.cuda.findings import NotModelled
+from explore.cuda.simulator import ptx
+from explore.cuda.simulator.hazards import either
+from explore.cuda.simulator.instructions import accesses, table
+from explore.cuda.simulator.instructions.accesses import Part, Pointer
+from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.operations import DTYPES
+from explore.cuda.simulator.program import Program, Step
+from explore.cuda.simulator.races import Access
+from explore.cuda.simulator.registers import Value
+from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
+
+_UPDATES: dict[str, Any] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda _, new: new,
+    "inc": lambda old, top: (old + 1) * (old < top),
+    "dec": lambda old, top: np.where((old == 0) | (old > top), top, old - 1),
+    "cas": None,
+}
+_TYPES = "b16 b32 b64 u32 u64 s32 s64 f16 f16x2 bf16 bf16x2 f32 f64"
+_WORDS = f"{accesses.ADDRESSING} relaxed acquire release acq_rel noftz v2 v4 {_TYPES} "
+
+
+def atomic(program: Program, step: Step) -> Action:
+    """atom, and red, which returns nothing."""
+    words, operands = (
+        modifiers(step, _WORDS + " ".join(_UPDATES)),
+        ptx.split_operands(step.operands),
+    )
+    (name,), (type_,) = words & _UPDATES.keys(), words & DTYPES.keys()
+    targets = destinations(step, operands.pop(0)) if step.name == "atom" else []
+    given = operands[1:3] if name == "cas" else ptx.elements(operands[1])
+    sources, dtype = [Operand(program, step, text, type_) for text in given], DTYPES[type_]
+    count = 1 if name == "cas" else len(sources)
+    pointer, update = Pointer(program, step, operands[0], dtype.itemsize, count), _UPDATES[name]
+    if "f16" in type_:
+        if not (in_table := table.operation(f"{name}.{type_}")):
+            raise NotModelled
+        update = in_table.function
+    kind = (
+        Access.BLOCK_ATOMIC if "cta" in words else Access.SWAP if name == "cas" else Access.ATOMIC
+    )
+
+    def apply(wave: Wave, part: Part, position: int, values: list[Value]) -> Value:
+        before, origin = accesses.fetch(wave, part, dtype, position)
+        offsets = part.offsets + position * dtype.itemsize
+        data, index = part.buffer.typed(dtype, offsets)
+        given = [wave.each(value)[part.chosen] for value, _ in values]
+        if name == "cas":
+            old = _compare_and_swap(data, index, *given)
+        elif type_ == "f32" and part.buffer.space == "global":  # there it flushes subnormals
+            data[index] = _flushed(before)
+            old = _in_turn(update, data, index, _flushed(given[0]))
+            data[index] = _flushed(data[index])
+        else:
+            old = _in_turn(update, data, index, given[0])
+        wave.polled = before.tobytes() == data[index].tobytes()
+        sends = old == given[0] if name == "cas" else True
+        accesses.exchange_signals(wave, part, reads=step.name == "atom", writes=sends)
+        after = None if name == "exch" else origin
+        for _, undefined in values:
+            after = either(after, None if undefined is None else undefined[part.chosen])
+        if part.buffer.space == "global" and after is not None and after.any():
+            element = part.buffer.element(int(offsets[(after != 0).argmax()]), dtype.itemsize)
+            wave.log.require_defined(after, f"reaches {element}")
+        elif after is None:
+            part.buffer.set_origins(offsets, dtype.itemsize, None)
+        else:
+            part.buffer.set_origins(offsets[after != 0], dtype.itemsize, after[after != 0])
+        return old, origin
+
+    def run(wave: Wave) -> None:
+        values = [source.read(wave) for source in sources]
+        if words & {"release", "acq_rel"}:
+            accesses.fence(wave, words)
+        parts, lost = pointer.resolve(wave, "updates")
+        for position in range(count):
+            own = values if name == "cas" else values[position : position + 1]
+            pieces = [(part, apply(wave, part, position, own)) for part in parts]
+            if target := targets[position] if targets else None:
+                wave.write(target, *accesses.assemble(wave, dtype, pieces, lost))
+            for part in parts if wave.launch.flows is not None else ():
+                cell = accesses.bytes_of(part, dtype.itemsize, position)
+                registers = [operand.register for operand in (*sources, pointer.base)]
+                wave.flow([cell], [cell, *registers], part.threads)
+                if target:
+                    wave.flow([target], [cell], part.threads)
+        for part in parts:
+            accesses.record(wave, part, kind, dtype.itemsize, count)
+
+    return run
+
+
+def _flushed(values: Array) -> Array:
+    return np.where(np.abs(values) < 2.0**-126, values * 0, values)
+
+
+def _in_turn(update: Callable[..., Array], data: Array, index: Array, operand: Array) -> Array:
+    """Apply each thread's update, and return what each found there."""
+    order = np.argsort(index, kind="stable")
+    starts = np.flatnonzero(np.diff(index[order], prepend=-1))
+    lengths, old = np.diff(starts, append=len(index)), np.empty(len(index), data.dtype)
+    if isinstance(update, np.ufunc) and len(starts) < lengths.max():  # few addresses, many threads
+        for queue in np.split(order, starts[1:]):
+            at = index[queue[0]]
+            running = update.accumulate(np.append(data[at], operand[queue]), dtype=data.dtype)
+            old[queue], data[at] = running[:-1], running[-1]
+        return old
+    for turn in range(lengths.max()):
+        threads = order[starts[lengths > turn] + turn]
+        old[threads] = data[index[threads]]
+        data[index[threads]] = update(old[threads], operand[threads])
+    return old
+
+
+def _compare_and_swap(data: Array, index: Array, expected: Array, new: Array) -> Array:
+    held, old = dict(zip(index.tolist(), data[index].tolist(), strict=True)), []
+    for at, wanted, value in zip(index.tolist(), expected.tolist(), new.tolist(), strict=True):
+        old.append(held[at])
+        if held[at] == wanted:
+            held[at] = value
+    data[list(held)] = np.array(list(held.values()), data.dtype)
+    return np.array(old, data.dtype)
+
+
+def fence(program: Program, step: Step) -> Action:
+    words = modifiers(step, "sc acq_rel acquire release cta gl gpu sys")
+    return lambda wave: None if "acquire" in words else accesses.fence(wave, words)

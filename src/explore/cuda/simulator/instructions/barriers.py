@@ -1,0 +1,202 @@
+"""Barriers for a whole block, and named barriers for some of its warps."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from explore.cuda.simulator import ptx
+from explore.cuda.simulator.hazards import where
+from explore.cuda.simulator.instructions import warps
+from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.program import Program, Step
+from explore.cuda.simulator.registers import Value
+from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Wave, destinations, modifiers
+
+
+class Arrival(NamedTuple):
+    step: Step
+    threads: Array
+    time: int
+    vote: Value | None = None  # the predicate of __syncthreads_count and its like
+    spaces: Any = SPACES  # the memory that the barrier orders
+
+
+def barrier(program: Program, step: Step) -> Action:
+    if step.opcode == "bar.warp.sync":
+        return warps.collective(program, step, warps.meet, "")
+    words = modifiers(step, "cta sync arrive aligned red popc and or u32 pred")
+    operands = ptx.split_operands(step.operands)
+    vote = Operand(program, step, operands.pop(), "pred") if "red" in words else None
+    numbers = [Operand(program, step, text, "u32") for text in operands[bool(vote) :]]
+    if vote and len(numbers) > 1:
+        raise ValueError(step.opcode)
+
+    def run(wave: Wave) -> bool | None:
+        if len(numbers) == 1:
+            return arrive(wave, step, vote.read(wave) if vote else None)
+        names, counts = (wave.each(number.read(wave)[0]) for number in numbers)
+        starts = np.flatnonzero(np.diff(wave.warp[wave.on], prepend=-1))
+        for start, threads in zip(starts, np.split(wave.on, starts[1:]), strict=True):
+            _arrive_by_name(wave, step, threads, int(names[start]), int(counts[start]))
+        return None if "arrive" in words else STOP
+
+    return run
+
+
+def arrive(wave: Wave, step: Step, vote: Value | None = None, spaces: Any = SPACES) -> bool:
+    """The running threads wait for the rest of their blocks."""
+    vote = vote and (wave.each(vote[0]), vote[1])
+    wave.at_barrier.append(Arrival(step, wave.on, wave.log.tick(), vote, spaces))
+    if wave.rules.strict:
+        release(wave, force=True)
+    return STOP
+
+
+def release(wave: Wave, force: bool = False) -> bool:
+    """Let each block go on whose threads have all arrived. With `force`, report the others."""
+    arrivals: list[Arrival] = wave.at_barrier
+    if not arrivals:
+        return False
+    size = wave.grid.block_size
+    if len(arrivals) == 1 and len(arrivals[0].threads) == len(wave.everyone):
+        wave.at_barrier = []
+        _go_on(wave, arrivals, wave.everyone[: len(wave.everyone) // size], everyone=True)
+        return True
+    waiting_at = np.full(len(wave.everyone), -1)
+    for arrival in arrivals:
+        waiting_at[arrival.threads] = arrival.step.index
+    waits = (waiting_at >= 0).reshape(-1, size)
+    expected = wave.alive.reshape(-1, size) | (not wave.rules.exits_leave_barriers)
+    complete = (waits == expected).all(axis=1)
+    going = waits.any(axis=1) & (complete | force)
+    if not going.any():
+        return False
+    if (short := going & ~complete).any():
+        _report_absent(wave, int(short.argmax()), waiting_at, expected)
+    chosen = [going[wave.block[arrival.threads]] for arrival in arrivals]
+    wave.at_barrier = [_select(a, ~c) for a, c in zip(arrivals, chosen, strict=True) if not c.all()]
+    leaving = [_select(a, c) for a, c in zip(arrivals, chosen, strict=True) if c.any()]
+    if not wave.rules.strict:
+        _check_same_line(wave, leaving)
+        for arrival in leaving if not wave.alive.all() else ():
+            _check_not_skipped(wave, arrival)
+    everyone = bool((going | ~wave.alive.reshape(-1, size).any(axis=1)).all())
+    _go_on(wave, leaving, np.flatnonzero(going), everyone)
+    return True
+
+
+def _select(arrival: Arrival, chosen: Array) -> Arrival:
+    if chosen.all():
+        return arrival
+    vote = arrival.vote
+    vote = vote and (vote[0][chosen], None if vote[1] is None else vote[1][chosen])
+    return arrival._replace(threads=arrival.threads[chosen], vote=vote)
+
+
+def _go_on(wave: Wave, arrivals: list[Arrival], blocks: Array, everyone: bool) -> None:
+    time = wave.log.tick()
+    for space in arrivals[0].spaces:
+        wave.orders[space].block_barrier(blocks, time, everyone)
+    wave.launch.count("barriers")
+    votes = [(arrival, arrival.vote) for arrival in arrivals if arrival.vote]
+    tally = np.zeros((2, blocks[-1] + 1), np.uint32)  # of noes and ayes
+    for arrival, (yes, origin) in votes:
+        wave.log.step = arrival.step
+        wave.log.require_defined(origin, "is voted on")
+        np.add.at(tally, (yes.astype(int), wave.block[arrival.threads]), 1)
+    for arrival, _ in votes:
+        step, wave.on = arrival.step, arrival.threads
+        no, yes = tally[:, wave.block[wave.on]]
+        (target,) = destinations(step, ptx.split_operands(step.operands)[0])
+        if target:
+            answer = no == 0 if ".and" in step.opcode else yes != 0 if ".or" in step.opcode else yes
+            wave.write(target, answer)
+            wave.launch.flows = None  # where such a vote came from is not followed
+    for arrival in arrivals:
+        wave.resume(arrival.step.index + 1, arrival.threads)
+
+
+def _report_absent(wave: Wave, block: int, waiting_at: Array, expected: Array) -> None:
+    size, start = wave.grid.block_size, block * wave.grid.block_size
+    waits = waiting_at[start : start + size] >= 0
+    here, away = start + int(waits.argmax()), start + int((expected[block] & ~waits).argmax())
+    message = (
+        f"only {waits.sum()} of {size} threads reach this barrier: "
+        f"{wave.name(here)} waits for {wave.name(away)}, which does not come"
+    )
+    wave.log.report("barrier", message, here, away, at=wave.launch.program.steps[waiting_at[here]])
+
+
+def _check_same_line(wave: Wave, arrivals: list[Arrival]) -> None:
+    """__syncthreads must be the same call in every thread. PTX's unaligned barrier need not be."""
+    aligned = [a for a in arrivals if a.step.name == "bar" or "aligned" in a.step.opcode]
+    for number, first in enumerate(aligned):
+        for second in (a for a in aligned[number + 1 :] if a.step is not first.step):
+            both, mine, theirs = np.intersect1d(
+                wave.block[first.threads], wave.block[second.threads], return_indices=True
+            )
+            if both.size:
+                one, other = first.threads[mine[0]], second.threads[theirs[0]]
+                message = (
+                    f"{wave.name(one)} waits at this barrier, but {wave.name(other)} "
+                    f"waits at the one on {where(second.step)}"
+                )
+                wave.log.report("barrier", message, one, other, at=first.step, other=second.step)
+
+
+def _check_not_skipped(wave: Wave, arrival: Arrival) -> None:
+    """A thread may return before a barrier, but may not go round it and on with what follows."""
+    program, step = wave.launch.program, arrival.step
+    suspects = np.flatnonzero(~wave.alive & (wave.last_store > arrival.time))
+    suspects = suspects[np.isin(wave.block[suspects], wave.block[arrival.threads])]
+    for thread in suspects[np.unique(wave.last_store[suspects], return_index=True)[1]].tolist():
+        store = wave.log.accesses[wave.last_store[thread]]
+        waiter = arrival.threads[(wave.block[arrival.threads] == wave.block[thread]).argmax()]
+        # The optimizer may merge the store before an early return with one after the barrier.
+        parted, reached = program.steps[wave.last_branch[waiter]].places[-1:], step.places[-1:]
+        lines = wave.launch.source.split("\n")
+        between = lines[parted[0].line - 1 : reached[0].line] if parted and reached else []
+        if program.reaches(step.index, store.index) and not re.search(
+            r"\breturn\s*;", "\n".join(between)
+        ):
+            message = (
+                f"{wave.name(waiter)} waits at this barrier, but {wave.name(thread)} "
+                f"goes round it and on to {where(store)}"
+            )
+            wave.log.report("barrier", message, waiter, thread, at=step, other=store)
+
+
+def _arrive_by_name(wave: Wave, step: Step, threads: Array, name: int, count: int) -> None:
+    """Threads of one warp reach a barrier that waits for `count` threads, in whole warps."""
+    key = int(wave.block[threads[0]]), name
+    arrivals = wave.at_named_barrier.setdefault(key, [])
+    arrivals.append(Arrival(step, threads, wave.log.tick()))
+    present = warps.lanes_of(wave, np.unique(np.concatenate([a.threads for a in arrivals])))
+    whole = (present != 0) & (present == warps.lanes_of(wave, wave.everyone[wave.alive]))
+    if whole.sum() * wave.grid.lanes >= count:
+        _release_by_name(wave, key)
+
+
+def _release_by_name(wave: Wave, key: tuple[int, int]) -> None:
+    arrivals = wave.at_named_barrier.pop(key)
+    waiting = [arrival for arrival in arrivals if "arrive" not in arrival.step.opcode]
+    for arrival in waiting:
+        wave.resume(arrival.step.index + 1, arrival.threads)
+    threads = np.concatenate([wave.everyone[:0], *(arrival.threads for arrival in waiting)])
+    for order in wave.orders.values():
+        order.named_barrier([(arrival.threads, arrival.time) for arrival in arrivals], threads)
+    wave.launch.count("barriers")
+
+
+def break_deadlock(wave: Wave) -> bool:
+    """Report the named barriers that can never fill, and let their threads go on."""
+    for key, arrivals in list(wave.at_named_barrier.items()):
+        for arrival in (each for each in arrivals if "arrive" not in each.step.opcode):
+            message = (
+                f"{wave.name(arrival.threads[0])} waits forever at barrier {key[1]}, "
+                f"which only {sum(len(each.threads) for each in arrivals)} threads reach"
+            )
+            wave.log.report("barrier", message, arrival.threads[0], at=arrival.step)
+        _release_by_name(wave, key)
+    return bool(wave.ready)

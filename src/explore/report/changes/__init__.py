@@ -1,0 +1,1 @@
+"""What changed between stored runs, and what of that needs attention."""

@@ -1,0 +1,311 @@
+"""The stored runs of a folder, each as a small digest, so that years of them read quickly."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from explore.errors import InputError
+from explore.files import write_atomically
+from explore.results import FINDINGS, Result, Verdict
+from explore.results.cases import case_id, fingerprint
+from explore.results.verdicts import UNTRIED
+from explore.runs import store
+from explore.runs.store import Execution, Known, Run
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The parameters and the device of one execution."""
+
+    without_paths: str  # a fingerprint of everything but the absolute paths
+    paths: list[list[str]]  # the spellings of each of those
+
+    def matches(self, other: "Setting") -> bool:
+        """Whether verdicts at this setting can be compared with those at `other`."""
+        return self.without_paths == other.without_paths and all(
+            map(is_same_path, self.paths, other.paths)
+        )
+
+
+def setting_of(run: Run, execution: Execution) -> Setting:
+    paths = []
+
+    def take_paths_out(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: take_paths_out(value[name]) for name in sorted(value)}
+        if isinstance(value, list):
+            return list(map(take_paths_out, value))
+        if isinstance(value, str) and Path(value).is_absolute():
+            paths.append(spellings(run, value))
+            return {"path": len(paths)}
+        return value
+
+    return Setting(fingerprint([take_paths_out(execution.parameters), execution.device]), paths)
+
+
+def spellings(run: Run, path: str) -> list[str]:
+    """A path as it was stored, from the plan's folder, and from the folder of the command."""
+    bases = [run.plan_file and str(Path(run.plan_file).parent), run.project]
+    is_absolute = Path(path).is_absolute()
+    return [path, *(os.path.relpath(path, b) if b and is_absolute else path for b in bases)]
+
+
+def is_same_path(one: Sequence[str], other: Sequence[str]) -> bool:
+    return any(ours == theirs for ours, theirs in zip(one, other, strict=True))
+
+
+_DIGEST_FILE, _SAMPLES_FILE = ".digest.json", ".samples.json"
+_CACHE_VERSION = 3
+_CLOCK_SLACK = timedelta(hours=1)
+_MOST_SAMPLED_RUNS = 52
+_MOST_SAMPLES = 500_000  # cases times runs, for one notebook
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the summary needs of one past execution. Cases are keyed by `case_id`."""
+
+    status: str
+    source: list[str]  # each spelling of the notebook's path
+    toolchain: str
+    setting: Setting
+    hardware: str
+    seconds: float
+    counts: dict[Verdict, int]
+    findings: dict[str, str]  # to its verdict
+    untried: list[str]
+    ratios: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What the summary needs of one past run."""
+
+    folder: Path
+    started: datetime
+    moment: datetime  # its place in the history: `started`, unless its clock was ahead
+    series: str | None
+    one_off: bool
+    complete: bool
+    known: list[Known]
+    stamped_later: list[str]
+    notebooks: dict[str, Trace]
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def plan(self) -> str | None:
+        """The name of its plan, or None for a one-off."""
+        return None if self.one_off else self.series
+
+    @property
+    def is_misdated(self) -> bool:
+        return self.started - self.moment > _CLOCK_SLACK
+
+    @property
+    def has_pages(self) -> bool:
+        return (self.folder / "index.html").exists()  # which is written last
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A run that is damaged, or of a newer format."""
+
+    id: str
+    why: str
+    last_known: Digest | None  # from its cache, if it could be read once
+
+    def may_follow(self, earlier: Digest | None, plan: str | None) -> bool:
+        """Whether it could be a run of `plan` that started after `earlier`."""
+        if self.last_known:
+            is_later = not earlier or self.last_known.started > earlier.moment
+            return is_later and self.last_known.plan == plan
+        return not earlier or earlier.is_misdated or self.id > earlier.id
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The figures of one past execution: for each `case_id`, its verdict and its metrics."""
+
+    versions: dict[str, str]
+    cases: dict[str, tuple[str, dict[str, float]]]
+
+
+@dataclass(frozen=True)
+class History:
+    runs: list[Digest]  # oldest first
+    unreadable: list[Unreadable]
+    samples: Callable[[Path], dict[str, Samples]] = field(
+        default_factory=lambda: functools.lru_cache(_MOST_SAMPLED_RUNS + 1)(_samples),
+        compare=False,
+    )
+
+    def last_seconds(self) -> dict[str, float]:
+        traces = (pair for run in self.runs for pair in run.notebooks.items())
+        return {name: trace.seconds for name, trace in traces if trace.status == "finished"}
+
+    def newest(self, out: Path) -> Digest:
+        if not self.runs:
+            raise no_runs(out, [each.why for each in self.unreadable])
+        return self.runs[-1]
+
+    def digest(self, run: Run) -> Digest:
+        """The digest of `run`, which may have been stored in another folder."""
+        return next((each for each in self.runs if each.id == run.id), None) or digest_of(run)
+
+
+def no_runs(out: Path, reasons: list[str]) -> InputError:
+    why = " ".join(reasons) or "Make one with: explore run"
+    return InputError(f"There are no runs in {out} to read. {why}")
+
+
+def load_run(out: Path, reference: str | None, stored: History | None = None) -> Run:
+    """The run that is named, or else the newest. An older one never stands in for the newest."""
+    if reference:
+        return store.load(store.find(out, reference))
+    history = stored or read_history(out)
+    newest = history.newest(out)
+    for lost in history.unreadable:
+        if lost.may_follow(newest, lost.last_known.plan if lost.last_known else None):
+            raise InputError(
+                f"The newest run cannot be read: {lost.why} To use the one before it, name that "
+                f"run: {newest.id}"
+            )
+    return store.load(newest.folder)
+
+
+def read_history(out: Path) -> History:
+    runs, unreadable = [], []
+    for folder in store.run_folders(out):
+        try:
+            runs.append(_digest(folder))
+        except (InputError, OSError) as error:
+            why = str(error).replace(f"{out}{os.sep}", "", 1)
+            unreadable.append(Unreadable(folder.name, why, _last_known(folder)))
+    return History(_in_order(runs), unreadable)
+
+
+def _in_order(runs: list[Digest]) -> list[Digest]:
+    """Oldest first. A run whose clock was ahead goes where it really took place."""
+    now, moments = datetime.now(UTC), {run.id: run.started for run in runs}
+    for run in runs:
+        if run.started > now + _CLOCK_SLACK:
+            written = datetime.fromtimestamp((run.folder / "run.json").stat().st_mtime, UTC)
+            moments[run.id] = min(moments[run.id], written, now)
+        for earlier in moments.keys() & run.stamped_later:
+            moments[earlier] = min(moments[earlier], run.started - timedelta(microseconds=1))
+    placed = (replace(run, moment=moments[run.id]) for run in runs)
+    return sorted(placed, key=lambda run: (run.moment, run.started, run.id))
+
+
+def sampled(runs: list[Digest], execution: Execution) -> list[Digest]:
+    """The newest of `runs`: as many as can be read case by case in a moment."""
+    return runs[-min(_MOST_SAMPLED_RUNS, 1 + _MOST_SAMPLES // max(1, len(execution.results))) :]
+
+
+def is_timed(result: Result) -> bool:
+    ratio = result.metrics.get("ratio")
+    return ratio is not None and (ratio.unit, ratio.better) == ("x", "lower")
+
+
+def hardware_of(execution: Execution) -> str:
+    """Equal for two executions whose timings can be compared."""
+    return fingerprint([execution.host.get("devices"), execution.threads])
+
+
+def digest_of(run: Run) -> Digest:
+    return Digest(
+        folder=run.folder,
+        started=run.started,
+        moment=run.started,
+        series=run.series.name,
+        one_off=run.series.one_off,
+        complete=run.complete,
+        known=run.known,
+        stamped_later=run.stamped_later,
+        notebooks={execution.name: _trace(run, execution) for execution in run.notebooks},
+    )
+
+
+def samples_of(execution: Execution) -> Samples:
+    cases: dict[str, tuple[str, dict[str, float]]] = {
+        case_id(result): (result.verdict, {name: m.value for name, m in result.metrics.items()})
+        for result in execution.results
+    }
+    return Samples(execution.versions, cases)
+
+
+def _trace(run: Run, execution: Execution) -> Trace:
+    results = execution.results
+    return Trace(
+        status=execution.status,
+        source=spellings(run, execution.source),
+        toolchain=execution.toolchain,
+        setting=setting_of(run, execution),
+        hardware=hardware_of(execution),
+        seconds=execution.seconds,
+        counts=results.counts(),
+        findings={case_id(r): r.verdict for r in results if r.verdict in FINDINGS},
+        untried=[case_id(r) for r in results if r.verdict in UNTRIED],
+        ratios={case_id(r): r.metrics["ratio"].value for r in results if is_timed(r)},
+    )
+
+
+_BAD_CACHE = (OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def _cached(path: Path, make: Callable[[Run], Any], revive: Callable[[Any], Any]) -> Any:
+    """`revive` of the JSON that `make` gives for a run, which is kept until the run changes."""
+    stamp = [_CACHE_VERSION, *store.stamp(path.parent)]
+    with contextlib.suppress(*_BAD_CACHE):
+        kept = json.loads(path.read_bytes())
+        if kept["stamp"] == stamp:
+            return revive(kept["content"])
+    content = make(store.load(path.parent))
+    text = json.dumps({"stamp": stamp, "content": content}, default=str, separators=(",", ":"))
+    with contextlib.suppress(OSError):  # a read-only folder is only slower
+        write_atomically(path, text)
+    return revive(json.loads(text)["content"])
+
+
+def _digest(folder: Path) -> Digest:
+    digest: Digest = _cached(
+        folder / _DIGEST_FILE,
+        lambda run: asdict(digest_of(run)) | {"folder": None},
+        functools.partial(_revive, folder),
+    )
+    return digest
+
+
+def _last_known(folder: Path) -> Digest | None:
+    with contextlib.suppress(*_BAD_CACHE):
+        return _revive(folder, json.loads((folder / _DIGEST_FILE).read_bytes())["content"])
+    return None
+
+
+def _revive(folder: Path, fields: dict[str, Any]) -> Digest:
+    started = datetime.fromisoformat(fields["started"])
+    traces = {
+        name: Trace(**trace | {"setting": Setting(**trace["setting"])})
+        for name, trace in fields["notebooks"].items()
+    }
+    known = [Known(**mark) for mark in fields["known"]]
+    times: dict[str, Any] = {"started": started, "moment": started}
+    return replace(Digest(**fields | times), folder=folder, known=known, notebooks=traces)
+
+
+def _samples(folder: Path) -> dict[str, Samples]:
+    samples: dict[str, Samples] = _cached(
+        folder / _SAMPLES_FILE,
+        lambda run: {each.name: vars(samples_of(each)) for each in run.notebooks},
+        lambda content: {name: Samples(**fields) for name, fields in content.items()},
+    )
+    return samples

@@ -1,0 +1,1 @@
+"""From a wrong model to the op and the line that are at fault."""

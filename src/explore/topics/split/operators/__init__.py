@@ -1,0 +1,1 @@
+"""Many small programs at once: the survey of operators and the fuzzer."""

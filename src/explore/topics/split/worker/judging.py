@@ -1,0 +1,188 @@
+"""One case, inside torch-xla's process: run the reference, run the mode, and judge the two."""
+
+import contextlib
+import functools
+import gc
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from explore.errors import one_line
+from explore.measure.comparison import error_metrics
+from explore.measure.reproducers.literals import without_large_constants
+from explore.measure.reproducers.scripts import attach
+from explore.results import FINDINGS, Case, Metric, Result, Verdict
+from explore.results.result import save_script
+from explore.topics.split.program import Program
+from explore.topics.split.settings import (
+    NO_REFERENCE,
+    ONLY_XLA_ACCEPTS,
+    PASSED_ON_CPU,
+    Observation,
+    Settings,
+)
+from explore.topics.split.worker import modes, precision, unspecified, xla
+from explore.topics.split.worker.modes import Outcome
+from explore.topics.split.worker.verdict import compare_runs
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A case's result, with what XLA returned if it got that far."""
+
+    result: Result
+    actual: Outcome | None = None
+
+
+def judge(
+    program: Program, case: Case, settings: Settings, script: str | None, shared: bool
+) -> Result:
+    """Judge one case. `script` becomes a finding's reproducer if it fails in the same way.
+
+    `shared` tells that other cases run in this process, before and after.
+    """
+    with runtime(case.values["functionalization"], settings) as saved_hlo:
+        try:
+            expected = modes.reference(program)
+        except Exception as error:
+            result = _without_reference(program, case, settings, error)
+        else:
+            result = against(program, expected, case, settings, saved_hlo, shared).result
+        # A comparison with the CPU fails for any random op, so it would not show this fault.
+        is_repeatable = unspecified.EQUAL_DRAWS not in result.detail
+        if script and result.verdict in FINDINGS and is_repeatable and _shows(script, result):
+            result = attach(result, [script])
+    if shared and result.verdict == "error":
+        xla.forget_failure()
+    return result
+
+
+def against(
+    program: Program,
+    expected: Outcome,
+    case: Case,
+    settings: Settings,
+    saved_hlo: Callable[[], str],
+    shared: bool,
+) -> Judged:
+    """Run `program` on XLA in the case's mode, and judge it against the CPU's `expected`."""
+    case = case.ran_on(xla.evidence())
+    try:
+        actual = _run_mode(program, expected, case, settings)
+    except modes.Unsupported as error:
+        return Judged(case.ran_on(None).result("unsupported", str(error)))
+    except Exception as error:
+        return Judged(case.failed(error))
+    graph = (
+        {"stablehlo": without_large_constants(actual.stablehlo)}
+        if actual.stablehlo
+        else {"hlo": saved_hlo()}
+    )
+    fallbacks = xla.fallbacks()
+    # A graph that an earlier case compiled counts as it would in a process of its own.
+    compiles = xla.compiles() + (xla.cache_hits() if shared else 0)
+
+    judgement = compare_runs(program, actual, expected, settings)
+    if judgement.verdict == "pass" and not (actual.on_xla or compiles):
+        why = "nothing ran on XLA. Pass the data as tensors, and keep it on their device"
+        judgement = replace(judgement, verdict="measured", summary=why)
+    notes = [judgement.summary, *actual.notes]
+    if fallbacks:
+        notes.append(f"fell back to the CPU, so XLA was not tested on: {', '.join(fallbacks)}")
+    metrics = error_metrics(judgement.overall) | {
+        "compiles": Metric(compiles, better="lower"),
+        "cpu_fallbacks": Metric(len(fallbacks), better="lower"),
+    }
+    if (matmuls := precision.in_force()).setting:
+        notes.append(
+            f"ran with {matmuls.setting}, which keeps {matmuls.bits} bits of fp32 operands"
+        )
+        metrics["matmul_bits"] = Metric(matmuls.bits, "bits")
+    artifacts = graph | {"what differs": judgement.differences}
+    shown = artifacts if judgement.verdict == "wrong" else {}
+    return Judged(case.result(judgement.verdict, "; ".join(notes), metrics, None, shown), actual)
+
+
+def _without_reference(
+    program: Program, case: Case, settings: Settings, error: Exception
+) -> Result:
+    """The CPU has raised `error`. It matters whether XLA refuses the program too."""
+    try:
+        _run_mode(program, Outcome({}, {}), case, settings)
+    except Exception:
+        return case.failed(error, f"{NO_REFERENCE}: ")
+    return case.ran_on(xla.evidence()).failed(error, f"{ONLY_XLA_ACCEPTS}: ")
+
+
+def _shows(script: str, finding: Result) -> bool:
+    """Try a reproducer in the case's own process, where XLA has the graph compiled already."""
+    gc.collect()  # the case's tensors, which the script's sync would compute again
+    verdict, error = run_script(script)
+    return verdict == finding.verdict and (verdict == "wrong" or finding.detail.endswith(error))
+
+
+def run_script(script: str, data: Mapping[str, Any] | None = None) -> tuple[Verdict | None, str]:
+    """How a reproducer fails on XLA, and its error. None if it passes, or fails on the CPU."""
+    on_cpu, separator, on_xla = script.rpartition('\nactual = run("xla")')
+    variables: dict[str, object] = {}
+    try:
+        with tempfile.TemporaryDirectory(prefix="explore-") as folder:
+            if data:
+                variables["__file__"] = str(save_script(Path(folder, "script.py"), script, data))
+            exec(on_cpu, variables)
+        print(PASSED_ON_CPU, flush=True)
+        exec(separator + on_xla, variables)
+    except Exception as error:
+        if "expected" in variables:
+            return "wrong" if "actual" in variables else "error", one_line(error)
+    finally:
+        variables.clear()  # its functions and their globals hold each other, and its tensors
+    return None, ""
+
+
+def observe(program: Program, case: Case, settings: Settings) -> Observation:
+    with runtime(case.values["functionalization"], settings) as saved_hlo:
+        actual = _run_mode(program, modes.reference(program), case, settings)
+        tensors = tuple(v for v in actual.outputs.values() if isinstance(v, torch.Tensor))
+        return Observation(tensors, actual.stablehlo or saved_hlo())
+
+
+@contextlib.contextmanager
+def runtime(
+    functionalization: object, settings: Settings, save_hlo: bool = True
+) -> Iterator[Callable[[], str]]:
+    """Start XLA as the case asks. Yields the call that reads the HLO executed so far.
+
+    This comes before the reference, because autograd counts the devices at its first backward
+    pass, and crashes on one that starts later.
+    """
+    graph_file = _graph_folder() / "graphs" if save_hlo else None
+    xla.configure(bool(functionalization), graph_file)
+    if (started_on := xla.device_type()) != settings.device_type:
+        raise RuntimeError(f"torch-xla started on {started_on}, not on {settings.device_type}")
+    if not graph_file:
+        yield str
+        return
+    graph_file.parent.mkdir(mode=0o700)
+    try:
+        yield functools.partial(xla.saved_hlo, graph_file)
+    finally:
+        shutil.rmtree(graph_file.parent)
+
+
+@functools.cache
+def _graph_folder() -> Path:
+    """torch-xla reads the name once, so all cases of a process use the same one."""
+    with tempfile.TemporaryDirectory(prefix="explore-") as folder:
+        return Path(folder)
+
+
+def _run_mode(program: Program, expected: Outcome, case: Case, settings: Settings) -> Outcome:
+    if settings.prepare:
+        settings.prepare()
+    return modes.RUNNERS[str(case.values["mode"])](program, expected, settings.fullgraph)

@@ -1,0 +1,1 @@
+"""Running a program one op at a time beside the CPU, to find the op that is wrong."""

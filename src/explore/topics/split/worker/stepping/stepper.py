@@ -1,0 +1,232 @@
+"""Run a program on XLA one op at a time, and each op on the CPU twins of its inputs.
+
+After each op the twins take XLA's values. So both sides always start from the same bits, rounding
+never adds up, and an input that no longer equals its twin has been hurt by a write elsewhere.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from explore.errors import one_line
+from explore.topics.split.locating.fault import Place
+from explore.topics.split.locating.op_history import Ref, Step, describe, flattened, mapped
+from explore.topics.split.settings import Search
+from explore.topics.split.worker import precision, xla
+from explore.topics.split.worker.modes import identical
+from explore.topics.split.worker.stepping.replay import Difference, Replay, difference
+from explore.topics.split.worker.stepping.twins import Twin, Twins, lost_write
+from explore.topics.split.worker.xla import is_xla
+
+
+@dataclass(frozen=True)
+class Finding:
+    step: Step
+    difference: Difference
+    shown: list[Ref]  # the tensors that show it
+    values: dict[Ref, Tensor] = field(default_factory=dict)  # the op's inputs, if they matter
+    is_repeatable: bool = True  # a random op differs from the CPU even when it is right
+
+
+class Found(Exception):
+    """Unwinds the program at its first wrong op."""
+
+
+class _Crashes(Exception):
+    """Stands in for an op that killed the process in an earlier run."""
+
+
+class Stepper(TorchDispatchMode):
+    """Compares each op that runs inside this context, and keeps its `findings`."""
+
+    def __init__(self, mode: str, search: Search) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.mode, self._search = mode, search
+        self.here: Callable[[], Place] = Place  # tells where the op now running comes from
+        self.cut_short = ""
+        self.history: list[Step] = []
+        self.ops = 0
+        self.uncompared: dict[str, None] = {}
+        self.findings: list[Finding] = []
+        self.least_precise: Finding | None = None
+        self.raised: tuple[Exception, Finding] | None = None
+        self._twins, self._precision = Twins(), precision.in_force()
+        self._syncs = xla.syncs()
+        self._last_write: Step | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        on_xla = any(map(is_xla, flattened((args, kwargs))))
+        if not self.is_searching or not on_xla or op.name() == "aten::_propagate_xla_data":
+            return op(*args, **kwargs)
+        if self._syncs != (syncs := xla.syncs()):
+            self._syncs = syncs
+            self.history.append(Step("sync", position=self.ops))
+        return self._step(op, args, kwargs)
+
+    @property
+    def is_searching(self) -> bool:
+        return self._search.go_on or not self.findings
+
+    def note(self, finding: Finding) -> None:
+        """Keep a finding, unless the same op on the same line has one already."""
+        if self.is_searching and all(f.step.site != finding.step.site for f in self.findings):
+            self.findings.append(finding)
+
+    def forget_tensors(self) -> None:
+        self._twins = Twins()
+
+    def finish(self, results: Iterable[Tensor]) -> None:
+        """Look at what the program leaves behind, which no further op will read."""
+        for tensor in map(xla.unwrapped, results):
+            if twin := self._twins.get(tensor):
+                self._verify(tensor, twin)
+                if twin.doubt:
+                    self._report(twin.doubt)
+
+    def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = {id(t): t for t in flattened((args, kwargs)) if isinstance(t, Tensor)}
+        inputs = {key: self._twin(t) for key, t in tensors.items() if is_xla(t)}
+        refs = {
+            k: inputs[k].ref if is_xla(t) else describe(t, on_xla=False) for k, t in tensors.items()
+        }
+        on_cpu = tensors | {key: twin.value for key, twin in inputs.items()}
+        replay = Replay(op, args, kwargs, on_cpu, self._precision)
+        values = {refs[key]: value for key, value in replay.before.items()}
+        described = mapped(lambda t: refs[id(t)], (args, kwargs), only=Tensor)
+        self.ops += 1
+        step = Step(
+            "write" if replay.written else "view" if op.is_view else "make",
+            op,
+            args=described[0],
+            kwargs=described[1],
+            place=self.here(),
+            position=self.ops,
+            written=[refs[id(t)] for t in replay.written],
+        )
+        self.history.append(step)
+        self._announce(step.site)
+        try:
+            if step.site in self._search.crashes:
+                raise _Crashes(f"it crashes: {self._search.crashes[step.site]}")
+            returned = op(*args, **kwargs)
+            results = replay.results(returned)
+            if op.is_view:
+                self._add_views(step, results, replay.expected, inputs.get(id(args[0])))
+            actual = [self._twins.read(t) if is_xla(t) else t for t in results]
+            self._announce("")
+        except Exception as error:
+            fresh = (replay.expected or [])[len(step.written) :]
+            step.made = [describe(t) if torch.is_tensor(t) else None for t in fresh]
+            ending = str(error) if isinstance(error, _Crashes) else f"it raises {one_line(error)}"
+            self.raised = error, Finding(step, Difference(ending, 0.0), [], values)
+            if not self._search.go_on or (right := replay.substitute()) is None:
+                raise  # the program may catch it
+            self.note(self.raised[1])
+            return self._substituted(op, replay.written, right)
+
+        differences = replay.differences(actual)
+        right = replay.substitute() if differences and self._search.go_on else None
+        made = self._adopt(step, results, actual)
+        if replay.expected is None:
+            if replay.is_random and (stuck := replay.equal_draws()):
+                self._report(Finding(step, Difference(stuck, 0.0), [], is_repeatable=False))
+            self.uncompared[op.name()] = None
+            return returned
+        doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
+        for index, mismatch in differences.items():
+            twin = made[index]
+            finding = Finding(step, mismatch, [twin.ref] if twin else [], values)
+            # A side result, such as saved statistics, may follow the backend's own convention.
+            aside = index > len(step.written) and len(op._schema.returns) > 1
+            if not mismatch.plain:
+                if not self.least_precise or mismatch.excess > self.least_precise.difference.excess:
+                    self.least_precise = finding
+            elif twin and (aside or (doubt and op.is_view)):
+                twin.value, twin.doubt = replay.expected[index], finding if aside else doubt
+            else:
+                self._report(doubt or finding)
+                return self._substituted(op, replay.written, right or [])
+        return returned
+
+    def _announce(self, site: str) -> None:
+        if self._search.last_site:
+            self._search.last_site.write_text(site)
+
+    def _substituted(self, op: Any, written: list[Tensor], right: list[Any]) -> Any:
+        """What `op` should have returned, on XLA. The tensors that it writes to are mended too."""
+        for tensor, value in zip(written, right, strict=False):
+            tensor.copy_(value.to(tensor.device))
+            if twin := self._twins.get(tensor):
+                twin.value.copy_(value)
+        fresh = mapped(lambda t: t.contiguous().to("xla"), right[len(written) :], only=Tensor)
+        declared = op._schema.returns
+        if len(declared) == 1 and "List" in str(declared[0].type):
+            return fresh
+        returned = [*written[: len(declared) - len(fresh)], *fresh]
+        return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+
+    def _twin(self, tensor: Tensor) -> Twin:
+        if twin := self._twins.get(tensor):
+            self._verify(tensor, twin)
+            return twin
+        return self._twins.add(tensor, xla.peek(tensor), self.ops)
+
+    def _verify(self, tensor: Tensor, twin: Twin) -> None:
+        """Report it if a write has changed `tensor` on one side only."""
+        if twin.doubt or not self._last_write or self._last_write.position <= twin.agreed_at:
+            return
+        actual = self._twins.read(tensor)
+        if mismatch := difference("alias", actual, twin.value, None):
+            write = lost_write(twin, actual)
+            origin = twin.origin
+            other = f"the result of {origin.op.name()} ({origin.place._where()})" if origin else ""
+            how = "does not reach" if write else "also changes"
+            sharing = "the same memory" if write else "other memory"
+            detail = (
+                f"the write {how} {other or 'an input'}, which has {sharing}: {mismatch.detail}"
+            )
+            aliasing = Difference(detail, mismatch.max_abs)
+            twin.doubt = Finding(write or self._last_write, aliasing, [twin.ref])
+            self._report(twin.doubt)
+        twin.agreed_at = self.ops
+
+    def _add_views(
+        self, step: Step, views: list[Any], values: list[Any] | None, of: Twin | None
+    ) -> None:
+        for view, value in zip(views, values or map(xla.peek, views), strict=True):
+            if is_xla(view) and not self._twins.get(view):
+                self._twins.add(view, value, self.ops, step, of)
+
+    def _adopt(self, step: Step, results: list[Any], actual: list[Any]) -> list[Twin | None]:
+        """Give each result a twin that holds XLA's values."""
+        made: list[Twin | None] = []
+        is_view = step.kind == "view"
+        for index, (result, value) in enumerate(zip(results, actual, strict=True)):
+            twin = self._twins.get(result) if torch.is_tensor(result) else None
+            if twin and index < len(step.written):
+                if twin.value.shape == value.shape:
+                    twin.value.copy_(value)
+                else:
+                    twin.value = value
+                twin.agreed_at, self._last_write = self.ops, step
+                twin.family.writes.append(step)
+            # XLA's `copy` returns its own input, overwritten.
+            elif torch.is_tensor(result) and not (
+                twin and (is_view or identical(twin.value, value))
+            ):
+                twin = self._twins.add(result, value, self.ops, step)
+            made.append(twin)
+        step.made = [twin.ref if twin else None for twin in made[len(step.written) :]]
+        if step.kind == "make" and not any(map(is_xla, results)):
+            step.kind = "read"
+        return made
+
+    def _report(self, finding: Finding) -> None:
+        self.note(finding)
+        if not self._search.go_on:
+            raise Found
