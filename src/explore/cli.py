@@ -145,8 +145,10 @@ def run(
     from explore.batch import included
     from explore.batch.plans.plan import Options, make_plan
     from explore.batch.plans.plan_file import read_plan
+    from explore.report import site
     from explore.report.changes import baselines, history
 
+    site.refuse_to_overwrite(out)
     if scheduler is None and any(access.values()):
         raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
     if plan_file:
@@ -171,7 +173,6 @@ def run(
 
         from explore.batch.local import ThisMachine
         from explore.batch.runner import run_plan
-        from explore.report import site
 
         venue = cluster or stack.enter_context(ThisMachine(jobs, console.say, bool(toolchains)))
         last_seconds = history.read_history(out).last_seconds()
@@ -221,6 +222,7 @@ def bisect(
     from explore.batch.plans.plan import Options
     from explore.report import site
 
+    site.refuse_to_overwrite(out)
     question, options = bisection.Question(**asked), Options(settings, device, timeout)
     search, ended = bisection.bisect(
         question, options, out, console.announce_uncounted, console.say
@@ -285,6 +287,7 @@ def render(since: str | None, out: Path) -> None:
     from explore.report import site
     from explore.report.changes import baselines
 
+    site.refuse_to_overwrite(out)
     count, unreadable = site.render_all(out, baselines.parse_since(since, out))
     for why in unreadable:
         click.echo(f"Passed over: {why}", err=True)

@@ -6,12 +6,12 @@ An ordinary word is never searched for. Where it stands as a password, it is mas
 """
 
 import base64
+import functools
 import html
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from os.path import commonprefix
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,6 +19,7 @@ MASK = "***"
 _PASSWORD = r"pass(?:word|wd|phrase)"
 _SECRET = rf"{_PASSWORD}|token|secret|credentials?|(?:api|access|private|secret)[_-]?key"
 _NAME = re.compile(rf"(?i)(?:{_SECRET})$")
+_ONLY_A_PASSWORD = re.compile(rf"(?i){_PASSWORD}$")
 _PASSWORD_NAME = re.compile(rf"(?i)(?:{_PASSWORD}|(?<![a-z])(?:pass|pin))$")
 # Elsewhere a "key" or a "pass" is a dict's or a compiler's.
 _VARIABLE_NAME = re.compile(rf"(?i)(?:{_SECRET}|(?<![a-z])(?:key|pass|pin|pat|pwd|auth))(?![a-z])")
@@ -58,17 +59,19 @@ _NAMED = re.compile(
 )
 _IS_AN_OPTION = re.compile(r"(?:-p '?|--|[?&;])[\w-]*$")
 _GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{12,}")
+_COLORS = re.compile(r"\x1b\[[\d;]*m")  # in a traceback they part a name from its value
 _SHORTEST_PART = 12  # a message or a table may show only the start of a secret
 _AT_IMPORT = dict(os.environ)  # a careful program removes a secret once it has read it
 
 
-def in_environment() -> dict[str, str]:
+def in_environment() -> set[tuple[str, str]]:
     """The environment variables that are secrets by their names, or that hold one by its form."""
-    return {
-        name: value
-        for name, value in {**_AT_IMPORT, **os.environ}.items()
-        if _is_secret_variable(name, value) or any(_places(value))
-    }
+    return {pair for pair in (*_AT_IMPORT.items(), *os.environ.items()) if _holds_a_secret(*pair)}
+
+
+@functools.cache
+def _holds_a_secret(name: str, value: str) -> bool:
+    return _is_secret_variable(name, value) or any(_places(value))
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
@@ -98,10 +101,10 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
         is_option = _IS_AN_OPTION.search(text, max(0, found.start() - 40), found.start())
         is_sure = quoted or (is_option and (assigned or "--" in is_option[0]))
         if is_sure and (_PASSWORD_NAME.search(name) or name.lower() != "token"):
-            is_secret = _PASSWORD_NAME.search(name) or _is_unusual(name, value)
+            is_secret = bool(_PASSWORD_NAME.search(name)) or _is_unusual(name, value)
         else:  # it may be a variable in code, or a token of a language model
-            is_secret = not following or is_option
-            is_secret = is_secret and _GENERATED.fullmatch(value) and _is_unusual(name, value)
+            is_generated = _GENERATED.fullmatch(value) and _is_unusual(name, value)
+            is_secret = bool(is_generated and (not following or is_option))
         if is_secret:
             yield found.span(3 if quoted else 4 if assigned else 5)
 
@@ -109,25 +112,29 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
 class Secrets:
     """Those of this process's environment, of `variables`, and those that `learn` has met."""
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+    def __init__(self, variables: Iterable[tuple[str, str]] = ()) -> None:
         # By each spelling of each secret: the start that gives it away, and its mask.
         self._masks: dict[str, tuple[str, str]] = {}
-        for name, value in [*in_environment().items(), *(variables or {}).items()]:
+        for name, value in sorted({*in_environment(), *variables}):
             if _is_secret_variable(name, value):
                 self._add(value, f"${{{name}}}")
             self.learn(value)
 
-    def learn(self, data: Any) -> None:
-        """Note the secrets in any text, list or dict, so that they are found elsewhere too."""
-        texts = []
-        for name, text in _texts(data):
-            texts.append(text)
-            if name and _NAME.search(name) and _is_unusual(name, text):
-                self._add(text, MASK)
+    def learn(self, data: Any) -> bool:
+        """Note the secrets in any text, list or dict. Returns whether it holds one."""
+        texts, holds_one = {}, False
+        for name, value in _values(data):
+            holds_one |= _is_password(name, value)
+            if isinstance(value, str):
+                texts[_COLORS.sub("", value)] = None
+                if name and _NAME.search(name) and _is_unusual(name, value):
+                    self._add(value, MASK)
         joined = "\n'\"\n".join(texts)  # which ends any secret
         for start, end in _places(joined):
+            holds_one = True
             if not _ORDINARY.fullmatch(value := joined[start:end]):
                 self._add(value, MASK)
+        return holds_one or any(start in joined for start, _ in self._masks.values())
 
     def _add(self, value: str, mask: str) -> None:
         lines = [line for line in value.splitlines() if len(line) > 20 and "-----" not in line]
@@ -146,7 +153,7 @@ class Secrets:
             if start in text:
                 before, *parts = text.replace(spelling, mask).split(start)
                 rest = spelling[len(start) :]
-                text = before + "".join(mask + p[len(commonprefix([rest, p])) :] for p in parts)
+                text = before + "".join(mask + _after_common_start(p, rest) for p in parts)
         for start_at, end in sorted(set(_places(text)), reverse=True):
             if not text.startswith(("${", MASK), start_at):
                 text = text[:start_at] + MASK + text[end:]
@@ -158,7 +165,7 @@ class Secrets:
             return {self.masked(k): self.without(item, k) for k, item in data.items()}
         if isinstance(data, list | tuple):
             return [self.without(item, name) for item in data]
-        if data and isinstance(data, str | int) and re.search(rf"(?i){_PASSWORD}$", name):
+        if _is_password(name, data):
             return MASK
         return self.masked(data) if isinstance(data, str) else data
 
@@ -170,14 +177,23 @@ def masked(text: str) -> str:
     return known.masked(text)
 
 
-def _texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in `data`, with the key that it is under."""
-    if isinstance(data, str):
-        yield name, data
-    elif isinstance(data, dict):
+def _after_common_start(text: str, other: str) -> str:
+    return text[len(os.path.commonprefix([text, other])) :]  # noqa: RUF071 (these are no paths)
+
+
+def _is_password(name: str, value: Any) -> bool:
+    """Under such a name, even an ordinary word or a number is one."""
+    return bool(value and type(value) in (str, int) and _ONLY_A_PASSWORD.search(name))
+
+
+def _values(data: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each key and each plain value in `data`, with the key that it is under."""
+    if isinstance(data, dict):
         for key, item in data.items():
             yield "", str(key)
-            yield from _texts(item, str(key))
+            yield from _values(item, str(key))
     elif isinstance(data, list | tuple):
         for item in data:
-            yield from _texts(item, name)
+            yield from _values(item, name)
+    else:
+        yield name, data

@@ -108,10 +108,9 @@ def bisect(
             entry = entry_on(release)
             place = sum(tried < release for tried in (*search.differences, *search.passed_over))
             with ThisMachine(1, say) as machine:
-                run.notebooks[place:place] = machine.expect(
-                    [entry], [runner.pending_execution(entry)]
-                )
-                runner.fill(run, [entry], machine, announce)
+                (pending,) = machine.expect([entry], [runner.pending_execution(entry)])
+                run.notebooks.insert(place, pending)
+                runner.fill(run, [(entry, pending)], machine, announce)
             if not run.complete:
                 break
             if isinstance(judged := _judge(good, run.notebooks[place]), str):

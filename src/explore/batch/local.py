@@ -13,11 +13,11 @@ from explore import host, packages, quiet
 from explore.batch.kernels.execution import Setting, execute
 from explore.batch.kernels.supervisor import Supervisor
 from explore.batch.plans.plan import Entry
-from explore.batch.runner import Job
+from explore.batch.runner import Job, Report
 from explore.batch.toolchains.environments import Environment, environment
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.spec import Choice
-from explore.runs.store import Execution
+from explore.runs.store import Executed, Execution
 
 NEVER_STARTED = "The run was interrupted before this notebook started."
 
@@ -44,14 +44,14 @@ class ThisMachine(contextlib.ExitStack):
         self._supervisors: dict[str, Supervisor] = {}
         self._stopped = False
 
-    def expect(self, entries: Sequence[Entry], templates: Sequence[Execution]) -> list[Execution]:
-        expected = [self._expect(*pair) for pair in zip(entries, templates, strict=True)]
+    def expect(self, entries: Sequence[Entry], pending: Sequence[Execution]) -> list[Execution]:
+        expected = [self._expect(*pair) for pair in zip(entries, pending, strict=True)]
         self._at_once = max(1, min(self._jobs, sum(e.status == "pending" for e in expected)))
         return [replace(each, threads=max(1, host.cores() // self._at_once)) for each in expected]
 
-    def _expect(self, entry: Entry, template: Execution) -> Execution:
+    def _expect(self, entry: Entry, pending: Execution) -> Execution:
         needs = entry.notebook.needs
-        here = replace(template, host=host.description(needs.devices, needs.library))
+        here = replace(pending, host=host.description(needs.devices, needs.library))
         if entry.skip:
             return replace(here, versions=packages.versions()).ended("skipped", entry.skip)
         if isinstance(found := self._environment(entry), InstallError):
@@ -70,27 +70,27 @@ class ThisMachine(contextlib.ExitStack):
                 self._environments[choice] = error
         return self._environments[choice]
 
-    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+    def execute(self, jobs: Sequence[Job], report: Report) -> None:
         self._supervisors = {
             entry.name: Supervisor(functools.partial(self._waits, entry, "a race"))
-            for entry, *_ in jobs
+            for entry, _ in jobs
         }
-        for settled in (before for _, before, _ in jobs if before.status != "pending"):
-            report(settled)
+        for settled in (before for _, before in jobs if before.status != "pending"):
+            report(Executed(settled))
         jobs = [job for job in jobs if job[1].status == "pending"]
 
-        def work(job: Job) -> Execution:
-            entry, before, path = job
+        def work(job: Job) -> Executed:
+            entry, before = job
             found = self._environment(entry)
             assert isinstance(found, Environment)
             on_wait = functools.partial(self._waits, entry)
             with holding(entry.device, on_wait, lambda: self._stopped):
                 if self._stopped:
-                    return before.ended("interrupted", NEVER_STARTED)
-                report(before)
+                    return Executed(before.ended("interrupted", NEVER_STARTED))
+                report(Executed(before))
                 supervisor = self._supervisors[entry.name]
                 setting = Setting(found, entry.folder, supervisor, self._inherited)
-                return execute(entry, before, path, setting)
+                return execute(entry, before, setting)
 
         with ThreadPoolExecutor(self._at_once) as pool:
             try:

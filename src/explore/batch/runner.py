@@ -12,13 +12,14 @@ from typing import Protocol
 from explore import host, packages
 from explore.batch.plans.plan import Entry, Plan
 from explore.batch.toolchains import spec
-from explore.runs import documents, store
-from explore.runs.store import Execution, Run
+from explore.runs import store
+from explore.runs.store import Executed, Execution, Run
 
 Announce = Callable[[Run, Execution], None]
 # Writing run.json after every notebook would make a plan cost the square of its length.
 _WHOLE_SAVES = 8
-Job = tuple[Entry, Execution, Path]  # with where its executed notebook goes
+Job = tuple[Entry, Execution]
+Report = Callable[[Executed], None]
 
 
 class Venue(Protocol):
@@ -27,7 +28,7 @@ class Venue(Protocol):
     def expect(self, entries: Sequence[Entry], pending: Sequence[Execution]) -> list[Execution]:
         """Get ready, and fill in what is known of each execution before it starts."""
 
-    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+    def execute(self, jobs: Sequence[Job], report: Report) -> None:
         """In this order. Each is reported as `pending` when it starts, and again at its end."""
 
     def stop(self) -> None:
@@ -50,24 +51,20 @@ def run_plan(
     run = store.create(out, commit, plan.series, plan.known, [*pending, *included], plan_file)
     on_start()
     # One that has never run may be the longest.
-    order = sorted(plan.entries, key=lambda entry: -last_seconds.get(entry.name, math.inf))
-    fill(run, order, venue, announce)
+    jobs = list(zip(plan.entries, pending, strict=True))
+    jobs.sort(key=lambda job: -last_seconds.get(job[0].name, math.inf))
+    fill(run, jobs, venue, announce)
     return run
 
 
-def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -> None:
+def fill(run: Run, jobs: Sequence[Job], venue: Venue, announce: Announce) -> None:
     """Execute entries that `run` holds as pending."""
-    places = {execution.name: index for index, execution in enumerate(run.notebooks)}
     lock = threading.Lock()
     saves = itertools.count()
 
-    def report(execution: Execution) -> None:
-        if execution.status == "finished":
-            with contextlib.suppress(OSError):
-                if caught := documents.caught_error(run.notebook_path(execution)):
-                    execution = execution.ended("error", caught)
+    def report(executed: Executed) -> None:
         with lock:
-            run.notebooks[places[execution.name]] = execution
+            execution = run.keep(executed)
             if execution.status != "pending":
                 with contextlib.suppress(OSError):  # there may be room again by the end
                     if next(saves) < _WHOLE_SAVES:
@@ -76,18 +73,15 @@ def fill(run: Run, entries: Sequence[Entry], venue: Venue, announce: Announce) -
                         run.save_one(execution)
             announce(run, execution)
 
-    pending = [run.notebooks[places[entry.name]] for entry in entries]
     with _on_termination(lambda *_: venue.stop()):
-        venue.execute(
-            list(zip(entries, pending, map(run.notebook_path, pending), strict=True)), report
-        )
+        venue.execute(jobs, report)
         run.save()
 
 
 def pending_execution(entry: Entry) -> Execution:
     """What is known of an execution wherever it takes place."""
     notebook = entry.notebook
-    leads = [wish.toolchain.lead for wish in entry.toolchain if wish.name != str(wish.source)]
+    leads = [each.toolchain.lead for each in entry.toolchain if each.name != str(each.source)]
     return Execution(
         name=entry.name,
         title=notebook.title,

@@ -1,9 +1,12 @@
 """Writing the reports folder. Every link is relative, so the folder can be moved or served."""
 
+import contextlib
 import fcntl
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from explore.errors import InputError
 from explore.files import write_atomically
 from explore.report import export, markdown
 from explore.report.changes import front
@@ -14,6 +17,29 @@ from explore.report.changes.summary import Summary, summarize
 from explore.report.pages import rendering, trends
 from explore.runs import store
 from explore.runs.store import Run
+
+# How each page at the top of the folder begins, as every release has written it.
+_OUR_PAGE = re.compile(
+    r"""(?is)<!doctype html>.*Content-Security-Policy" content="default-src 'none';.*<title>.*explore"""
+)
+_TOP_PAGES = {
+    "index.html": _OUR_PAGE,
+    "runs.html": _OUR_PAGE,
+    "summary.md": re.compile(r"# explore (report|one-off run)"),
+}
+
+
+def refuse_to_overwrite(out: Path) -> None:
+    """Refuse a folder in which a report would replace somebody else's file."""
+    for name, opening in _TOP_PAGES.items():
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            with (out / name).open(encoding="utf-8", errors="replace") as file:
+                start = file.read(2000)
+            if start and not opening.match(start):
+                raise InputError(
+                    f"{out / name} was not written by explore, and the report would replace it. "
+                    "Move it, or name another folder with --out."
+                )
 
 
 def publish(run: Run, out: Path, since: Since = None) -> tuple[Summary, Path]:

@@ -45,20 +45,12 @@ def record(results: Result | Iterable[Result], *, headline: str | None = None) -
     if duplicate:
         raise ValueError(duplicate)
 
-    text = "\n".join(filter(None, [headline, display.text(kept)]))
     if not in_notebook():
-        print(text)
+        print(_as_text(kept, headline))
         return
     from IPython.display import display as show
 
-    lead = f"<p><b>{escape(headline)}</b></p>" if headline else ""
-    # As one string: a notebook file sorts the keys of JSON outputs, and a case's order matters.
-    payload = json.dumps({**to_payload(kept), "headline": headline}, allow_nan=False)
-    bundle = {
-        MIME_TYPE: {"json": payload},
-        "text/html": _encodable(lead + (display.html(kept) if kept or not lead else "")),
-        "text/plain": _encodable(text),
-    }
+    bundle = as_output(kept, headline)
     show(bundle, raw=True)
     shell = sys.modules["IPython"].get_ipython()
     if not hasattr(shell.display_pub, "pub_socket"):  # %%capture hides it, but must not lose it
@@ -68,6 +60,22 @@ def record(results: Result | Iterable[Result], *, headline: str | None = None) -
     # the second a moment, so that a crash on the very next line does not take the record with it.
     sys.stdout.flush()
     time.sleep(0.02)
+
+
+def as_output(results: list[Result], headline: str | None) -> dict[str, Any]:
+    """What a cell's output holds of a record: its data, its HTML and its text."""
+    lead = f"<p><b>{escape(headline)}</b></p>" if headline else ""
+    # As one string: a notebook file sorts the keys of JSON outputs, and a case's order matters.
+    payload = json.dumps({**to_payload(results), "headline": headline}, allow_nan=False)
+    return {
+        MIME_TYPE: {"json": payload},
+        "text/html": _encodable(lead + (display.html(results) if results or not lead else "")),
+        "text/plain": _encodable(_as_text(results, headline)),
+    }
+
+
+def _as_text(results: list[Result], headline: str | None) -> str:
+    return "\n".join(filter(None, [headline, display.text(results)]))
 
 
 def read_record(embedded: Any) -> tuple[Results, str | None]:

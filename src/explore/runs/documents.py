@@ -1,12 +1,21 @@
-"""What an ipywidgets `Output` caught. A notebook keeps that in its metadata, not in the cell."""
+"""Reading a notebook: its title, and the outputs that its widgets keep in its metadata."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 VIEW = "application/vnd.jupyter.widget-view+json"
 _STATE = "application/vnd.jupyter.widget-state+json"
+
+
+def find_title(document: Any) -> tuple[int | None, str | None]:
+    """The first Markdown cell's index and its heading, if it opens with a top-level one."""
+    for index, cell in enumerate(document.cells):
+        if cell.cell_type == "markdown":
+            opening = cell.source.lstrip().partition("\n")[0]
+            if opening.startswith("# "):
+                return index, opening[2:].strip().replace("`", "")
+            break
+    return None, None
 
 
 def models(document: Any) -> dict[str, Any]:
@@ -24,12 +33,8 @@ def outputs_of(key: str, states: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from outputs_of(str(child).removeprefix("IPY_MODEL_"), others)
 
 
-def caught_error(path: Path) -> str | None:
-    """The first exception that a widget of the executed notebook at `path` kept from its cell."""
-    raw = path.read_bytes()
-    if _STATE.encode() not in raw:
-        return None
-    document = json.loads(raw)
+def caught_error(document: Any) -> str | None:
+    """The first exception that a widget of an executed notebook kept from its cell."""
     states = models(document)
     expected = [
         caught

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import json
-import secrets
 import shutil
+import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +18,7 @@ from explore.files import write_atomically
 from explore.packages import DISTRIBUTION
 from explore.results import Result, Results
 from explore.results.collection import NewerFormat, require_format
+from explore.runs import privacy
 
 FORMAT = 1
 _ENDED = "ended"  # the folder of notebooks that ended after run.json was last written
@@ -80,6 +82,27 @@ class Execution:
 
 
 @dataclass(frozen=True)
+class Executed:
+    """What comes back from a notebook, as it is before a run keeps it."""
+
+    execution: Execution
+    document: Any = None  # the executed notebook, if a kernel was started
+    variables: Iterable[tuple[str, str]] = ()  # the kernel's, that may be secret
+
+    def without_secrets(self) -> "Executed":
+        before = _to_dict(self.execution)
+        stored, document = privacy.without_secrets(before, self.document, self.variables)
+        if stored is before:
+            return Executed(self.execution, document)
+        stored |= {
+            "name": self.execution.name,
+            "failure": stored["failure"] and Failure(**stored["failure"]),
+            "results": Results(map(Result.from_dict, stored["results"])),
+        }
+        return Executed(Execution(**stored), document)
+
+
+@dataclass(frozen=True)
 class Series:
     """The runs that a run belongs with: those of the same plan."""
 
@@ -131,6 +154,20 @@ class Run:
     def notebook_path(self, execution: Execution) -> Path:
         return self.folder / f"{execution.name}.ipynb"
 
+    def keep(self, executed: Executed) -> Execution:
+        """Put a notebook's outcome in its place, without its secrets, and write the notebook."""
+        kept = executed.without_secrets()
+        execution = kept.execution
+        try:
+            if kept.document:
+                text = json.dumps(kept.document, indent=1, sort_keys=True, ensure_ascii=False)
+                write_atomically(self.notebook_path(execution), text + "\n")
+        except OSError as error:  # the results are much smaller, and may still fit
+            why = f"Cannot write the executed notebook: {error.strerror}."
+            execution = execution.ended("error", why)
+        self.notebooks[[each.name for each in self.notebooks].index(execution.name)] = execution
+        return execution
+
     def save(self) -> None:
         data = {
             "format": FORMAT,
@@ -174,14 +211,15 @@ def create(
     existing = [folder.name for folder in run_folders(out)]
     now = datetime.now(UTC)
     second = f"{now:%Y-%m-%dT%H%M%S}"
-    name = f"{second}.{now.microsecond // 1000:03}Z-{secrets.token_hex(2)}"
+    name = f"{second}.{now.microsecond // 1000:03}Z-{uuid.uuid4().hex[:4]}"
+    plan, _ = privacy.without_secrets({"series": vars(series), "known": list(map(vars, known))})
     run = Run(
         folder=out / "runs" / name,
         started=now,
         git_commit=git_commit,
-        series=series,
-        known=known,
-        notebooks=notebooks,
+        series=Series(**plan["series"]),
+        known=[Known(**mark) for mark in plan["known"]],
+        notebooks=[Executed(each).without_secrets().execution for each in notebooks],
         project=str(Path.cwd()),
         plan_file=str(plan_file.absolute()) if plan_file else None,
         stamped_later=[other for other in existing if other[: len(second)] > second],

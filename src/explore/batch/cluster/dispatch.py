@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from explore import host
@@ -21,10 +20,9 @@ from explore.batch.cluster.connection import Access, Worker
 from explore.batch.cluster.worker import Parcel, idle_devices, stop, work
 from explore.batch.local import NEVER_STARTED
 from explore.batch.plans.plan import Entry
-from explore.batch.runner import Job
+from explore.batch.runner import Job, Report
 from explore.errors import InputError, one_line
-from explore.files import write_atomically
-from explore.runs.store import Execution
+from explore.runs.store import Executed, Execution
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 10  # for a nanny to restart a worker, or for a stopped kernel's results
@@ -34,11 +32,11 @@ _GRACE_SECONDS = 10  # for a nanny to restart a worker, or for a stopped kernel'
 class _Task:
     entry: Entry
     pending: Execution
-    path: Path
     worker: Worker | None = None
     future: Any = None
     lost: list[str] = field(default_factory=list)  # the workers that it was on
     stranded_since: float | None = None
+    document: Any = None  # the executed notebook, once it is back
 
 
 class Cluster(contextlib.ExitStack):
@@ -59,9 +57,9 @@ class Cluster(contextlib.ExitStack):
     def devices(self) -> list[str]:
         return [kind for kind in host.DEVICES if any(w.has(kind) for w in self._workers.values())]
 
-    def expect(self, entries: Sequence[Entry], templates: Sequence[Execution]) -> list[Execution]:
+    def expect(self, entries: Sequence[Entry], pending: Sequence[Execution]) -> list[Execution]:
         self._required = sorted({name for e in entries for name in e.notebook.needs.requires})
-        self._inputs = {entry.name: inputs.find(entry, self._say) for entry in entries}
+        self._inputs = {entry.name: inputs.find(entry) for entry in entries}
         self._look()
         for entry in entries:
             # Settled now: if the one worker with its packages is lost, it must not become a skip.
@@ -71,12 +69,12 @@ class Cluster(contextlib.ExitStack):
                 kind = entry.device or "cpu"
                 raise InputError(f"{entry.name}: no worker with a {kind} device can be used.")
         nowhere = {"name": "no host", "system": "none", "cores": 0, "devices": {}}
-        return [replace(template, host=nowhere) for template in templates]
+        return [replace(each, host=nowhere) for each in pending]
 
     def stop(self) -> None:
         self._stopped_at = self._stopped_at or time.monotonic()
 
-    def execute(self, jobs: Sequence[Job], report: Callable[[Execution], None]) -> None:
+    def execute(self, jobs: Sequence[Job], report: Report) -> None:
         tasks = [_Task(*job) for job in jobs]
         while tasks:
             try:
@@ -84,13 +82,15 @@ class Cluster(contextlib.ExitStack):
             except Exception as error:
                 why = f"The scheduler was lost ({one_line(error)})."
                 for task in tasks:
-                    report(self._arrived(task) or task.pending.ended("interrupted", why))
+                    last = self._arrived(task) or task.pending.ended("interrupted", why)
+                    report(Executed(last, task.document))
                 return
             for task in list(tasks):
                 busy = [other for other in tasks if other.future]
                 if ended := self._follow(task) if task.future else self._start(task, busy, report):
                     tasks.remove(task)
-                    report(replace(ended, host=ended.host | {"lost": task.lost}))
+                    ended = replace(ended, host=ended.host | {"lost": task.lost})
+                    report(Executed(ended, task.document))
             time.sleep(_POLL_SECONDS * bool(tasks))
 
     def _list_workers(self) -> None:
@@ -135,9 +135,7 @@ class Cluster(contextlib.ExitStack):
         able = self._having(entry, self._needs[entry.name])
         return [worker for worker in able if (entry.device or "cpu") in worker.resources] or able
 
-    def _start(
-        self, task: _Task, busy: Sequence[_Task], report: Callable[[Execution], None]
-    ) -> Execution | None:
+    def _start(self, task: _Task, busy: Sequence[_Task], report: Report) -> Execution | None:
         """Send the task if a worker has room. Returns its final state if it can never start."""
         entry, kind = task.entry, task.entry.device or "cpu"
         if entry.skip:
@@ -172,7 +170,7 @@ class Cluster(contextlib.ExitStack):
                 self._send(task, worker)
             except OSError as error:
                 return task.pending.ended("error", f"It could not be sent: {one_line(error)}")
-            report(task.pending)
+            report(Executed(task.pending))
         return None
 
     def _send(self, task: _Task, worker: Worker) -> None:
@@ -220,16 +218,10 @@ class Cluster(contextlib.ExitStack):
         if not (task.future and task.worker and task.future.status in ("finished", "error")):
             return None
         try:
-            returned: tuple[Execution, str | None] = pickle.loads(task.future.result(timeout=300))
+            returned: Executed = pickle.loads(task.future.result(timeout=300))
         except (distributed.KilledWorker, TimeoutError):
             return None
         except Exception as error:
             return task.pending.ended("error", f"Worker {task.worker.name}: {one_line(error)}")
-        ended, text = returned
-        ended = inputs.with_advice(replace(ended, host=ended.host | {"worker": task.worker.name}))
-        try:
-            if text:
-                write_atomically(task.path, text)
-        except OSError as error:
-            return ended.ended("error", f"Cannot write the executed notebook: {error.strerror}.")
-        return ended
+        ended, task.document = returned.execution, returned.document
+        return inputs.with_advice(replace(ended, host=ended.host | {"worker": task.worker.name}))

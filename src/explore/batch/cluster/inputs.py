@@ -1,64 +1,40 @@
 """The files that a notebook needs on a worker, which shares no file system with the runner."""
 
+import ast
+import contextlib
 import glob
+import itertools
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from explore.batch.cluster import file_references
 from explore.batch.plans.plan import Entry
 from explore.errors import InputError
 from explore.runs.store import Execution
 
 MAX_BYTES = 512 * 2**20  # for one notebook
 MAX_FILES = 5000
-_LONGEST_NAME = 300
-
-_Named = tuple[str, list[Path]]  # a name or pattern, and what it stands for
 
 
-class _TooMuch(Exception):
-    pass
-
-
-def find(entry: Entry, say: Callable[[str], None]) -> list[Path]:
-    """The files and folders to send, by absolute path.
-
-    Past the size limit, a declared input is an error. One that the code only mentions is left
-    out, with a message through `say`.
-    """
-    found: dict[Path, int] = {}
-
-    def add(paths: Iterable[Path]) -> None:
-        """All of them or none, since a notebook would not notice that a pattern fits fewer."""
-        new: dict[Path, int] = {}
-        size = sum(found.values())
-        for each in (each for path in paths for each in _contents(path)):
-            if each not in found and each not in new:
-                new[each] = each.stat().st_size
-                size += new[each]
-            if len(found) + len(new) > MAX_FILES or size > MAX_BYTES:
-                raise _TooMuch
-        found.update(new)
-
-    limit = f"{MAX_BYTES >> 20} MiB or {MAX_FILES:,} files"
-    for name, paths in _declared(entry):
-        try:
-            add(paths)
-        except _TooMuch:
-            raise InputError(
-                f"{entry.name}: with {name}, its inputs are over {limit}, which is the most that "
-                "is sent to a worker. Copy it there, and give a path that exists only there."
-            ) from None
-    for name, paths in _mentioned(entry):
-        try:
-            add(paths)
-        except _TooMuch:
-            say(f"{entry.name} mentions {name}, which is not sent: it would make over {limit}.")
-    return list(found)
+def find(entry: Entry) -> list[Path]:
+    """What is sent: `Path` parameters, local wheels, declared inputs and imported modules."""
+    sizes: dict[Path, int] = {}
+    total = 0
+    for named in itertools.chain(_declared(entry), _imported(entry)):
+        for path in _contents(absolute(named)):
+            if path not in sizes:
+                sizes[path] = path.stat().st_size
+                total += sizes[path]
+            if len(sizes) > MAX_FILES or total > MAX_BYTES:
+                raise InputError(
+                    f"{entry.name}: with {named}, its inputs are over {MAX_BYTES >> 20} MiB or "
+                    f"{MAX_FILES:,} files, which is the most that is sent to a worker. Copy it "
+                    "there, and give a path that exists only there."
+                )
+    return list(sizes)
 
 
 def absolute(path: Path) -> Path:
@@ -87,84 +63,53 @@ def _leaves(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def _declared(entry: Entry) -> Iterator[_Named]:
+def _declared(entry: Entry) -> Iterator[Path]:
     defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
-    values = _leaves((defaults | entry.injected).values())
-    paths = [entry.folder / value for value in values if isinstance(value, Path)]
-    paths += [
-        requested.source for requested in entry.toolchain if isinstance(requested.source, Path)
-    ]
-    yield from ((str(path), [absolute(path)]) for path in paths)
+    values = [*_leaves((defaults | entry.injected).values()), *(t.source for t in entry.toolchain)]
+    yield from (entry.folder / value for value in values if isinstance(value, Path))
     for pattern in entry.notebook.needs.inputs:
-        if not (matches := _matches(pattern, entry.folder)):
+        matches = glob.iglob(pattern, root_dir=entry.folder, recursive=True)  # noqa: PTH207 (skips hidden files)
+        if (first := next(matches, None)) is None:
             raise InputError(f"{entry.name}: its input {pattern!r} fits no file in {entry.folder}.")
-        yield pattern, matches
+        yield from (entry.folder / name for name in itertools.chain([first], matches))
 
 
-def _matches(pattern: str, folder: Path) -> list[Path]:
-    """The paths that fit `pattern`. It stops once more than `MAX_FILES` of them would be sent."""
-    home, matches, counted = absolute(folder), [], set()
-    for name in glob.iglob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207 (skips hidden files)
-        matches.append(path := absolute(folder / name))
-        if _can_be_sent(path) and not home.is_relative_to(path):
-            counted.add(path)
-        if len(counted) > MAX_FILES:
-            break
-    return matches
-
-
-def _mentioned(entry: Entry) -> Iterator[_Named]:
-    """The files named by text parameters, and those that a user's notebook imports or names."""
-    folder, notebook = absolute(entry.folder), entry.notebook
-    for text in _leaves(entry.injected.values()):
-        if isinstance(text, str) and (text.startswith("/") or not notebook.shipped):
-            yield text, _meant(text, folder)
-    if notebook.shipped:
+def _imported(entry: Entry) -> Iterator[Path]:
+    """The modules that a user's notebook imports from beside it, and those that they import."""
+    if entry.notebook.shipped:
         return
-    roots, modules = {folder}, set()  # any folder that is named may be on sys.path
-    seen: set[str] = set()
-    sources = [cell.source for cell in notebook.document.cells if cell.cell_type == "code"]
+    folder = absolute(entry.folder)
+    roots, modules, seen = {folder}, set[str](), set[Path]()
+    sources = [cell.source for cell in entry.notebook.document.cells if cell.cell_type == "code"]
     while sources:
-        named, imported = file_references.in_source(sources.pop())
-        # An absolute path in code is taken to mean the worker's own file.
-        named = [name for name in named if not name.startswith(("/", "~")) and _could_be_path(name)]
-        roots |= {
-            absolute(folder / name) for name in named if os.access(f"{folder / name}/.", os.R_OK)
-        }
-        modules |= set(imported)
-        places = (root / file for root in roots for top in modules for file in (f"{top}.py", top))
-        meant = {name: _meant(name, folder) for name in named if name not in seen}
-        meant |= {
-            str(path): [path]
-            for path in places
-            if str(path) not in seen
-            and os.access(path, os.R_OK)
-            and not folder.is_relative_to(path)
-        }
-        seen |= set(meant)
-        for name, paths in meant.items():
-            yield name, paths
-            sources += (source for path in paths for source in file_references.code_of(path))
+        for node in _nodes(sources.pop()):
+            match node:
+                case ast.Import(aliases):
+                    modules |= {alias.name.partition(".")[0] for alias in aliases}
+                case ast.ImportFrom(str() as module, _, 0):
+                    modules.add(module.partition(".")[0])
+                case ast.Call(
+                    ast.Attribute(ast.Attribute(ast.Name("sys"), "path")),
+                    [*_, ast.Constant(str() as root)],
+                ) if not root.startswith("/"):  # an absolute one means the worker's own folder
+                    roots.add(absolute(folder / root))
+        places = {root / name for root in roots for top in modules for name in (top, f"{top}.py")}
+        for place in sorted(places - seen):
+            code = [path for path in _contents(place) if path.suffix == ".py" and path.is_file()]
+            # A folder that is no package may only share its name with an installed one.
+            yield from [place] if (place / "__init__.py").is_file() else code
+            sources += (path.read_text(encoding="utf-8-sig", errors="replace") for path in code)
+        seen |= places
 
 
-def _could_be_path(name: str) -> bool:
-    return 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+def _nodes(source: str) -> Iterator[ast.AST]:
+    from IPython.core.inputtransformer2 import TransformerManager
 
-
-def _meant(name: str, folder: Path) -> list[Path]:
-    """The paths that `name` may mean, but never the notebook's whole folder or a hidden file."""
-    if not _could_be_path(name):
-        return []
-    path = absolute(folder / name)
-    if os.access(path, os.R_OK):
-        paths = [path]
-    elif "*" in name:
-        paths = _matches(name, folder) if re.search(r"\w", name) else []
-    else:  # a file that the notebook will write, or a name that it will complete
-        has_folder = not name.startswith("/") and os.access(path.parent, os.R_OK)
-        paths = [path.parent] if has_folder else []
-    hidden = not name.startswith("/") and re.search(r"(^|/)\.[^./]", name)
-    return [each for each in paths if not hidden and not folder.is_relative_to(each)]
+    body = source.partition("\n")[2] if source.startswith("%%") else source
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(TransformerManager().transform_cell(body))
+        yield from ast.walk(tree)
 
 
 def with_advice(execution: Execution) -> Execution:

@@ -19,7 +19,7 @@ from explore.batch.cluster.inputs import absolute
 from explore.batch.local import ThisMachine
 from explore.batch.plans.plan import Entry
 from explore.results import Result, Results
-from explore.runs.store import Execution
+from explore.runs.store import Executed, Execution
 
 _running: dict[str, ThisMachine] = {}
 _stopped: set[str] = set()
@@ -31,7 +31,7 @@ class Parcel:
 
     key: str  # of its task
     entry: Entry
-    template: Execution
+    pending: Execution
     folder: Path  # where the kernel starts
     files: dict[Path, tuple[bytes, int] | None]  # contents and mode; None for a folder
     slots: int  # how many notebooks share the worker's cores
@@ -60,7 +60,7 @@ def stop(key: str) -> None:
 
 
 def work(pickled: bytes) -> bytes:
-    """Run a `Parcel`. Returns its Execution, and the executed notebook's text if there is one.
+    """Run a `Parcel`. Returns its `Executed`, from which this host's secrets have been taken.
 
     Both are pickled here, since Dask would search them for futures and take them apart.
     """
@@ -75,14 +75,12 @@ def work(pickled: bytes) -> bytes:
         _stopping_if_abandoned(worker, parcel.key, machine),
     ):
         root = Path(scratch).resolve() / "files"
-        entry, path = _unpack(parcel, root), root.with_name("executed.ipynb")
-        (pending,) = machine.expect([entry], [parcel.template])
+        entry = _unpack(parcel, root)
+        (pending,) = machine.expect([entry], [parcel.pending])
         pending = replace(pending, threads=max(1, host.cores() // parcel.slots))
-        reports: list[Execution] = []
-        machine.execute([(entry, pending, path)], reports.append)
-        text = path.read_text(encoding="utf-8") if path.exists() else None
-    ended = _as_the_runner_knows_it(reports[-1], root)
-    return pickle.dumps((ended, text and _unmirrored(text, root)))
+        reports: list[Executed] = []
+        machine.execute([(entry, pending)], reports.append)
+    return pickle.dumps(_unmirrored(reports[-1].without_secrets(), root))
 
 
 def _without_the_nannys_settings() -> dict[str, str]:
@@ -151,22 +149,18 @@ def _unpack(parcel: Parcel, root: Path) -> Entry:
     )
 
 
-def _unmirrored(serialized: str, root: Path) -> str:
+def _unmirrored(executed: Executed, root: Path) -> Executed:
     """Turn the worker's temporary paths back into the runner's, which are the same in every run."""
-    for spelling in (json.dumps(str(root), ensure_ascii=plain)[1:-1] for plain in (True, False)):
-        serialized = serialized.replace(spelling, "")
-    return serialized
 
-
-def _as_the_runner_knows_it(execution: Execution, root: Path) -> Execution:
     def restored(value: Any) -> Any:
-        return json.loads(_unmirrored(json.dumps(value), root))
+        return json.loads(json.dumps(value).replace(json.dumps(str(root))[1:-1], ""))
 
-    failure = execution.failure
-    return replace(
+    execution, failure = executed.execution, executed.execution.failure
+    execution = replace(
         execution,
         failure=failure and replace(failure, **restored(vars(failure))),
         headlines=restored(execution.headlines),
         versions=restored(execution.versions),
         results=Results(Result.from_dict(restored(r.to_dict())) for r in execution.results),
     )
+    return Executed(execution, restored(executed.document))

@@ -5,6 +5,7 @@ Subclasses papermill's manager and client, as seen in papermill 2.7 with nbclien
 
 import contextlib
 import copy
+import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -17,19 +18,19 @@ from nbclient.exceptions import CellExecutionError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
-from explore import host, secrets
+from explore import host
 from explore.batch.kernels.supervisor import Supervisor
 from explore.batch.plans import values
 from explore.batch.plans.notebooks import is_parameters_cell
 from explore.batch.plans.plan import Entry
 from explore.batch.toolchains.environments import Environment
 from explore.errors import one_line
-from explore.files import write_atomically
 from explore.results import Result, Results
 from explore.results.cases import identity
 from explore.results.recording import MIME_TYPE, read_record
 from explore.results.result import split_duplicates
-from explore.runs.store import Execution, Failure, Status
+from explore.runs.documents import caught_error
+from explore.runs.store import Executed, Execution, Failure, Status
 
 _THREAD_LIMITS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
@@ -89,15 +90,15 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         return super().process_message(msg, cell, cell_index)
 
 
-def execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> Execution:
-    """Run the entry's notebook, write it to `path`, and return `pending` with the outcome."""
+def execute(entry: Entry, pending: Execution, setting: Setting) -> Executed:
+    """Run the entry's notebook, and return it with `pending` filled in."""
     try:
-        return _execute(entry, pending, path, setting)
+        return _execute(entry, pending, setting)
     except OSError as error:
-        return pending.ended("error", one_line(error))
+        return Executed(pending.ended("error", one_line(error)))
 
 
-def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> Execution:
+def _execute(entry: Entry, pending: Execution, setting: Setting) -> Executed:
     document, supervisor = _with_parameters(entry), setting.supervisor
     tracker = _Tracker(document, progress_bar=False, autosave_cell_every=0)
     started = time.monotonic()
@@ -126,21 +127,17 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
         finally:
             with contextlib.suppress(Exception):  # the guard cleans up after any kernel
                 client._cleanup_kernel()
-        versions = supervisor.versions(pending.versions)
+        versions, variables = supervisor.notes(pending.versions)
     if failure and failure.cell is not None and not tracker.raised:
         _mark_failed(tracker, failure)
     tracker.notebook_complete()
 
     results, duplicate = split_duplicates(client.recorded)
-    if duplicate and not failure:
-        status, failure = "error", Failure(duplicate)
+    if not failure and (fault := duplicate or caught_error(document)):
+        status, failure = "error", Failure(fault)
     if hidden := setting.environment.wrong_version(versions):  # its results would mislead
         status, failure, results, client.headlines = "error", Failure(hidden), [], []
-    try:
-        write_atomically(path, nbformat.v4.writes(document) + "\n")
-    except OSError as error:  # the results are much smaller, and may still fit
-        status, failure = "error", Failure(f"Cannot write the executed notebook: {error.strerror}.")
-    return replace(
+    execution = replace(
         pending,
         versions=versions,
         status=status,
@@ -150,6 +147,23 @@ def _execute(entry: Entry, pending: Execution, path: Path, setting: Setting) -> 
         results=Results(results),
         cells=[client.origins[identity(result)] for result in results],
     )
+    for cell in document.cells:
+        if cell.cell_type == "code":
+            cell.outputs = _joined(cell.outputs)
+    return Executed(execution, document, variables)
+
+
+def _joined(outputs: list[Any]) -> list[Any]:
+    """Text arrives in pieces, which may part anywhere. A finished progress bar is dropped."""
+    joined: list[Any] = []
+    shown = (output for output in outputs if output.get("data") != {"text/plain": ""})
+    for stream, group in itertools.groupby(shown, lambda output: output.get("name")):
+        if stream:
+            text = "".join(output.text for output in group)
+            joined.append(nbformat.v4.new_output("stream", name=stream, text=text))
+        else:
+            joined += group
+    return joined
 
 
 def _variables(pending: Execution, setting: Setting) -> dict[str, str]:
@@ -187,7 +201,7 @@ def _with_parameters(entry: Entry) -> nbformat.NotebookNode:
 def _raised(error: Any) -> str:
     if error.ename == "SystemExit":
         return f"The notebook called sys.exit({error.evalue}) before its end."
-    message = secrets.masked(str(error.evalue)).strip().partition("\n")[0][:300]
+    message = str(error.evalue).strip().partition("\n")[0][:300]
     return f"{error.ename}: {message}" if message else str(error.ename)
 
 

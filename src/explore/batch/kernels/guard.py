@@ -19,7 +19,7 @@ import psutil
 
 STACK_FILE = "stack.txt"
 STATUS_FILE = "status.txt"
-IMPORTS_FILE = "imports.json"
+NOTES_FILE = "notes.json"
 STOP = b"!"  # the runner's request to print where the kernel is, and then kill it
 
 _PR_SET_PDEATHSIG = 1

@@ -6,16 +6,16 @@ list of packages may not be what ran.
 
 import contextlib
 import importlib.metadata
-import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from explore import packages
 
 
-def note(path: Path) -> None:
-    """In the kernel, write what is imported to `path`, without triggering any lazy module."""
+def note() -> dict[str, Any]:
+    """In the kernel: what is imported, found without triggering any lazy module."""
     modules = {}
     for name, module in list(sys.modules.items()):
         if "." not in name and name not in sys.stdlib_module_names:
@@ -25,16 +25,11 @@ def note(path: Path) -> None:
                 folder = file.parents[file.stem == "__init__"]
                 modules[name] = (str(folder), version if isinstance(version, str) else None)
     search = [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)]
-    with contextlib.suppress(OSError):
-        path.with_suffix(".tmp").write_text(json.dumps({"path": search, "modules": modules}))
-        path.with_suffix(".tmp").replace(path)
+    return {"path": search, "modules": modules}
 
 
-def versions(noted: str, at_start: Mapping[str, str]) -> dict[str, str]:
+def versions(facts: Mapping[str, Any], at_start: Mapping[str, str]) -> dict[str, str]:
     """Every package's version: of the copy that was imported, or else of the first on the path."""
-    if not noted:
-        return dict(at_start)
-    facts = json.loads(noted)
     found = packages.versions(facts["path"])
     stocked = [folder for folder in facts["path"] if packages.in_folder(folder)]
     for module, (folder, declared) in facts["modules"].items():

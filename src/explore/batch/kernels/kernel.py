@@ -3,7 +3,9 @@
 Its guard starts it. It leaves notes for the runner in a scratch folder.
 """
 
+import contextlib
 import faulthandler
+import json
 import os
 import random
 import signal
@@ -11,8 +13,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from explore import quiet
+from explore import quiet, secrets
 from explore.batch.kernels import guard, imported_packages
+from explore.batch.kernels.printed import PrintLimit
 from explore.host import SEED_VARIABLE
 from explore.seeding import seed_libraries
 
@@ -45,9 +48,20 @@ def main() -> None:
         events.unregister("pre_run_cell", seed_python)
         random.seed(seed)
 
+    variables = secrets.in_environment()
+
+    def leave_notes() -> None:
+        variables.update(secrets.in_environment())  # a cell may have loaded a .env file
+        notes = json.dumps({**imported_packages.note(), "variables": list(variables)})
+        with contextlib.suppress(OSError):
+            (scratch / "notes.tmp").write_text(notes)
+            (scratch / "notes.tmp").replace(scratch / guard.NOTES_FILE)
+
+    for stream in (sys.stdout, sys.stderr):
+        events.register("post_execute", PrintLimit(stream).end_cell)
     events.register("pre_run_cell", seed_python)
     events.register("pre_execute", quiet.give_way)
-    events.register("post_execute", lambda: imported_packages.note(scratch / guard.IMPORTS_FILE))
+    events.register("post_execute", leave_notes)
     app.start()
 
 

@@ -1,6 +1,7 @@
 """The runner's handle on one guarded kernel: start it, stop it, and learn how it died."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -15,13 +16,13 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from explore import quiet, secrets
+from explore import quiet
 from explore.batch.kernels import guard, imported_packages
 from explore.errors import how_it_ended
 from explore.runs.store import Status
 
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have only about 100 bytes
-_LOG_CHARACTERS = 2000
+_LOG_LINES = 30
 _CELL_FILE = re.compile(r'File "[^"\n]*ipykernel_\d+/\d+\.py"')
 
 
@@ -128,15 +129,19 @@ class Supervisor:
         status = self._read(guard.STATUS_FILE)
         return how_it_ended(int(status)) if status else None
 
-    def versions(self, at_start: Mapping[str, str]) -> dict[str, str]:
-        return imported_packages.versions(self._read(guard.IMPORTS_FILE), at_start)
+    def notes(self, at_start: Mapping[str, str]) -> tuple[dict[str, str], list[tuple[str, str]]]:
+        """The versions that the kernel imported, and those of its variables that may be secret."""
+        if not (noted := json.loads(self._read(guard.NOTES_FILE) or "{}")):
+            return dict(at_start), []
+        variables = [(name, value) for name, value in noted["variables"]]
+        return imported_packages.versions(noted, at_start), variables
 
     def final_stack(self) -> str:
         """The notebook's frames at a crash or a stop; failing that, the kernel's own log."""
         threads = re.split(r"\n\n+", self._read(guard.STACK_FILE))
         running = next((stack for stack in threads if _CELL_FILE.search(stack)), None)
         if running is None:
-            return secrets.masked(self._read("log.txt"))[-_LOG_CHARACTERS:]
+            return "\n".join(self._read("log.txt").splitlines()[-_LOG_LINES:])
         frames = [line.strip() for line in running.splitlines() if line.startswith("  File")]
         outermost = max(index for index, frame in enumerate(frames) if _CELL_FILE.search(frame))
         ours = [_CELL_FILE.sub("A cell", frame) for frame in frames[: outermost + 1]]

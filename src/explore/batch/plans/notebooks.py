@@ -19,6 +19,7 @@ import pydantic
 from explore import packages
 from explore.batch.plans.parameters import Parameter, declared_parameters
 from explore.errors import InputError, nearest, one_line
+from explore.runs.documents import find_title
 
 MAX_BYTES = 200 * 2**20
 MAX_IMAGE_BYTES = 10 * 2**20
@@ -104,17 +105,6 @@ def load(reference: str, folder: Path = Path()) -> Notebook:
     raise InputError(
         f"There is no notebook {reference!r}{where}.{hint} Shipped: {', '.join(ours)}."
     )
-
-
-def find_title(document: nbformat.NotebookNode) -> tuple[int | None, str | None]:
-    """The first Markdown cell's index and its heading, if it opens with a top-level one."""
-    for index, cell in enumerate(document.cells):
-        if cell.cell_type == "markdown":
-            opening = cell.source.lstrip().partition("\n")[0]
-            if opening.startswith("# "):
-                return index, opening[2:].strip().replace("`", "")
-            break
-    return None, None
 
 
 def _read(path: Path, is_shipped: bool) -> Notebook:

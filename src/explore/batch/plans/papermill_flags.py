@@ -82,13 +82,13 @@ def refuse_parameters_file(path: Path) -> None:
 
     if not path.is_file():  # a pipe can be read only once
         return
-    content = yaml_text.read(path).value
+    content = yaml_text.Document(path).data
     if not isinstance(content, dict) or not content:
         return
     # A plan with a misspelled key gets the plan reader's own advice.
     if any(name.casefold().startswith("note") or name.casefold() == "known" for name in content):
         return
-    flags = _as_flags({name: node.flow() for name, node in content.items()})
+    flags = _as_flags({name: yaml_text.flow(value) for name, value in content.items()})
     raise InputError(
         f"{path} lists no notebooks, and -f takes a plan. If it is a file of parameters, as for "
         f"papermill, use: explore run NOTEBOOK {flags}\nTo keep them in a file, put them under "

@@ -1,6 +1,5 @@
 """Making a run's plan from the command line, with everything checked before a kernel starts."""
 
-import contextlib
 import re
 import shlex
 import unicodedata
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from explore import host
+from explore import host, validate
 from explore.batch.plans import notebooks, values
 from explore.batch.plans.notebooks import Notebook
 from explore.batch.plans.parameters import COMPUTED
@@ -22,14 +21,6 @@ from explore.runs.store import Known, Series
 
 DEFAULT_TIMEOUT = 1800.0
 MAX_ENTRIES = 200
-_LONGEST = 10 * 365 * 86400
-_UNITS = {
-    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86400),
-    **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
-}
 _SHIPPED_SERIES = "shipped notebooks"
 
 
@@ -132,7 +123,7 @@ class Options:
                 hint = nearest(name, known)
                 raise InputError(f"Unknown parameter {name!r}.{hint} Known: {listed}.")
         if self.timeout is not None:
-            parse_duration(self.timeout, "--timeout")
+            validate.duration(self.timeout, "--timeout")
         if self.device is not None:
             for library in {notebook.needs.library for notebook in chosen}:
                 self.pick_device(self.device, library=library)
@@ -160,7 +151,7 @@ class Options:
             request,
             texts=kept | given,
             device=self.device.strip().lower() if self.device else device,
-            timeout=parse_duration(self.timeout) if self.timeout else request.timeout,
+            timeout=validate.duration(self.timeout) if self.timeout else request.timeout,
         )
 
 
@@ -183,17 +174,6 @@ def check_entries(entries: Sequence[Entry]) -> None:
     for name, count in Counter(entry.name.casefold() for entry in entries).items():
         if count > 1:
             raise InputError(f"Two entries would be called {name}. List each toolchain once.")
-
-
-def parse_duration(text: str, what: str = "A duration") -> float:
-    """Seconds, from a text such as 90, 10m or 7d."""
-    found = re.fullmatch(r"([\d_.]+(?:e\+?\d+)?) *([a-z]*)", text.strip().lower())
-    with contextlib.suppress(ValueError, KeyError):
-        if found and 0 < (seconds := float(found[1]) * _UNITS[found[2]]) <= _LONGEST:
-            return seconds
-    raise InputError(
-        f"{what} is above zero and written like 90 (seconds), 10m, 2h or 7d, not {text!r}."
-    )
 
 
 def split_settings(settings: Sequence[str], flag: str = "-p") -> dict[str, str]:

@@ -1,159 +1,133 @@
-"""Reading YAML with line numbers. Every scalar stays text, until a parameter gives it a type."""
+"""A YAML file as plain data, with the line of each value. Every scalar stays text."""
 
+import contextlib
+import itertools
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
-from explore.errors import InputError, nearest
+from explore.errors import InputError
 from explore.files import decode
 
 MAX_BYTES = 256 * 2**10
 MAX_VALUES = 50_000  # once aliases are expanded
 MAX_DEPTH = 20
-_LOOKALIKES = {"\t": "a tab", "\xa0": "a no-break space"}
+Where = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
-@dataclass(frozen=True)
-class Node:
-    place: str  # the file and the line
-    value: "str | list[Node] | dict[str, Node]"
-    quoted: bool = False
-
-    def fail(self, problem: object) -> NoReturn:
-        raise InputError(f"{self.place}: {problem}") from None
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.quoted and self.value in ("", "~")
-
-    def text(self, what: str) -> str:
-        if not isinstance(self.value, str) or not self.value.strip():
-            self.fail(f"{what} needs one value.")
-        return self.value.strip()
-
-    def items(self) -> "list[Node]":
-        """A list's items. Anything else is a list of one."""
-        return self.value if isinstance(self.value, list) else [] if self.is_empty else [self]
-
-    def mapping(self, what: str) -> "dict[str, Node]":
-        if self.is_empty:
-            return {}
-        if not isinstance(self.value, dict):
-            self.fail(f"{what} needs lines of the form 'name: value', with the space.")
-        return self.value
-
-    def fields(self, what: str, known: Collection[str]) -> "dict[str, Node]":
-        """A mapping whose keys are among `known`, in any letter case."""
-        found: dict[str, Node] = {}
-        for written, node in self.mapping(what).items():
-            key = written if written in known else _in_other_case(written, known)
-            if key is None:
-                listed = ", ".join(known) or "none"
-                node.fail(f"{what} has no {written!r}.{nearest(written, known)} It has: {listed}.")
-            if key in found:
-                node.fail(f"{key!r} is given twice.")
-            found[key] = node
-        return found
-
-    def flow(self) -> str:
-        """The value on one line, as it would be typed after `-p NAME=`."""
-        return self.value if isinstance(self.value, str) else self._nested()
-
-    def _nested(self) -> str:
-        if isinstance(self.value, list):
-            return f"[{', '.join(item._nested() for item in self.value)}]"
-        if isinstance(self.value, dict):
-            pairs = (f"{_scalar(key)}: {item._nested()}" for key, item in self.value.items())
-            return f"{{{', '.join(pairs)}}}"
-        return "null" if self.is_empty else _scalar(self.value, self.quoted)
+class Quoted(str):
+    """Text that was written in quotes, and so is neither empty nor null."""
 
 
-def _scalar(text: str, quoted: bool = False) -> str:
-    is_bare = not quoted and re.fullmatch(r"[-+]?[\w.][\w.+-]*", text)
-    return text if is_bare else json.dumps(text, ensure_ascii=False)
+class MistakeAt(InputError):
+    """A mistake under one key of the value that is being read."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
-def _in_other_case(written: str, known: Collection[str]) -> str | None:
-    matches = [key for key in known if key.casefold() == written.casefold()]
-    return matches[0] if len(matches) == 1 else None
+def is_empty(value: Any) -> bool:
+    return type(value) is str and value in ("", "~")
 
 
-def read(path: Path) -> Node:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 10} KiB.")
-    text = _tidy_text(raw, path)
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.BaseLoader):  # before anything recurses
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep.")
-        documents = [doc for doc in yaml.compose_all(text, yaml.BaseLoader) if doc.value != ""]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        opened = error.context_mark.line if error.context_mark else line
-        where = f" ({error.context} from line {opened + 1})" if opened != line else ""
-        raise InputError(f"{path}, line {line + 1}: {error.problem}{where}.") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise InputError(f"{path}, line {line}: there is a control character.") from None
-    if len(documents) > 1:
-        line = documents[1].start_mark.line + 1
-        raise InputError(f"{path}, line {line}: a second document starts; remove the '---'.")
-    return _Converter(path).convert(documents[0]) if documents else Node(f"{path}, line 1", "")
+def flow(value: Any, is_nested: bool = False) -> str:
+    """The value on one line, as it would be typed after `-p NAME=`."""
+    if isinstance(value, list):
+        return f"[{', '.join(flow(item, True) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{flow(k, True)}: {flow(v, True)}' for k, v in value.items())}}}"
+    if is_empty(value):
+        return "null"
+    is_bare = not isinstance(value, Quoted) and re.fullmatch(r"[-+]?[\w.][\w.+-]*", value)
+    return str(value) if is_bare or not is_nested else json.dumps(value, ensure_ascii=False)
 
 
-def _tidy_text(raw: bytes, path: Path) -> str:
-    try:
-        text = decode(raw)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text)
-    if found := re.search(r"(?m)^[ -]*([\t\xa0])[^\S\n]*[^\s#]", text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise InputError(f"{path}, line {line}: indented with {_LOOKALIKES[found[1]]}; use spaces.")
-    # Around a value, YAML refuses a tab and would keep a no-break space.
-    return re.sub(r"(?m)(?<=:)[\t\xa0]+|[\t\xa0][ \t\xa0]*(?=#|$)", " ", text)
-
-
-class _Converter:
+class Document:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._values = 0
+        self.path, self._lines, self._count = path, dict[tuple[str, ...], int](), itertools.count()
+        text = self._text()
+        try:
+            roots = [root for root in yaml.compose_all(text, yaml.BaseLoader) if root.value != ""]
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line if error.problem_mark else 0
+            opened = error.context_mark.line if error.context_mark else line
+            context = f" ({error.context} from line {opened + 1})" if opened != line else ""
+            raise self._error(line, f"{error.problem}{context}.") from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position)
+            raise self._error(line, "there is a control character.") from None
+        except RecursionError:
+            raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
+        for extra in roots[1:]:
+            raise self._error(extra.start_mark.line, "a second document starts; remove the '---'.")
+        self.data = self._plain(roots[0], ()) if roots else {}
 
-    def convert(self, node: Any, depth: int = 0, line: int | None = None) -> Node:
-        place = f"{self._path}, line {(node.start_mark.line if line is None else line) + 1}"
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(f"{place}: past the limit of {MAX_VALUES:,} values, with aliases.")
-        if isinstance(node, yaml.SequenceNode):
-            return Node(place, [self.convert(item, depth + 1) for item in node.value])
+    def place(self, where: Where) -> str:
+        """The file and the line. Steps that the file leaves implied are passed over."""
+        found: tuple[str, ...] = ()
+        for step in (str(step).casefold() for step in where):
+            found = (*found, step) if (*found, step) in self._lines else found
+        return f"{self.path}, line {self._lines.get(found, 0) + 1}"
+
+    @contextlib.contextmanager
+    def at(self, *where: str | int) -> Iterator[None]:
+        """Give any `InputError` in the block the line of this value, unless it has a line."""
+        try:
+            yield
+        except InputError as error:
+            if str(error).startswith(f"{self.path}, line"):
+                raise
+            inner = (error.key,) if isinstance(error, MistakeAt) else ()
+            raise InputError(f"{self.place(where + inner)}: {error}") from None
+
+    def _error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {line + 1}: {problem}")
+
+    def _text(self) -> str:
+        try:
+            with self.path.open("rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+            if len(raw) > MAX_BYTES:
+                raise InputError(f"{self.path} is over the limit of {MAX_BYTES >> 10} KiB.")
+            text = re.sub(r"\r\n?", "\n", decode(raw))
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start)
+            raise self._error(line, "this is not UTF-8. Save it as UTF-8.") from None
+        if found := re.search(r"(?m)^[ -]*[\t\xa0][^\S\n]*[^\s#]", text):
+            line = text.count("\n", 0, found.start())
+            raise self._error(line, "indented with a tab or a no-break space; use spaces.")
+        # Around a value, YAML refuses a tab and would keep a no-break space.
+        return re.sub(r"(?m)(?<=:)[\t\xa0]+|[\t\xa0][ \t\xa0]*(?=#|$)", " ", text)
+
+    def _plain(self, node: yaml.Node, where: tuple[str, ...]) -> Any:
+        line = self._lines.setdefault(where, node.start_mark.line)
+        if next(self._count) > MAX_VALUES or len(where) > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise self._error(line, f"past the limit of {limits}, with aliases.")
         if isinstance(node, yaml.ScalarNode):
             if not node.style and re.fullmatch(r"[\u201c\u2018].*[\u201d\u2019]", node.value):
-                raise InputError(f"{place}: curly quotes would be part of the value; use \" or '.")
-            return Node(place, node.value, bool(node.style))
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+                raise self._error(line, "curly quotes would be part of the value; use \" or '.")
+            return Quoted(node.value) if node.style else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._plain(item, (*where, str(i))) for i, item in enumerate(node.value)]
+        own: dict[str, Any] = {}
         for key, value in node.value:
-            name = self.convert(key, depth + 1).text("A key")
-            item = self.convert(value, depth + 1, key.start_mark.line)
-            if name == "<<":
-                for source in item.items():
-                    merged = source.mapping("<<") | merged
-            elif name in own:
-                item.fail(f"{name!r} is given twice; the first is at {own[name].place}.")
-            else:
-                own[name] = item
-        return Node(place, merged | own)
+            if not (isinstance(key.value, str) and (name := key.value.strip())):
+                raise self._error(key.start_mark.line, "a key is one word or phrase.")
+            if name in own:
+                raise self._error(key.start_mark.line, f"{name!r} is given twice.")
+            self._lines[*where, name.casefold()] = key.start_mark.line
+            own[name] = self._plain(value, (*where, name.casefold()))
+        merged = own.pop("<<", [])
+        for source in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(source, dict):
+                raise self._error(line, "<< takes an alias of a mapping, such as *shared.")
+            own = source | own
+        return own

@@ -36,16 +36,11 @@ def root() -> Path:
     return Path(os.environ.get("EXPLORE_CACHE") or Path(shared, "explore")).expanduser().absolute()
 
 
-def downloads() -> Path:
-    return root() / "uv"
-
-
 @contextlib.contextmanager
 def in_use(name: str) -> Iterator[Path]:
     """The environment's folder, which `clear` leaves alone meanwhile."""
-    with _lock(f"{name}.use") as lock, _lock("uv.use") as downloading:
+    with _lock(f"{name}.use") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        fcntl.flock(downloading, fcntl.LOCK_SH)
         yield root() / "toolchains" / name
 
 
@@ -77,7 +72,7 @@ def entries() -> list[Cached]:
 
 
 def clear(names: Sequence[str] = ()) -> tuple[list[Cached], list[Cached]]:
-    """Remove the named environments, or all of them, and uv's downloads.
+    """Remove the named environments, or all of them.
 
     Returns those that were removed, and those that were kept because a run is using them.
     """
@@ -88,8 +83,6 @@ def clear(names: Sequence[str] = ()) -> tuple[list[Cached], list[Cached]]:
             raise InputError(f"No cached environment is called {name!r}.{hint}")
     chosen = [each for each in chosen if not names or _names(each) & set(names)]
     removed = [each for each in chosen if _remove_if_idle(each.folder)]
-    if downloads().exists():
-        _remove_if_idle(downloads())
     return removed, [each for each in chosen if each not in removed]
 
 

@@ -1,8 +1,7 @@
-"""An environment for a choice of toolchains: a uv venv whose `.pth` falls back on this one.
+"""An environment for a choice of toolchains: a venv whose `.pth` falls back on this one.
 
-Only what this environment lacks is installed, so the toolchain is all that differs. pip works out
-what that is, because it sees through the `.pth`. uv's resolver does not, and would bring a second
-NumPy and a second torch.
+pip sees through the `.pth`, and installs only what this environment lacks. So the toolchain is all
+that differs.
 """
 
 import contextlib
@@ -16,13 +15,14 @@ import site
 import sys
 import sysconfig
 import tempfile
+import venv
 import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
@@ -151,7 +151,7 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
     if not folder.exists():
         say(f"Building an environment for {recipe.label}")
         _create(folder, own, main_sites)
-        _install(built, [f"{name} @ {wheel.as_uri()}" for name, wheel in recipe.wheels.items()])
+        _install(built, list(map(str, recipe.wheels.values())), "--no-deps", "--ignore-installed")
     stamp, main_packages = folder / _RESOLVED_OVER, json.dumps(packages.versions(main_sites))
     is_current = stamp.exists() and stamp.read_text() == main_packages
     if _absent(recipe, built) or not is_current:
@@ -162,7 +162,8 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
 
 
 def _create(folder: Path, own: str, main_sites: Sequence[str]) -> None:
-    installers.create(folder, cache.downloads())
+    venv.create(folder, symlinks=True)
+    (folder / "pip.conf").symlink_to(Path(sys.prefix, "pip.conf"))
     # addsitedir follows their own .pth files, and so finds editable installs.
     calls = "; ".join(f"site.addsitedir({place!a})" for place in main_sites)
     Path(own, "main-environment.pth").write_text(f"import site; {calls}\n")
@@ -174,21 +175,20 @@ def _create(folder: Path, own: str, main_sites: Sequence[str]) -> None:
 
 def _complete(built: Environment, recipe: _Recipe) -> None:
     """Install the packages that were asked for, and then what pip finds that they need."""
-    # These first: to resolve them, pip might download each of these large wheels a second time.
-    _install(built, _absent(recipe, built))
+    # These first, since their metadata names the releases that they were built against.
+    _install(built, _absent(recipe, built), "--no-deps")
     requirements = list(map(str, recipe.wanted.values()))
     for name in recipe.wanted:
         if package := packages.find(name, built.path[:1]):
-            _require_this_python(package)
             requirements += _built_against(package, unless=recipe.wanted)
     asked_for = filter(None, (packages.find(name, built.path) for name in recipe.wanted))
     if any(package.requires for package in asked_for):
-        _install(built, installers.resolve(built.python, built.path[0], requirements))
+        _install(built, requirements)
 
 
-def _install(built: Environment, requirements: Sequence[str]) -> None:
+def _install(built: Environment, requirements: Sequence[str], *flags: str) -> None:
     if requirements:
-        installers.install(built.python, requirements, cache.downloads())
+        installers.install(built.python, built.path[0], requirements, *flags)
         importlib.metadata.MetadataPathFinder().invalidate_caches()
 
 
@@ -200,14 +200,6 @@ def _absent(recipe: _Recipe, built: Environment) -> list[str]:
         for name, wanted in recipe.wanted.items()
         if name not in present or not wanted.specifier.contains(present[name], prereleases=True)
     ]
-
-
-def _require_this_python(package: importlib.metadata.Distribution) -> None:
-    """uv asks this only of a wheel's tags and an index's listing, and not of its metadata."""
-    required = str(package.metadata.json.get("requires_python", ""))
-    with contextlib.suppress(InvalidSpecifier):
-        if not SpecifierSet(required).contains(platform.python_version(), prereleases=True):
-            raise InstallError(f"{package.name} {package.version} requires Python {required}.")
 
 
 def _built_against(package: importlib.metadata.Distribution, unless: Container[str]) -> list[str]:
@@ -225,8 +217,8 @@ def _built_against(package: importlib.metadata.Distribution, unless: Container[s
 
 def _explained(choice: Choice, complaint: str) -> str:
     message = f"Cannot install {spec.label(choice)}."
-    if re.search(
-        r"requires (a different )?Python|Python version|Python (ABI|implementation) tag", complaint
-    ):
-        message += f" It needs another Python than this environment's {platform.python_version()}."
+    if re.search(r"(?i)requires?[ -](a different )?Python|not a supported wheel", complaint):
+        message += (
+            f" It may need another Python than this environment's {platform.python_version()}."
+        )
     return f"{message} {complaint}{''.join(map(spec.misspelling, choice))}"

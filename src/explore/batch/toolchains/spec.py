@@ -99,7 +99,7 @@ INSTALLED = Requested("installed")  # stands for the main environment, as it is
 
 def without_passwords(text: str) -> str:
     """`text` without the credentials and the query of any URL in it, since both can be secret."""
-    return re.sub(r"(https?://)(?:[^/@\s]+@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)
+    return re.sub(r"(https?://)(?:[^/\s]+@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)
 
 
 def parse(typed: str, folder: Path = Path()) -> Requested:

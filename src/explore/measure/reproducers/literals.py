@@ -107,7 +107,7 @@ def without_large_constants(program: str) -> str:
 
 def _text(value: str, write: Write) -> str:
     """A secret of the environment is read from there, so that the script works without it."""
-    for name, secret in secrets.in_environment().items():
+    for name, secret in sorted(secrets.in_environment()):
         if secret in value:
             before, _, after = value.partition(secret)
             terms = [

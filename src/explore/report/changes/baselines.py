@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from explore.batch.plans.plan import parse_duration
+from explore import validate
 from explore.report.changes.history import Digest, History, Unreadable, digest_of, is_same_path
 from explore.runs import store
 from explore.runs.store import Execution, Run
@@ -21,7 +21,7 @@ def parse_since(text: str | None, out: Path) -> Since:
     if text is None:
         return None
     if re.fullmatch(r"[\d.]+ *[A-Za-z]+", text.strip()):
-        return timedelta(seconds=parse_duration(text, "--since"))
+        return timedelta(seconds=validate.duration(text, "--since"))
     return digest_of(store.load(store.find(out, text)))
 
 

@@ -15,7 +15,6 @@ import nbformat
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 
-from explore.batch.plans.notebooks import find_title
 from explore.report import wording
 from explore.report.changes import versions
 from explore.report.changes.front import Front, concerns_of
@@ -26,6 +25,7 @@ from explore.report.pages import cells, trends
 from explore.report.pages.prose import Heading, Prose
 from explore.results import display, verdicts, viewer
 from explore.runs import documents
+from explore.runs.documents import find_title
 from explore.runs.store import Execution, Run
 from explore.words import plural, some
 
