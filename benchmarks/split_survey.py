@@ -12,13 +12,15 @@ import time
 
 import torch
 
-from explore.topics.split import cases, processes
+from explore.running.calls import run_one
+from explore.topics.split import cases
 from explore.topics.split.operators import op_survey
 from explore.topics.split.settings import Settings
 
 TARGET = 1.5
 EVERY = int(sys.argv[1]) if sys.argv[1:] else 3  # of the ops, in alphabetical order
 CPU = Settings("CPU")
+APART = cases.isolation(CPU, None)
 
 
 def bare_loop(snippets, functionalization):
@@ -35,13 +37,11 @@ def bare_loop(snippets, functionalization):
 
 def bare(flags):
     for flag in flags:
-        processes.run_alone(
-            "bare", functools.partial(bare_loop, snippets, flag), CPU, None
-        ).returned()
+        run_one("bare", functools.partial(bare_loop, snippets, flag), APART).returned()
 
 
 def survey(flags):
-    op_survey.survey_snippets(samples, cases.templates("ops", "lazy", flags, "CPU"), CPU, 120)
+    op_survey.survey_snippets(samples, cases.cases_of("ops", "lazy", flags, "CPU"), CPU, 120)
 
 
 def seconds(work, flags):
@@ -51,8 +51,8 @@ def seconds(work, flags):
 
 
 os.environ["EXPLORE_CORES"] = "1"
-listing = processes.in_worker("op_samples.snippets", None, ["float32"], 1)
-samples = processes.run_alone("samples", listing, CPU, None).returned()[::EVERY]
+listing = cases.in_worker("op_samples.snippets", None, ["float32"], 1)
+samples = run_one("samples", listing, APART).returned()[::EVERY]
 snippets = [snippet for of_op in samples for snippet in of_op.snippets]
 for label, flags in (("on and off (the default)", (True, False)), ("on only", (True,))):
     before, ours, after = (seconds(work, flags) for work in (bare, survey, bare))

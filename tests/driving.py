@@ -11,7 +11,8 @@ from pathlib import Path
 import nbformat
 import psutil
 
-from explore.running.processes import run_isolated
+from explore.running.calls import run_calls
+from explore.running.processes import Isolation
 
 COMMAND = [sys.executable, "-m", "explore"]
 PYTHONPATH = os.environ.get("PYTHONPATH")
@@ -65,9 +66,14 @@ def warm_python(folder, source, *arguments):
     with tempfile.TemporaryDirectory(prefix="tests-") as scratch:
         streams = [Path(scratch, "stdout"), Path(scratch, "stderr")]
         preload = ["explore.cli", "explore.batch.local", "explore.report.site"]
-        ((_, reply, status),) = run_isolated([main], preload=preload)
-        status = {"returned": status, "error": 1}.get(reply.ending, reply.detail)
+        outcome = isolated(main, preload=preload)
+        status = {"returned": outcome.value, "error": 1}.get(outcome.ending, outcome.detail)
         return subprocess.CompletedProcess(arguments, status, *map(Path.read_text, streams))
+
+
+def isolated(call, **isolation):
+    """The outcome of one call in a process of its own."""
+    return run_calls(None, [call], Isolation(**isolation))[0]
 
 
 def newest_run(folder):

@@ -174,7 +174,7 @@ def interrupt_a_sweep(page, folder):
     assert page.locator(".jp-OutputArea progress").get_attribute("value") == "2"
     wait_for(lambda: (folder / "pid").exists() and (folder / "pid").read_text(), PATIENCE)
     choose(page, "Kernel", "kernelmenu:interrupt")
-    page.get_by_text("Interrupted: kept 2 of 5 cases.").wait_for()
+    page.get_by_text("Interrupted. What had finished is kept.").wait_for()
     page.get_by_text("3 skipped").wait_for()  # the next cell ran: the kernel is usable
     wait_for(lambda: is_gone((folder / "pid").read_text()))
     assert page.locator(".jp-OutputArea progress").count() == 0

@@ -122,14 +122,14 @@ class Secrets:
 
     def learn(self, data: Any) -> bool:
         """Note the secrets in any text, list or dict. Returns whether it holds one."""
-        texts, holds_one = {}, False
+        texts, holds_one = set[str](), False
         for name, value in _values(data):
             holds_one |= _is_password(name, value)
             if isinstance(value, str):
-                texts[_COLORS.sub("", value)] = None
+                texts.add(_COLORS.sub("", value))
                 if name and _NAME.search(name) and _is_unusual(name, value):
                     self._add(value, MASK)
-        joined = "\n'\"\n".join(texts)  # which ends any secret
+        joined = "\n'\"\n".join(sorted(texts))  # which ends any secret
         for start, end in _places(joined):
             holds_one = True
             if not _ORDINARY.fullmatch(value := joined[start:end]):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from explore import host
 from explore.batch import runner
-from explore.batch.cluster import connection, dispatch, file_references, inputs
+from explore.batch.cluster import connection, dispatch, inputs
 from explore.batch.cluster.connection import checked
 from explore.batch.plans.plan import Options, make_plan
 from explore.errors import InputError
@@ -66,58 +66,37 @@ def test_of_the_numeric_addresses_only_loopback_passes(address, port):
 
 
 def sent(tmp_path, *cells, settings=(), **metadata):
-    path = write_notebook(tmp_path / "n.ipynb", *cells, **metadata)
+    path = write_notebook(tmp_path / "work/n.ipynb", *cells, **metadata)
     (entry,) = make_plan([str(path)], Options(settings)).entries
-    notes = []
-    found = inputs.find(entry, notes.append)
-    return {str(each.relative_to(tmp_path)) for each in found if each.is_file()}, notes
-
-
-def test_only_what_the_notebook_names_is_sent(tmp_path):
-    wanted = {"set up.py", "a.cu", "timed.npy", "x1.bin", "pkg/__init__.py", "deep.txt", "listed/a"}
-    for name in [*wanted, ".env", "unrelated.txt", "pkg/.token"]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("open('deep.txt')" if name.endswith("__init__.py") else "")
-    cells = [
-        "%run 'set up.py'\n!nvcc a.cu",
-        "%%time\nload('timed.npy')",
-        "import pkg.part\nglob('x*.bin'); open('.env'); listdir('.'), '..', '/', '*', 'a/b'",
-        "not python(",
-    ]
-    assert sent(tmp_path, *cells, explore={"inputs": ["list*/*"]}) == (wanted, [])
-    with pytest.raises(InputError, match="'absent' fits no file"):
-        sent(tmp_path, explore={"inputs": ["absent"]})
+    return {str(each.relative_to(tmp_path)) for each in inputs.find(entry) if each.is_file()}
 
 
 @pytest.mark.parametrize(
-    ("code", "wanted"),
+    ("cell", "wanted"),
     [
-        ("glob.glob('**/*.csv', recursive=True)", {"work/part_1.csv", "work/deep/a.csv"}),
-        ("Path().rglob('a.*')", {"work/deep/a.csv"}),
-        ("open(f'part_{i}{j}.csv'); print(f'{i}/{j}', a + b, a / b)", {"work/part_1.csv"}),
-        ("Path('..') / 'data' / 'x.bin'", {"data/x.bin"}),
-        ("os.path.join('..', 'data', name)", {"data/x.bin"}),
-        ("sys.path.append('..')\nimport up", {"up.py"}),
-        ("import h\nsys.path.append('lib')", {"work/lib/h.py", "work/cfg.json"}),
-        ("%run common.ipynb", {"work/common.ipynb", "work/beside.py"}),
-        ("cuda_home = '/usr'; '\\0'; 'x' * 999", set()),
+        ("open('data/x.bin'); 'data', 'private', '..', glob('*/*')", set()),
+        ("label = 'private'", set()),
+        ("dump = Path('data')", {"work/data/x.bin"}),
+        ("%%time\nimport pkg.part", {"work/pkg/__init__.py", "work/pkg/a.cu", "work/beside.py"}),
+        ("import private", {"work/private/tool.py"}),
+        ("import up\nsys.path.insert(0, '..')", {"up.py"}),
+        ("not python(", set()),
     ],
 )
-def test_paths_as_people_write_them(tmp_path, code, wanted):
-    write_notebook(tmp_path / "work/common.ipynb", "import beside")
-    others = ["work/part_1.csv", "work/deep/a.csv", "data/x.bin", "up.py", "work/beside.py"]
-    for name in [*others, "work/cfg.json", "work/lib/h.py"]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("open('cfg.json')" if name.endswith("/h.py") else "")
-    path = write_notebook(tmp_path / "work/n.ipynb", parameters(code) if "=" in code[:12] else code)
-    found = inputs.find(make_plan([str(path)], Options()).entries[0], pytest.fail)
-    assert {str(each.relative_to(tmp_path)) for each in found if each.is_file()} == wanted
+def test_only_path_parameters_and_imported_modules_are_sent(tmp_path, cell, wanted):
+    names = "data/x.bin private/keys.txt private/tool.py pkg/__init__.py pkg/a.cu pkg/.token"
+    for name in [*names.split(), "beside.py", "../up.py"]:
+        (tmp_path / "work" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "work" / name).write_text("import beside" * name.endswith("__init__.py"))
+    assert sent(tmp_path, parameters(cell) if " = " in cell else cell) == wanted
 
 
-@given(st.text("fab'\"{}()/+*.%! \n=", max_size=20))
-def test_any_cell_can_be_searched_for_names(source):
-    paths, modules = file_references.in_source(source)
-    assert all(isinstance(name, str) for name in (*paths, *modules))
+def test_declared_inputs_are_sent_and_must_exist(tmp_path):
+    (tmp_path / "work/listed").mkdir(parents=True)
+    (tmp_path / "work/listed/a").touch()
+    assert sent(tmp_path, explore={"inputs": ["list*/*"]}) == {"work/listed/a"}
+    with pytest.raises(InputError, match="'absent' fits no file"):
+        sent(tmp_path, explore={"inputs": ["absent"]})
 
 
 def test_auto_means_the_best_device_that_a_worker_has(tmp_path):
@@ -161,33 +140,11 @@ def test_a_mock_workers_device_that_cannot_be_used_is_not_offered(monkeypatch):
     assert notes == ["The tpu device of worker a is not used. No libtpu."]
 
 
-def test_too_much_is_refused_if_it_was_given_and_noted_if_it_was_guessed(tmp_path):
+def test_too_much_is_refused(tmp_path):
     with (tmp_path / "big.bin").open("wb") as file:
         file.truncate(inputs.MAX_BYTES + 1)
-    files, (note,) = sent(tmp_path, "'big.bin'")
-    assert (files, "big.bin, which is not sent" in note) == (set(), True)
     with pytest.raises(InputError, match="over 512 MiB"):
-        sent(tmp_path, parameters("data = Path('big.bin')"))
-
-
-def test_a_pattern_travels_whole_or_not_at_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_FILES", 3)
-    for name in ("a.txt", *(f"{n}.csv" for n in range(9))):
-        (tmp_path / name).touch()
-    files, (note,) = sent(tmp_path, "glob('*.csv'), open('a.txt')")
-    assert (files, "*.csv, which is not sent" in note) == ({"a.txt"}, True)
-
-
-@pytest.mark.parametrize("uncounted", ["dangling.csv", "0.csv", "."])
-def test_a_match_that_is_not_counted_hides_no_other(tmp_path, monkeypatch, uncounted):
-    names = [f"{n}.csv" for n in range(4)]
-    for name in names:
-        (tmp_path / name).touch()
-    (tmp_path / "dangling.csv").symlink_to("gone")
-    monkeypatch.setattr(inputs, "MAX_FILES", 3)
-    monkeypatch.setattr(inputs.glob, "iglob", lambda *_, **__: iter([uncounted, *names]))
-    files, notes = sent(tmp_path, "glob('*.csv')")
-    assert (files, len(notes)) == (set(), 1)
+        sent(tmp_path, parameters("data = Path('../big.bin')"))
 
 
 def test_without_a_scheduler_nothing_of_dask_is_needed(tmp_path):

@@ -191,7 +191,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(
         ("#" * 300_000, "256 KiB"),
         ("notebooks:\n" + "- n\n" * 201, "at most 200 notebook runs"),
         (f"notebooks:\n- {{notebook: n, matrix: {{seq: {WIDE}, tol: {WIDE}}}}}", "at most 200"),
-        (BOMB, "50,000 values"),
+        (BOMB, "50,000 values or 20 levels"),
         ("a: &a [*a]", "with aliases"),
         ("[" * 100_000, "nested more than"),
         ("", "lists no notebooks"),
@@ -218,15 +218,10 @@ trees = st.recursive(
 
 @given(st.lists(trees, max_size=3), st.booleans())
 def test_the_reader_agrees_with_yaml(tmp_path_factory, tree, flow):
-    def plain(node):
-        if isinstance(node.value, dict):
-            return {key: plain(item) for key, item in node.value.items()}
-        return node.value if isinstance(node.value, str) else list(map(plain, node.value))
-
     path = tmp_path_factory.getbasetemp() / "any.yaml"
     path.write_text(yaml.safe_dump(tree, allow_unicode=True, default_flow_style=flow))
-    node = yaml_text.read(path)
-    assert plain(node) == tree == yaml.load(node.flow(), yaml.BaseLoader)
+    data = yaml_text.Document(path).data
+    assert (data or []) == tree == yaml.load(yaml_text.flow(data or []), yaml.BaseLoader)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)

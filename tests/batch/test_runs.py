@@ -198,3 +198,25 @@ def test_nothing_outlives_the_runner(tmp_path, number):
     if rest == "interrupted":
         assert runner.returncode == 1
         assert "The first part holds." in (newest_run(tmp_path) / "second.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["index.html", "summary.md", "runs.html"])
+def test_somebody_elses_page_is_never_replaced(tmp_path, name):
+    write_notebook(tmp_path / "n.ipynb", "open('ran', 'w')")
+    (tmp_path / name).write_text("# My notes on explore")
+    for command in (["run", "n.ipynb"], ["render"]):
+        done = explore(tmp_path, *command, "--out", ".")
+        assert (done.returncode, "was not written by explore" in done.stderr) == (2, True)
+    assert {path.name for path in tmp_path.iterdir()} == {"n.ipynb", name}
+    assert (tmp_path / name).read_text() == "# My notes on explore"
+
+
+def test_a_flood_of_printed_text_keeps_its_first_and_last_lines(tmp_path):
+    flood = "print('first')\nfor _ in range(50): print(('x' * 99 + '\\n') * 10_000)\nprint('last')"
+    write_notebook(tmp_path / "n.ipynb", flood, "print('next')")
+    assert explore(tmp_path, "run", "n.ipynb").returncode == 0
+    cells = json.loads((newest_run(tmp_path) / "n.ipynb").read_text())["cells"]
+    text, following = ("".join(cell["outputs"][0]["text"]) for cell in cells)
+    assert (text[:6], text[-5:], following) == ("first\n", "last\n", "next\n")
+    assert len(text) < 1_100_000
+    assert "characters are left out here" in text

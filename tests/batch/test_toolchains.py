@@ -1,4 +1,4 @@
-"""Other releases of a toolchain, on tiny wheels through the real uv and pip."""
+"""Other releases of a toolchain, on tiny wheels through the real pip."""
 
 import importlib.metadata
 import shlex
@@ -235,7 +235,7 @@ def test_the_cache_works_offline_mends_itself_and_spares_what_is_in_use(
     with build("kit==1.1") as built:
         assert ask(built, "importlib.import_module('kit').__version__") == "1.1"
 
-    monkeypatch.setattr(installers, "_call", None)
+    monkeypatch.setattr(installers, "_pip", None)
     with build("kit==1.0"):
         assert "kit==1.1" in explore(tmp_path, "cache").stdout
         assert "In use, so kept: kit==1.0" in explore(tmp_path, "cache", "clear").stderr
@@ -243,7 +243,7 @@ def test_the_cache_works_offline_mends_itself_and_spares_what_is_in_use(
     with pytest.raises(InputError, match=r"Did you mean 'kit==1\.0'"):
         cache.clear(["kit=1.0"])
     cache.clear(["kit"])
-    assert (cache.entries(), cache.downloads().exists()) == ([], False)
+    assert cache.entries() == []
 
 
 def test_the_versions_are_those_that_the_kernel_imported(tmp_path):

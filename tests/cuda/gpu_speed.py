@@ -9,11 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import host
+from explore import host, packages
 from explore.measure.timing import race
 from explore.results import Metric, Result
 from explore.topics.rotary.kernel.apply import apply_rotary
 from explore.topics.rotary.workloads import LAYOUTS, RIVALS, operands_for
+
+
+def checks() -> Iterator[Result]:
+    if not (host.obstacle("cuda") or packages.missing(["triton"])):
+        yield from against_a_copy()
+        yield from against_do_bench()
+        yield from across_libraries()
 
 
 def against_a_copy() -> Iterator[Result]:

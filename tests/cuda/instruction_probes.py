@@ -16,7 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from explore import cuda
-from explore.cuda.simulator.instructions import floats, table
+from explore.cuda.simulator import floats
+from explore.cuda.simulator.instructions import table
 from explore.cuda.simulator.instructions.floating_point import values_of
 from explore.cuda.simulator.operations import DTYPES, expand
 

@@ -1,4 +1,4 @@
-"""The tests' kernels and every instruction form, on the simulator and on a GPU.
+"""What tests the product itself on a GPU: its simulator, its FP8 casts and its clock.
 
 The hardware bundle runs this: `python -m explore.hardware FILE --also on_device`.
 """
@@ -6,13 +6,17 @@ The hardware bundle runs this: `python -m explore.hardware FILE --also on_device
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import agreement
+import allreduce_on_device
+import fp8_on_device
+import gpu_speed
 import numpy as np
 from instruction_probes import THREADS, probes
 from specimens import SPECIMENS
 
-from explore import Result, host
-from explore.cuda import agreement, launcher, nvrtc
-from explore.measure.sweeps import failed
+from explore import host
+from explore.cuda import launcher, nvrtc
+from explore.results import Case
 
 EXPLAINED = {
     ("cuda/racecheck", "named_barrier, faulty"): (
@@ -21,9 +25,16 @@ EXPLAINED = {
 }
 
 
-def checks():
+def checks(kernels=None):
+    yield from fp8_on_device.checks()
+    yield from gpu_speed.checks()
+    yield from allreduce_on_device.checks(kernels)
+    yield from simulator()
+
+
+def simulator():
     if why := nvrtc.absent():
-        yield Result("cuda/same_values", {}, "cupy:cuda", "none", "skipped", detail=why)
+        yield Case("cuda/same_values", {}, "cupy:cuda").skipped(why)
         return
     yield from instructions()
     subjects = []
@@ -32,7 +43,7 @@ def checks():
             subjects.append(subject(specimen))
         except Exception as error:
             case = {"kernel": specimen.name}
-            yield failed(Result("cuda/same_values", case, "nvrtc", "none", "skipped"), error)
+            yield Case("cuda/same_values", case, "nvrtc").failed(error)
     for result in agreement.compare_all("cuda", subjects):
         why = EXPLAINED.get((result.check, result.case["kernel"]))
         if why and result.detail.startswith("Only the simulator"):
@@ -58,24 +69,24 @@ def subject(specimen):
 
 
 def instructions():
-    template = Result("cuda/instruction", {}, "cupy:cuda", "none", "skipped")
+    case = Case("cuda/instruction", {}, "cupy:cuda")
     if why := host.obstacle("cuda", "cupy"):
-        return [replace(template, detail=why)]
+        return [case.skipped(why)]
     with ThreadPoolExecutor(4) as pool:  # the driver compiles one while the simulator runs another
-        return list(pool.map(lambda probe: instruction(template, probe), probes()))
+        return list(pool.map(lambda probe: instruction(case, probe), probes()))
 
 
-def instruction(template, probe):
-    template = replace(template, case={"form": f"{probe.opcode} {probe.fixed}".strip()})
+def instruction(case, probe):
+    case = case.having(form=f"{probe.opcode} {probe.fixed}".strip())
     inputs = probe.inputs()
     try:
         ours, theirs = probe.run(inputs, "cpu"), probe.run(inputs, "cuda")
     except Exception as error:
-        return failed(template, error)
-    ran = replace(template, evidence="accelerator", verdict="pass")
+        return case.failed(error)
+    ran = case.ran_on("accelerator")
     differing = np.flatnonzero(probe.mismatches(ours, theirs))
     if not differing.size:
-        return replace(ran, detail="within its stated error" if probe.bound else "bit for bit")
+        return ran.result("pass", "within its stated error" if probe.bound else "bit for bit")
     examples = [
         "{} gives {}, and on the GPU {}".format(
             *(" ".join(map(hex, rows[:, thread])) for rows in (inputs, ours, theirs))
@@ -83,4 +94,4 @@ def instruction(template, probe):
         for thread in differing[:: 1 + len(differing) // 24]
     ]
     detail = f"{len(differing)} of {THREADS} differ: {examples[0]}"
-    return replace(ran, verdict="wrong", detail=detail, artifacts={"inputs": "\n".join(examples)})
+    return ran.result("wrong", detail, artifacts={"inputs": "\n".join(examples)})

@@ -2,14 +2,16 @@
 
 import dataclasses
 
+import agreement
 import on_device
 import pytest
+import sanitizer
 from hypothesis import given
 from hypothesis import strategies as st
 from specimens import SPECIMENS
 
 from explore import Results, host
-from explore.cuda import agreement, device, launcher, sanitizer
+from explore.cuda import device, launcher
 
 pytestmark = pytest.mark.needs("nvidia.cuda_cccl")
 

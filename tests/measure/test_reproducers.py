@@ -8,6 +8,7 @@ import importlib
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -23,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import Result, compare, grid, race, sweep
-from explore.measure.reproducers import modules, scripts, tensors
+from explore.measure.reproducers import scripts
 from explore.measure.reproducers.sources import Source
 
 OFFSET = 0.5
@@ -237,23 +238,38 @@ def test_strides_are_kept():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.cfloat])
-@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (20, 30)])
-def test_a_tensor_of_any_size_is_written_exactly(dtype, shape):
-    value, source, variables = torch.randn(shape).to(dtype).t(), Source(), {}
-    expression = tensors.tensor(value, source.write)
-    exec(f"{source}\nagain = {expression}", variables)
-    again = variables["again"]
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (16, 16)])
+def test_a_small_tensor_is_written_exactly(dtype, shape):
+    value = torch.randn(shape).to(dtype).t()
+    again = remade(value)
     assert (again.dtype, again.shape, again.tolist()) == (dtype, value.shape, value.tolist())
 
 
-def test_a_module_is_written_with_its_weights_or_with_new_ones():
-    net = torch.nn.Sequential(torch.nn.Linear(3, 2, bias=False), torch.nn.BatchNorm1d(2)).eval()
-    source, variables, x = Source(), {}, torch.randn(4, 3)
-    lines = modules.from_state(net, "same", source.write)
-    lines.append(f"fresh = {modules.constructor(net, source.write)}")
-    exec("\n".join([str(source), *lines]), variables)
-    assert torch.equal(variables["same"](x), net(x))
-    assert repr(variables["fresh"]) == repr(net)
+def test_real_weights_are_in_the_saved_file_and_in_no_result(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.BatchNorm1d(32)).eval()
+    net[0].weight.data[3, 5] = 7654.25
+    (result,) = sweep(lambda: compare(net[0].weight.max().clamp(min=100), 100.0), [{}])
+    stored_text = json.dumps(result.to_dict())
+    assert len(stored_text) < 8000
+    assert not re.search(r"pickle|b64decode|marshal", result.artifacts["reproducer"])
+    assert "7654" not in result.artifacts["reproducer"].replace(result.detail, "")
+
+    script = result.save_reproducer(tmp_path / "bug.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1] == f"AssertionError: {result.detail}"
+    (tmp_path / "bug.data.npz").unlink()  # then it runs on random weights, which show no fault
+    assert subprocess.run([sys.executable, script]).returncode == 0
+
+
+def test_a_script_holds_no_absolute_path(tmp_path):
+    data = tmp_path / "private" / "x.txt"
+    data.parent.mkdir()
+    data.write_text("3")
+    (result,) = sweep(lambda: compare(int(data.read_text()), 4), [{}])
+    assert str(tmp_path) not in result.artifacts["reproducer"]
+    script = result.save_reproducer(tmp_path / "bug.py").read_text()
+    done = subprocess.run([sys.executable, tmp_path / "bug.py"], capture_output=True, text=True)
+    assert "expected 4" in done.stderr, script
 
 
 @functools.cache

@@ -1,123 +1,123 @@
-"""Nothing that a sweep writes holds a value from the environment, and its scripts still work."""
+"""Made-up secrets are planted by every route, and every stored byte is searched, decoded too."""
 
 import base64
+import contextlib
+import html
 import json
 import os
-import pickle
 import re
-import subprocess
-import sys
 import zlib
+from urllib.parse import unquote
 
 import pytest
+from driving import explore, markdown, parameters, stored, write_notebook
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore import compare, race, secrets, sweep
-from explore.measure.reproducers.pickles import pickled
-from explore.measure.reproducers.sources import Source
+from explore import Result, Results, secrets, sweep
 
-VALUE = "s3cr3t-Zq81xT0kEn"
+ROUTES = "inherited loaded given default printed raised case headline url command link saved axis"
+PLANTED = {route: f"Zq81{route}7xT0kEn5v" for route in ROUTES.split()}
+PLANTED |= {route: f"hf_{PLANTED[route]}abcdefg" for route in ("printed", "raised", "headline")}
+PLANTED["case"] = "ghp_" + "Zq81case7x" * 4
 
-PROGRAM = """\
-import base64, dataclasses, json, os, pathlib, pickle
-ONCE = os.environ.pop("DEMO_ONCE")
-import explore
-from explore.measure.reproducers import pickles, sources
+CELLS = """\
+import base64, os, subprocess, sys, explore
+from IPython.display import HTML, display
+---
+os.environ["SERVICE_API_KEY"] = open("loaded").read()
+for name in ("DEMO_TOKEN", "SERVICE_API_KEY"):
+    value = os.environ[name]
+    print(value, base64.b64encode(value.encode()), value[:14] + "...")
+    display(HTML(f"<p>{value}</p>"), {"anything": value})
+    subprocess.run(["echo", value], stdout=sys.__stdout__)
+---
+for piece in (open("printed").read()[:9], open("printed").read()[9:]):
+    print(piece, end="", flush=True)
+print("", api_token, password, open("url").read(), "the operator is wrong")
+---
+def ask(key):
+    raise ValueError(f"the operator refused {key} for {api_token}")
 
-@dataclasses.dataclass
-class Login:
-    header: str
-
-ENV = {**os.environ, "ADDED": "1"}
-ENV["LATER"] = "2"
-KEY = os.environ["DEMO_SETTING"]
-CODE = int(os.getenv("DEMO_CODE"))
-try:
-    ENCODED = base64.b64encode(KEY.encode())
-except NameError:
-    ENCODED = b""
-
-def log_in():
-    return Login("Bearer " + os.environ["DEMO_SETTING"][:-2])
-
-LOGIN = log_in()
-
-def case(short=os.environ["DEMO_USER"]):
-    sizes = [len(each) for each in (ENV["DEMO_USER"], KEY, ENCODED, LOGIN.header, ONCE, short)]
-    raise ValueError(f"{sizes} {CODE % 7} {ENV['ADDED']}{ENV['LATER']}")
-
-(result,) = explore.sweep(case, [{}])
-source = sources.Source()
-loading = pickles.pickled(pickle.dumps([ENV, ENCODED]), source.write)
-print(json.dumps([result.detail, result.artifacts, loading]))
-"""
+keys = [open("case").read(), open("case").read() + "2"]
+explore.record(explore.sweep(ask, explore.grid(key=keys)), headline=open("headline").read())
+---
+raise RuntimeError(open("raised").read())"""
 
 
-def unpacked(expression):
-    return zlib.decompress(base64.b64decode(re.search(r'"(.*)"', expression)[1]))
+def decodings(text, depth=2):
+    yield text
+    if depth:
+        plain = html.unescape(unquote(re.sub(r"\x1b\[[\d;]*m|</?span[^>]*>|\\n", "", text)))
+        yield plain
+        for run in set(re.findall(r"[A-Za-z0-9+/]{20,}", plain)):
+            with contextlib.suppress(ValueError):
+                raw = base64.b64decode(run + "==")
+                with contextlib.suppress(zlib.error):
+                    raw = zlib.decompress(raw, 47)
+                yield from decodings(raw.decode("latin-1"), depth - 1)
 
 
-def test_globals_that_were_read_or_computed_from_the_environment(tmp_path):
-    given = {
-        "DEMO_SETTING": VALUE,
-        "DEMO_CODE": "90417",
-        "DEMO_USER": "zqbob",
-        "DEMO_ONCE": "Xy7#q",
+def test_no_route_brings_a_secret_into_a_stored_run(tmp_path):
+    for route, value in PLANTED.items():
+        (tmp_path / route).write_text(value)
+    (tmp_path / "url").write_text(f"postgres://me:{PLANTED['url']}@db.invalid/x")
+    declared = f"api_token: str = ''\npassword: str = {PLANTED['default']!r}\nsource = ''"
+    link = markdown(f"See <https://me:{PLANTED['command']}@example.invalid>.")
+    write_notebook(tmp_path / "n.ipynb", link, parameters(declared), *CELLS.split("\n---\n"))
+    write_notebook(tmp_path / "m.ipynb", parameters("api_token = ''"), "print(api_token)")
+    plan = {
+        "notebooks": [
+            {"notebook": "n", "parameters": {"api_token": PLANTED["given"]}},
+            {"notebook": "m", "matrix": {"api_token": [PLANTED["axis"]]}},
+        ],
+        "known": [{"check": "a", "note": "b", "expires": "2099-01-01"}],
     }
+    plan["known"][0]["link"] = f"https://me:{PLANTED['link']}@example.invalid/1"
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan))
+    case = {"access_key": PLANTED["saved"]}
+    Results([Result("a/b", case, "python", "cpu", "pass")]).save(tmp_path / "saved.json")
+    source = f"source=https://me:{PLANTED['command']}@example.invalid"
+    variables = os.environ | {"DEMO_TOKEN": PLANTED["inherited"], "USER": "operator"}
+    arguments = ["run", "-f", "plan.yaml", "-p", source, "--include", "saved.json"]
+    done = explore(tmp_path, *arguments, env=variables)
 
-    def python(text):
-        (tmp_path / "script.py").write_text(text)
-        command = [sys.executable, tmp_path / "script.py"]
-        return subprocess.run(command, env=os.environ | given, capture_output=True, text=True)
-
-    detail, artifacts, loading = json.loads(python(PROGRAM).stdout)
-    written = f"{artifacts} {unpacked(loading)}"
-    for value in [*given.values(), VALUE[:-2], base64.b64encode(VALUE.encode()).decode()]:
-        assert value not in written
-    assert detail == f"ValueError: [5, 17, 24, 22, 5, 5] {90417 % 7} 12"
-    assert python(artifacts["reproducer"]).stderr.splitlines()[-1] == detail
+    texts = {"the terminal": done.stdout + done.stderr}
+    for path in filter(lambda path: path.is_file(), (tmp_path / "reports").rglob("*")):
+        texts[path.name] = f"{path} {path.read_text()}"
+    assert {"n.ipynb", "n.html", "n.csv", "run.json", "summary.md"} <= texts.keys(), done.stderr
+    leaks = {
+        (name, route)
+        for name, text in texts.items()
+        for decoded in decodings(text)
+        for route in PLANTED
+        if f"Zq81{route}" in decoded
+    }
+    assert leaks == set()
+    ours = stored(tmp_path)["n"]
+    assert ours["failure"]["message"] == "RuntimeError: ***"
+    assert [r["detail"] for r in ours["results"]] == [
+        "ValueError: the operator refused *** for ***"
+    ] * 2
+    assert "the operator is wrong" in texts["n.html"]
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("how", ["raises", "raises late", "compares", "races"])
-def test_a_value_inside_longer_text_or_a_message(monkeypatch, how):
-    monkeypatch.setenv("DEMO_SETTING", VALUE)
-    held = {"url": f"https://me:{VALUE}@example.invalid", "raw": VALUE.encode()}
+def test_a_script_reads_its_secret_from_the_environment(monkeypatch):
+    monkeypatch.setenv("DEMO_TOKEN", value := PLANTED["inherited"])
+    held = {"url": f"https://me:{value}@example.invalid"}
 
     def fn():
-        if how == "compares":
-            return compare(held["url"], "other")
-        raise ValueError("." * (280 if how == "raises late" else 0) + held["raw"].decode())
+        raise ValueError(held["url"])
 
-    (result,) = race({"fn": fn}) if how == "races" else sweep(fn, [{}])
-    assert VALUE[:6] not in f"{result.detail} {result.artifacts}"
-    with pytest.raises((ValueError, AssertionError), match=VALUE):
-        exec(result.artifacts["reproducer"], {})
+    script = sweep(fn, [{}])[0].artifacts["reproducer"]
+    assert value[:6] not in script
+    with pytest.raises(ValueError, match=value):
+        exec(script, {})
 
 
-def test_what_a_dying_case_printed(monkeypatch):
-    monkeypatch.setenv("DEMO_SETTING", VALUE)
-    (result,) = sweep(lambda: (print(os.environ["DEMO_SETTING"]), os.abort()), [{}], isolate=True)
-    assert result.artifacts["log"].startswith("${DEMO_SETTING}\n")
-
-
-def test_short_settings_and_folders_are_not_secrets(monkeypatch, tmp_path):
-    for name, value in {"DEMO_DEVICE": "cuda", "DEMO_HOME": tmp_path, "DEMO_KEY": "4711"}.items():
-        monkeypatch.setenv(name, str(value))
-    assert secrets.masked(f"cuda {tmp_path}/x 4711") == f"cuda {tmp_path}/x ${{DEMO_KEY}}"
-
-
-texts = st.lists(st.text(max_size=4) | st.just(VALUE), max_size=4).map("".join)
-
-
-@given(st.lists(texts | texts.map(str.encode) | st.binary(), max_size=4), st.integers(3, 5))
-def test_source_and_pickles_give_the_same_data_back(data, protocol):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DEMO_SETTING", VALUE)
-        data = [data, data, dict(os.environ)]
-        source, variables = Source(), {}
-        written, loading = source.write(data), pickled(pickle.dumps(data, protocol), source.write)
-        exec(f"{source}\nwritten, raw = {written}, {loading}", variables)
-        assert variables["written"] == pickle.loads(variables["raw"]) == data
-        assert VALUE not in f"{written} {variables['raw']}"
+@pytest.mark.quick
+@given(st.from_regex(r"[a-z]{3,14}", fullmatch=True), st.sampled_from(["USER", "KEY", "A_TOKEN"]))
+def test_an_ordinary_word_is_never_a_secret(word, name):
+    text = f"the {word} fails on token {word}, with max_tokens=4096 and eos_token='</s>'"
+    assert secrets.Secrets([(name, word)]).masked(text) == text

@@ -15,7 +15,8 @@ from driving import is_gone, wait_for
 
 from explore import Result, compare, grid, race, sweep
 from explore.running import processes, progress
-from explore.running.processes import run_isolated
+from explore.running.calls import run_calls
+from explore.running.processes import Isolation
 
 
 def verdicts(results):
@@ -94,11 +95,11 @@ def test_spawned_cases_as_on_macos(tmp_path, monkeypatch):
 
     calls = [looks, os.abort, lambda: time.sleep(600), lambda: 1 / 0]
     options = {"preload": ["slow_toolchain"], "variables": {"SETTING": "on"}}
-    ended = sorted(run_isolated(calls, jobs=4, timeout=1, **options))
-    assert [reply.ending for _, reply, _ in ended] == ["returned", "crash", "timeout", "error"]
-    assert ended[0][2] == (True, "on")
-    assert "in <lambda>" in ended[2][1].log
-    ((_, reply, _),) = run_isolated([int], preload=["not_there"])
+    ended = run_calls(None, calls, Isolation(jobs=4, timeout=1, **options))
+    assert [outcome.ending for outcome in ended] == ["returned", "crash", "timeout", "error"]
+    assert ended[0].value == (True, "on")
+    assert "in <lambda>" in ended[2].log
+    (reply,) = run_calls(None, [int], Isolation(preload=["not_there"]))
     assert (reply.ending, "not_there" in reply.detail) == ("error", True)
 
 
@@ -235,7 +236,7 @@ def test_nothing_survives_a_killed_caller(tmp_path):
 def test_a_toolchain_that_cannot_be_imported_says_so(tmp_path, monkeypatch, source, ending, said):
     (tmp_path / f"toolchain_{ending}.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    replies = [reply for _, reply, _ in run_isolated([int, int], preload=[f"toolchain_{ending}"])]
+    replies = run_calls(None, [int, int], Isolation(preload=[f"toolchain_{ending}"]))
     assert [(reply.ending, said in reply.detail) for reply in replies] == [(ending, True)] * 2
 
 

@@ -5,13 +5,13 @@ import random
 
 import pytest
 import torch
+from driving import isolated
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from explore import race
 from explore.measure import cuda_timer, timing
-from explore.running.processes import run_isolated
 
 
 class Clock:
@@ -234,5 +234,4 @@ def test_lazy_xla_really_executes_each_call():
         return xla.metrics.metric_data("ExecuteTime")[0], result.evidence
 
     preload, variables = ["explore.topics.split.worker.judging"], {"PJRT_DEVICE": "CPU"}
-    ((_, reply, seen),) = run_isolated([in_case], preload=preload, variables=variables)
-    assert seen == (3 + 8, "cpu"), reply
+    assert isolated(in_case, preload=preload, variables=variables).returned() == (3 + 8, "cpu")

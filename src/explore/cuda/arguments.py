@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from explore.cuda.signatures import Parameter
-from explore.cuda.simulator import ptx
-from explore.cuda.simulator.instructions import floats
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator import floats, ptx
+from explore.cuda.simulator.floats import Array
 from explore.errors import InputError
 from explore.words import dtype_name, plural
 

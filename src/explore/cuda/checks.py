@@ -105,7 +105,7 @@ def check(
 
     launch = {"grid": call.grid.blocks, "block": block, "shared": shared or None, **constants}
     launch |= {"max_steps": None if max_steps == MAX_STEPS else max_steps}
-    judging = {"rtol": rtol, "atol": atol, "device": "cuda" if on_gpu else "cpu"}
+    judging: dict[str, Any] = {"rtol": rtol, "atol": atol, "device": "cuda" if on_gpu else "cpu"}
     return Results(
         _with_reproducer(
             replace(result, detail="; ".join(filter(None, (result.detail, note, call.note)))),
@@ -138,7 +138,8 @@ def _with_reproducer(
         return source.write(contents)
 
     if expected:
-        given += f", expected={{{', '.join(f'{source.write(k)}: {right(v)}' for k, v in expected.items())}}}"
+        entries = (f"{source.write(name)}: {right(value)}" for name, value in expected.items())
+        given += f", expected={{{', '.join(entries)}}}"
     question = result.check.rpartition("/")[2]
     lines = [
         f"values, hazards = {source.write(check)}({given})",

@@ -8,7 +8,7 @@ from explore.cuda import launcher
 from explore.cuda.arguments import View
 from explore.cuda.launcher import Call
 from explore.cuda.simulator import dataflow
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.floats import Array
 from explore.measure.comparison import compare
 from explore.words import some
 

@@ -88,10 +88,11 @@ def sweep(
         (case, functools.partial(_evaluate, fn, point, case, check))
         for point, case in zip(points, named, strict=True)
     ]
-    scripts, ended = SweepScripts(fn, timeout), {}
+    scripts, ended = SweepScripts(fn, timeout), dict[int, list[Result]]()
 
     def finish(index: int, outcome: Outcome) -> None:
         """At once, since a later case may change what the reproducer has to hold."""
+        ending: Ending
         given, ending = outcome.value or (None, "raised")
         ended[index] = [
             scripts.attach(result, points[index], seeds.get(index, {}), ending)

@@ -19,9 +19,7 @@ from explore.runs import store
 from explore.runs.store import Run
 
 # How each page at the top of the folder begins, as every release has written it.
-_OUR_PAGE = re.compile(
-    r"""(?is)<!doctype html>.*Content-Security-Policy" content="default-src 'none';.*<title>.*explore"""
-)
+_OUR_PAGE = re.compile(r"(?s)<!doctype html>.*default-src 'none';.*<title>[^<]*: explore\b")
 _TOP_PAGES = {
     "index.html": _OUR_PAGE,
     "runs.html": _OUR_PAGE,

@@ -165,8 +165,6 @@ def listing(name: str, text: str, marked: Collection[int] = (), coloured: bool =
         f"<mark>{line}</mark>" if number in marked else f"<span>{line}</span>"
         for number, line in enumerate(filter(None, lines), 1)
     )
-    if name == "reproducer":  # a page shortens the paths that it finds, and a script needs its own
-        body = re.sub(r"(?<!<)/", "&#47;", body)
     return f'<pre class="listing">{body}</pre>'
 
 

@@ -152,10 +152,10 @@ def run(
             ready: list[Any] = []
             with interrupts.breakable():
                 ready = wait(list(running))
-            for connection in ready:
-                process = running[connection]
-                yield from _read(connection, running)
-                if connection not in running and process.remaining:
+            for sender in ready:
+                process = running[sender]
+                yield from _read(sender, running)
+                if sender not in running and process.remaining:
                     waiting.appendleft(process.remaining)
     finally:
         for connection in running:

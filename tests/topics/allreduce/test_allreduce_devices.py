@@ -13,19 +13,21 @@ from allreduce_cases import MOCK_CUPY, written
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore import Result, host
+from explore import host
+from explore.cuda.simulator import NotModelled
 from explore.errors import InputError
+from explore.results import Case
 from explore.topics import allreduce
-from explore.topics.allreduce import compiler, reference
+from explore.topics.allreduce import compiler
 from explore.topics.allreduce.devices import cuda, metal, nvrtc, opencl
+from explore.topics.allreduce.kernels import inputs, judge
 
 pytestmark = pytest.mark.needs("tvm")
 
 
 def judged(kernel, on_original, on_signed):
-    original, signed = reference.inputs(kernel, 0)
-    blank = Result("c", {}, "b", "cpu", "skipped")
-    return reference.judge(blank, kernel, 0, [on_original(original), on_signed(signed)])
+    original, signed = inputs(kernel, 0)
+    return judge(Case("c", {}, "b", "cpu"), kernel, 0, [on_original(original), on_signed(signed)])
 
 
 def pairwise(data):
@@ -168,7 +170,7 @@ def test_a_metal_thread_position_may_be_a_scalar_in_a_block_of_one_axis():
     kernel = allreduce.Kernel((1, 1, 4), "sum", "metal", source, "copy")
     tensor = pytest.importorskip("torch").arange(4.0, requires_grad=True).bfloat16()
     assert allreduce.simulate(kernel, tensor.view(1, 1, 4)).output.item() == 3
-    with pytest.raises(allreduce.NotModelled):
+    with pytest.raises(NotModelled):
         allreduce.simulate(replace(kernel, shape=(1, 2, 4)))
 
 

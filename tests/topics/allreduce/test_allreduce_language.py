@@ -6,9 +6,10 @@ from allreduce_cases import answers, run, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from explore.cuda.simulator import NotModelled
 from explore.topics import allreduce
 from explore.topics.allreduce.devices import opencl
-from explore.topics.allreduce.devices.batches import Ran, run_batches
+from explore.topics.allreduce.devices.batches import Ran, launch_all
 
 pytestmark = pytest.mark.needs("nvidia.cuda_nvrtc")
 
@@ -57,7 +58,7 @@ PROGRAMS = [
 
 def on_opencl(kernels, data):
     batch = {i: (kernel, [data]) for i, kernel in enumerate(kernels)}
-    found = dict(run_batches(lambda b: opencl.run(b, "cpu"), [batch], jobs=1, timeout=120))
+    found = dict(launch_all(lambda b: opencl.run(b, "cpu"), [batch], jobs=1, timeout=120))
     assert [outcome for outcome in found.values() if not isinstance(outcome, Ran)] == []
     return [found[i].outputs[0] for i in batch]
 
@@ -183,7 +184,7 @@ def test_c_plus_plus_runs_too():
 
 def test_macros_that_explode_are_refused():
     doubling = "".join(f"#define M{i + 1} M{i} M{i}\n" for i in range(60))
-    with pytest.raises(allreduce.NotModelled, match="expand to over"):
+    with pytest.raises(NotModelled, match="expand to over"):
         run("M60", before=doubling)
 
 

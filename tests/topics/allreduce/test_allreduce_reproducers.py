@@ -10,8 +10,9 @@ from allreduce_cases import written
 from hypothesis import given
 from hypothesis import strategies as st
 
+from explore.measure.reproducers import literals
 from explore.topics import allreduce
-from explore.topics.allreduce import compiler, reproducers
+from explore.topics.allreduce import compiler
 
 pytestmark = pytest.mark.needs("tvm")
 
@@ -81,4 +82,4 @@ def test_a_failure_of_tvm_itself(monkeypatch, run):
 
 @given(st.text(st.sampled_from("'\"\\\n\r\0 aé{}")))
 def test_any_text_stays_text(text):
-    assert eval(reproducers._block(text)) == text
+    assert eval(literals.block(text)) == text

@@ -13,7 +13,7 @@ from explore.errors import InputError
 from explore.topics import allreduce
 from explore.topics.allreduce import compiler, edits
 from explore.topics.allreduce.devices import opencl
-from explore.topics.allreduce.devices.batches import Ran, run_batches
+from explore.topics.allreduce.devices.batches import Ran, launch_all
 
 pytestmark = pytest.mark.needs("tvm")
 
@@ -78,7 +78,7 @@ def test_the_simulator_is_bit_identical_to_pocl_on_all_opencl_kernels():
     assert Counter(kernel.strategy for kernel in kernels) == {"tree": 328}
     launches = [(k, [random.standard_normal((1, *k.shape), np.float32)]) for k in kernels]
     run = functools.partial(opencl.run, device="cpu")
-    real = dict(run_batches(run, [dict(enumerate(launches))], jobs=1, timeout=600))
+    real = dict(launch_all(run, [dict(enumerate(launches))], jobs=1, timeout=600))
     unlike_numpy = 0
     for index, (kernel, (data,)) in enumerate(launches):
         assert isinstance(real[index], Ran), real[index]

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.errors import InputError
-from explore.running.fork_server import Reply
+from explore.running.outcomes import Outcome
 from explore.topics import coloring
 from explore.topics.coloring.compiler import compilation, hlo_text, toolchain
 
@@ -235,7 +235,7 @@ def test_an_abort_or_a_hang_is_the_verdict(monkeypatch):
 def test_a_release_without_nvshmem_is_unsupported():
     """Both messages are jaxlib 0.12.1's."""
     log = f"F1225 08:28:27.9 61 p.cc:234] Unknown flag in XLA_FLAGS: --{coloring.NVSHMEM}=true"
-    assert toolchain.from_reply(Reply("crash", log=log), NVSHMEM).verdict == "unsupported"
+    assert toolchain.from_outcome(Outcome("crash", log=log), NVSHMEM).verdict == "unsupported"
     refusal = "Could not convert JSON string to proto: unknown enum value: 'NVSHMEM'"
     assert toolchain.from_message(refusal, "").verdict == "unsupported"
 

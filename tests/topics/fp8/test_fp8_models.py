@@ -13,7 +13,8 @@ from test_fp8_capture import TEXT, tiny
 from explore.errors import InputError
 from explore.topics import fp8
 from explore.topics.fp8.formats import FORMATS
-from explore.topics.fp8.model import ranking, simulation, text
+from explore.topics.fp8.model import simulation, text
+from explore.topics.fp8.model.ranking import by_token, mean_of
 from explore.topics.fp8.model.recipes import read_recipes
 
 pytestmark = pytest.mark.needs("transformers")
@@ -201,7 +202,7 @@ def test_the_estimates_match_each_layer_measured_alone():
         reference = model(IDS[None, :256]).logits[0, :-1]
         for layer, estimate in estimates.items():
             logits = simulation.Casts(network, recipe, set(estimates) - {layer}).logits(IDS[:256])
-            alone = ranking.by_token(reference, logits, IDS[:256])[0].mean()
+            alone = by_token(reference, logits, IDS[:256])[0].mean()
             assert 1 / 2 < estimate / alone < 2, layer
     whole = ranking.combined[0].metrics["kl"].value
     assert sum(estimates.values()) == pytest.approx(whole, rel=0.2)
@@ -221,7 +222,7 @@ def test_a_tie_is_a_paired_interval_that_includes_zero():
 
 def test_intervals_cover_the_mean_of_tokens_that_resemble_their_neighbours():
     noise = np.random.default_rng(0).normal(size=(400, 128)).repeat(4, axis=1)
-    intervals = [ranking.mean_of(samples).interval for samples in noise]
+    intervals = [mean_of(samples).interval for samples in noise]
     assert 0.92 < np.mean([low < 0 < high for low, high in intervals]) < 0.98
 
 

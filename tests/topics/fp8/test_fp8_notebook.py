@@ -6,7 +6,7 @@ import pytest
 import torch
 from driving import explore, stored
 
-from explore.batch import notebooks
+from explore.batch.plans import notebooks
 from explore.topics import fp8
 
 NAME = "fp8_scale_recipes"

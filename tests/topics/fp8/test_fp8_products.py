@@ -1,7 +1,9 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
+import fp8_on_device
 import pytest
 import torch
 
@@ -106,8 +108,9 @@ def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
     done = python(
         f"import sys; sys.modules.update(dict.fromkeys({blocked.split()}))\n"
         "from explore import host; host.devices = lambda: {'cpu': 'any'}\n"
-        "from explore.topics.fp8 import hardware\n"
-        "for r in [*hardware.checks(), *hardware.casts_on('cpu', None)]:\n"
+        f"sys.path.append({str(Path(fp8_on_device.__file__).parent)!r})\n"
+        "import fp8_on_device; from explore.topics.fp8 import hardware\n"
+        "for r in [*hardware.checks(), *fp8_on_device.casts_on('cpu', None)]:\n"
         "    print(r.verdict, r.evidence, 'GPU' in r.detail)"
     )
     expected = ["skipped none True"] * 16 + ["pass cpu False"] * 4
@@ -131,7 +134,7 @@ def test_the_hardware_checks_ask_the_gpu_for_all_that_cublas_has(monkeypatch):
 
 def test_a_device_whose_cast_differs_is_caught(monkeypatch):
     monkeypatch.setattr(fp8, "fake_quantize", lambda x, fmt: x.half().float())
-    results = list(hardware.casts_on("cpu", None))
+    results = list(fp8_on_device.casts_on("cpu", None))
     assert [r.verdict for r in results] == ["wrong"] * 4
     with pytest.raises(AssertionError, match="expected"):
         exec(results[0].artifacts["reproducer"], {})

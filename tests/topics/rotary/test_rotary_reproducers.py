@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from driving import isolated
 from rotary_faults import FAULTS, naive, squares
 
 from explore.results import FINDINGS
-from explore.running.processes import run_isolated
 from explore.topics import rotary
 from explore.topics.rotary import triton_check
 
@@ -95,7 +95,7 @@ def test_a_crash_and_a_hang(kernel, options, verdict, shown, tmp_path):
     assert results.counts() == {verdict: 4}
     (tmp_path / "bug.py").write_text(scripts(results)[0])
     call = functools.partial(runpy.run_path, str(tmp_path / "bug.py"))
-    ((_, reply, _),) = run_isolated([call], preload=["torch"], timeout=60)
+    reply = isolated(call, preload=["torch"], timeout=60)
     assert (reply.ending, shown in reply.log) == ("crash", True)
 
 

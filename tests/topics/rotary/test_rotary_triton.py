@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
+from driving import isolated
 
 import explore
-from explore.running.processes import run_isolated
 from explore.topics import rotary
 
 pytestmark = pytest.mark.needs("triton")
@@ -41,9 +41,7 @@ def interpreted(call):
         os.environ["TRITON_INTERPRET"] = "1"
         return call()
 
-    ((_, reply, value),) = run_isolated([in_the_interpreter], preload=["torch"])
-    assert reply.ending == "returned", reply.log
-    return value
+    return isolated(in_the_interpreter, preload=["torch"]).returned()
 
 
 def test_our_kernel_is_right_in_the_interpreter_and_compiles():
@@ -90,8 +88,7 @@ def test_it_compiles_where_triton_turns_sizes_of_one_into_constants():
             for _, arguments in gpu.launches(Operands(*call), True)
         ]
 
-    ((_, reply, built),) = run_isolated([compile_them], preload=["torch"])
-    assert reply.ending == "returned", reply.log
+    built = isolated(compile_them, preload=["torch"]).returned()
     assert ["st.global" in ptx for ptx in built] == [True, True]
 
 

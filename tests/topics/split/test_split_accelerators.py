@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from explore import host, packages
+from explore.running import processes
+from explore.running.calls import run_one
 from explore.topics import split
-from explore.topics.split import checks, hardware, processes
+from explore.topics.split import cases, checks, hardware
 from explore.topics.split.settings import Settings
 
 pytestmark = pytest.mark.needs("torch_xla")
@@ -70,16 +72,18 @@ def test_neurons_default_follows_its_compiler():
         cases = [("", "2.21.18209.0"), ("", "2.22.12471.0"), ("--auto-cast-type=fp16", "2.20.0")]
         return [on_neuron(*case).bits for case in cases]
 
-    assert processes.run_alone("", bits, Settings("CPU"), 60).returned() == [8, 24, 11]
+    assert run_one(None, bits, cases.isolation(Settings("CPU"), 60)).returned() == [8, 24, 11]
 
 
 def test_neuron_is_asked_only_for_the_modes_that_it_supports(monkeypatch):
     started = []
     monkeypatch.setattr(host, "pick_device", lambda name, among: "neuron")
-    monkeypatch.setattr(
-        checks, "run_apart", lambda label, work, **_: started.extend(work) or [None] * len(work)
-    )
-    monkeypatch.setattr(checks, "_with_reproducer", lambda _, case, *rest: case.template)
+
+    def run_nothing(calls, *_):
+        started.extend(calls)
+        yield from ()
+
+    monkeypatch.setattr(processes, "run", run_nothing)
     results = split.check(torch.sin, A, functionalization=False)
     refused = results.where(verdict="unsupported")
     assert [result.case["mode"] for result in refused] == ["eager", "compile", "export"]
@@ -89,14 +93,8 @@ def test_neuron_is_asked_only_for_the_modes_that_it_supports(monkeypatch):
 
 
 def test_the_probes_start_the_runtime_twice(monkeypatch):
-    from explore.running import processes
-
-    starts, run_isolated = [], processes.run_isolated
-    monkeypatch.setattr(
-        isolation,
-        "run_isolated",
-        lambda c, **options: starts.extend(c) or run_isolated(c, **options),
-    )
+    starts, start = [], processes._Server.start
+    monkeypatch.setattr(processes._Server, "start", lambda *a: starts.append(a) or start(*a))
     results = split.survey(["sizes_3_1", "block_diag", "chunk"], modes=["lazy", "eager", "trace"])
     assert (len(results), len(starts)) == (18, 2)
 

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from explore import packages
 from explore.errors import InputError
+from explore.running.calls import run_calls
 from explore.topics import split
-from explore.topics.split import cases, processes
+from explore.topics.split import cases
 from explore.topics.split.operators import findings, fuzzer, op_survey
 from explore.topics.split.operators.snippets import Snippet, counting, shrink
 from explore.topics.split.settings import Settings
@@ -82,9 +83,13 @@ def test_bad_arguments_and_a_missing_package(monkeypatch):
     assert (result.verdict, "pip install expecttest" in result.detail) == ("skipped", True)
 
 
+def in_one_process(calls, timeout):
+    return run_calls(None, calls, cases.isolation(CPU, timeout), batches=[range(len(calls))])
+
+
 def as_cases(snippets):
-    (template,) = cases.templates("test", "lazy", True, "CPU")
-    return [findings.Case(snippet, template) for snippet in snippets]
+    (case,) = cases.cases_of("test", "lazy", True, "CPU")
+    return [findings.Task(snippet, case) for snippet in snippets]
 
 
 def judged(*snippets):
@@ -124,9 +129,9 @@ WORKAROUNDS = {
 def test_each_known_bug_is_wrong_and_its_workaround_is_right():
     x, work = {"x": counting((2, 2, 3))}, []
     for broken, workaround in WORKAROUNDS.items():
-        (template,) = cases.templates("advice", "lazy", "split" not in broken, "CPU")
+        (case,) = cases.cases_of("advice", "lazy", "split" not in broken, "CPU")
         for body in (f"return {broken}", f"return ({workaround}) if x.is_xla else ({broken})"):
-            work.append(findings.Case(Snippet(body, x, "F = torch.nn.functional"), template))
+            work.append(findings.Task(Snippet(body, x, "F = torch.nn.functional"), case))
     verdicts = iter(trial.result.verdict for trial in findings.judge("", work, CPU, 60))
     seen = {broken: (next(verdicts), next(verdicts)) for broken in WORKAROUNDS}
     assert seen == dict.fromkeys(seen, ("wrong", "pass"))
@@ -176,8 +181,8 @@ def test_lost_precision_is_not_wrong_and_a_lost_value_is():
 @pytest.mark.quick
 def test_a_shared_process_is_replaced_only_when_a_call_ends_it():
     batch = [os.getpid, lambda: 1 / 0, os.getpid, os.abort, os.getpid, lambda: time.sleep(60), int]
-    answers = processes.run_shared("", [batch], CPU, timeout=1)
-    failures = [answer.failure for answer in answers]
+    answers = in_one_process(batch, timeout=1)
+    failures = [None if answer.ending == "returned" else answer.ending for answer in answers]
     assert failures == [None, "error", None, "crash", None, "timeout", None]
     assert answers[0].value == answers[2].value != answers[4].value
 
@@ -191,7 +196,7 @@ def test_the_flag_never_changes_beside_a_live_tensor():
         return os.getpid()
 
     batch = [lambda: case(True, False), lambda: case(False, True), lambda: case(True, False)]
-    first, second, third = (a.value for a in processes.run_shared("", [batch], CPU, 60))
+    first, second, third = (a.value for a in in_one_process(batch, 60))
     assert first == second != third
 
 
@@ -226,8 +231,8 @@ def test_shrinking_keeps_only_what_the_failure_needs():
 
 
 def test_an_op_that_returns_unwritten_memory_never_passes_by_luck():
-    (template,) = cases.templates("ops", "lazy", True, "CPU")
-    lucky = replace(template, verdict="pass", evidence="cpu", metrics={"cpu_fallbacks": 0})
+    (case,) = cases.cases_of("ops", "lazy", True, "CPU")
+    lucky = case.ran_on("cpu").result("pass", metrics={"cpu_fallbacks": 0})
     for op, verdict in (("empty_permuted", "measured"), ("new_empty", "measured"), ("exp", "pass")):
-        named = replace(template, case={"op": op})
+        named = case.having(op=op)
         assert op_survey._summary(named, [lucky], []).verdict == verdict

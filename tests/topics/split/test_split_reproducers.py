@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+from explore.running.calls import run_one
 from explore.topics import split
-from explore.topics.split import processes
+from explore.topics.split import cases
 from explore.topics.split.reproducers import script_parts
 from explore.topics.split.settings import Settings
 
@@ -32,8 +33,8 @@ def one(fn, *inputs, **options):
 
 def failure(script):
     """The error with which a script fails in a new process, or None if it runs to its end."""
-    answer = processes.run_alone("", lambda: exec(script, {}), Settings("CPU"), 60)
-    return answer.failure and answer.detail
+    answer = run_one(None, lambda: exec(script, {}), cases.isolation(Settings("CPU"), 60))
+    return answer.detail or None
 
 
 def reproducer(fn, *inputs, **options):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.memory import Buffer
 
 MAX_THREAD_STEPS = 30_000_000  # the record of a longer run takes too much memory

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from explore.cuda.findings import Hazard, Kind, Thread
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.program import Step
 
 UNSET = 0xFF  # the origin of what nothing has written, until a thread reads it

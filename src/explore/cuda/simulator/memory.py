@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.ordering import Signal
 from explore.cuda.simulator.races import History
 

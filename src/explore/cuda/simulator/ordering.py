@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import Grid
-from explore.cuda.simulator.instructions.floats import Array
 
 Span = tuple[int, int, int]  # the threads from one number up to another, and a time
 

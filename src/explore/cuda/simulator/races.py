@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.ordering import Order
 
 KEPT_INSTRUCTIONS = 256

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET, Log
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.ptx import Register
 
 Value = tuple[Array, Array | None]  # the numbers, and their origins if any is undefined

@@ -12,9 +12,9 @@ import numpy as np
 from explore.cuda.findings import NotModelled, StepLimit
 from explore.cuda.signatures import plain_name
 from explore.cuda.simulator import ptx
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET, where
 from explore.cuda.simulator.instructions import barriers, decoder, warps
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import Program, Step, slot_of
 from explore.cuda.simulator.wave import STOP, Action, Launch, Operand, Wave, literal

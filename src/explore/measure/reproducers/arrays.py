@@ -62,8 +62,8 @@ def random_like(value: Any, write: Write) -> str:
     shape = list(value.shape)
     if not is_tensor(value):
         if value.dtype.kind in "biu":
-            draw = f"randint({int(value.min())}, {int(value.max()) + 1}, {shape}, {str(value.dtype)!r})"
-            return f"{write(np)}.random.{draw}"
+            span = f"{int(value.min())}, {int(value.max()) + 1}"
+            return f"{write(np)}.random.randint({span}, {shape}, {str(value.dtype)!r})"
         finite = np.nan_to_num(value.real.astype(np.float64), nan=0, posinf=0, neginf=0)
         draw = f"normal({finite.mean():.3g}, {finite.std():.3g}, {shape})"
         return f"{write(np)}.random.{draw}.astype({str(value.dtype)!r})"
@@ -98,7 +98,7 @@ def to_save(value: Any) -> tuple[str, NDArray[Any]]:
 def base_of(value: Any) -> Any:
     """The array that `value` is a part of, unless that is far larger. Views may overlap."""
     if is_tensor(value):
-        base = None if value.requires_grad else value._base
+        base: Any = None if value.requires_grad else value._base
         is_plain = is_tensor(base) and base.is_contiguous() and not base.storage_offset()
         is_whole = is_plain and value.is_contiguous() and size(value) == size(base)
     else:
@@ -114,7 +114,8 @@ def view(value: Any, base: Any, write: Write) -> str:
     if is_tensor(value):
         return f"{write(base)}.as_strided({shape}, {value.stride()}, {value.storage_offset()})"
     offset = value.ctypes.data - base.ctypes.data
-    return f"{write(np)}.ndarray({shape}, {str(value.dtype)!r}, {write(base)}, {offset}, {value.strides})"
+    memory = f"{write(base)}, {offset}, {value.strides}"
+    return f"{write(np)}.ndarray({shape}, {str(value.dtype)!r}, {memory})"
 
 
 def placed(made: str, value: Any, write: Write) -> str:

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -176,7 +176,9 @@ def rank(
             known[key] = exact.errors(caster.run())
         return known[key]
 
-    def measure(check: str, runs: list[tuple[dict[str, Any], Mapping[str, str | None]]]) -> Results:
+    def measure(
+        check: str, runs: Sequence[tuple[dict[str, Any], Mapping[str, str | None]]]
+    ) -> Results:
         """Each case under its recipe, lowest error first."""
         done = finished(
             check, [functools.partial(errors, recipe, case["scaling"]) for case, recipe in runs]

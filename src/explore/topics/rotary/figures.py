@@ -12,8 +12,9 @@ from torch import Tensor
 
 from explore.figures import SERIES, Picture, canvas
 from explore.results import FINDINGS, Result, Results
-from explore.results.display import chip, worst_first
+from explore.results.display import worst_first
 from explore.results.tables import Cell, Table
+from explore.results.verdicts import chip
 from explore.topics.rotary.diagnosis.frequencies import ARTIFACT
 from explore.topics.rotary.workloads import FLOOR
 from explore.words import listed

@@ -64,7 +64,7 @@ def of_benchmark(results: Results, path: Path, fn: Any, options: Mapping[str, An
     lines = [
         f"benchmark = {source.write(Path)}({source.write(tempfile)}.mkdtemp(), {path.name!r})",
         f'benchmark.write_text({source.write(text)}, encoding="utf-8")',
-        f"{source.write(sys)}.path.append({source.write(str(path.resolve().parent))})  # its neighbours",
+        f"{source.write(sys)}.path.append({source.write(str(path.resolve().parent))})",
     ]
     checker = sys.modules[__package__].run_benchmark
     return calling_again(results, checker, [Code("benchmark"), fn], options, source, lines)

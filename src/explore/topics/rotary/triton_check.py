@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +38,13 @@ def check_triton(*, dtypes: Any = DTYPES, seed: int = 0) -> Results:
     chosen, seed = read_dtypes(dtypes), validate.seed(seed)
     if why := packages.missing(["triton"], "triton"):
         return Results(case.skipped(why) for case in (_INTERPRETED, _COMPILED))
+    stages: list[tuple[Case, Callable[..., Any]]] = [
+        (_INTERPRETED, functools.partial(_interpret, seed)),
+        (_COMPILED, _compile),
+    ]
     jobs = [
         Job(case.having(dtype=dtype), functools.partial(run, dtype))
-        for case, run in [
-            (_INTERPRETED, functools.partial(_interpret, seed)),
-            (_COMPILED, _compile),
-        ]
+        for case, run in stages
         for dtype in chosen
     ]
     # Triton picks interpreting or compiling when it is imported, so each has its own process.

@@ -2,7 +2,7 @@
 
 from explore.topics.split.checks import check, observe, survey
 from explore.topics.split.figures import in_words, show_hlo, show_origins
-from explore.topics.split.locating.locator import locate, locate_all
+from explore.topics.split.locator import locate, locate_all
 from explore.topics.split.operators.bugs import show_bugs
 from explore.topics.split.operators.fuzzer import fuzz
 from explore.topics.split.operators.op_survey import survey_ops

@@ -7,8 +7,8 @@ import numpy as np
 
 from explore.cuda.findings import NotModelled
 from explore.cuda.simulator import ptx
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either, where
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.ordering import Signal

@@ -7,10 +7,10 @@ import numpy as np
 
 from explore.cuda.findings import NotModelled
 from explore.cuda.simulator import ptx
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either
 from explore.cuda.simulator.instructions import accesses, table
 from explore.cuda.simulator.instructions.accesses import Part, Pointer
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.races import Access

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explore.cuda.simulator import ptx
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import where
 from explore.cuda.simulator.instructions import warps
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Wave, destinations, modifiers

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from explore.cuda.simulator.instructions import floats
-from explore.cuda.simulator.instructions.floats import FORMATS, TO_INTEGER, Array
+from explore.cuda.simulator import floats
+from explore.cuda.simulator.floats import FORMATS, TO_INTEGER, Array
 from explore.cuda.simulator.operations import DTYPES, Builder, Form, Operation
 
 _MODE = "{rn,rz,rm,rp}"

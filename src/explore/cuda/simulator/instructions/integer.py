@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from explore.cuda.simulator.instructions.floats import Array
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.operations import DTYPES, Builder, Form, Operation
 
 INTEGERS = "{u16,u32,u64,s16,s32,s64}"

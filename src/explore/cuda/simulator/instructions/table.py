@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.instructions import floating_point, integer
 from explore.cuda.simulator.instructions.floating_point import stored_as, values_of
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.operations import DTYPES, Builder, Form, Operation, expand
 
 _ORDERED: dict[str, Callable[..., Any]] = {

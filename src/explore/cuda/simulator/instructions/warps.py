@@ -7,9 +7,9 @@ import numpy as np
 
 from explore.cuda.findings import NotModelled
 from explore.cuda.simulator import ptx
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either
 from explore.cuda.simulator.instructions import accesses
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.races import Access

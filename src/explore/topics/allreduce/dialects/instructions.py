@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.instructions import barriers, warps
-from explore.cuda.simulator.instructions.floats import Array
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import SPACES, Action, Operand, Wave

@@ -39,6 +39,7 @@ from explore.topics.fp8.model.text import (
 )
 from explore.words import dtype_name, some
 
+Samples = NDArray[np.float64]
 _BACKEND = "fp8-model"
 _NO_CACHE = "this model does not pass K and V through a DynamicCache, so they cannot be cast"
 _NAMED = 4  # layers in one sentence
@@ -122,7 +123,7 @@ def rank_model(
                 known = samples[chosen[0]] if len(chosen) == 1 else None
                 combined = trial.combined(case, together, worst, known)
         if interrupts.requested():
-            summary = f"Interrupted: {len(samples)} of {len(table)} were measured, and none is recommended."
+            summary = f"Interrupted after {len(samples)} of {len(table)}, so none is recommended."
             return ModelRanking(ranked, layers, combined, summary)
     descriptions = {label: table[label].description for label in chosen}
     caveats = [missed] if missed else []
@@ -296,7 +297,6 @@ def _chosen(ranked: Results, table: Mapping[str, ModelRecipe]) -> list[str]:
     return [best[part] for part in parts if part in best]
 
 
-Samples = NDArray[np.float64]
 _STRETCHES = FEWEST_PREDICTIONS
 _STUDENT_T = 2.131  # for 95%, with the 15 degrees of freedom of 16 stretches
 _LOWEST_LOG = -80.0  # keeps exp() of a difference finite in fp32, also where a logit is -inf

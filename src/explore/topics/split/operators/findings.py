@@ -10,8 +10,8 @@ from explore.results import Case, Result
 from explore.running.calls import run_calls
 from explore.running.outcomes import Outcome
 from explore.topics.split.cases import in_worker, isolation, try_scripts
+from explore.topics.split.operators import snippet_script
 from explore.topics.split.operators.snippets import Snippet, Trial, shrink
-from explore.topics.split.reproducers import snippet_script
 from explore.topics.split.settings import Settings
 
 _MOST_IN_A_PROCESS = 400  # on the CPU, where a start is cheap; this keeps both cores busy

@@ -197,7 +197,8 @@ def _constructor(module: nn.Module, source: Source) -> str:
         if not isinstance(value, torch.Tensor):
             return literal(value, write) or source.write(value)
         if isinstance(value, nn.Parameter):
-            return f"torch.nn.Parameter({arrays.random_like(value, script_parts.expression)}, {value.requires_grad})"
+            draws = arrays.random_like(value, script_parts.expression)
+            return f"torch.nn.Parameter({draws}, {value.requires_grad})"
         spell = arrays.listed if value.numel() <= 32 else arrays.random_like
         return spell(value, script_parts.expression)
 
@@ -212,7 +213,8 @@ def _constructor(module: nn.Module, source: Source) -> str:
             else f"torch.nn.ModuleList([{layers}])"
         )
     if kind in (nn.Sequential, nn.ModuleDict):
-        return f"torch.nn.{kind.__name__}({source.write(collections.OrderedDict)}({arguments((), children, write)}))"
+        named = f"{source.write(collections.OrderedDict)}({arguments((), children, write)})"
+        return f"torch.nn.{kind.__name__}({named})"
     if kind is getattr(nn, kind.__name__, None) and not children:
         return f"torch.nn.{module!r}"  # the repr of torch's own layers gives their arguments
     attributes = attributes_of(module)
