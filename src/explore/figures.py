@@ -3,15 +3,18 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from explore.results import Result, display
+
 if TYPE_CHECKING:
+    from IPython.display import HTML
     from matplotlib.figure import Figure
 
-__all__ = ["Picture", "SideBySide", "canvas"]
+__all__ = ["Picture", "SideBySide", "canvas", "prediction", "tally"]
 
 # Okabe-Ito, without the vermilion that stands for `wrong`.
 SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#1b1f24")
@@ -68,6 +71,32 @@ class SideBySide:
             for title, text in self.listings.items()
         ]
         return f'<div style="display:flex;flex-wrap:wrap;gap:1em">{"".join(columns)}</div>'
+
+
+def prediction(held: object, observed: str) -> "HTML":
+    """Says whether a lesson's prediction held. Show it from the cell that ran the experiment.
+
+    Args:
+        held: True or false, or None if this run did not settle it.
+        observed: What was seen, in a sentence that names the cases.
+    """
+    from IPython.display import HTML
+
+    lead = "The prediction held." if held else "✗ The prediction was false."
+    color = "#9aa3ad" if held or held is None else "#e69f00"
+    return HTML(
+        f'<p style="border-left:5px solid {color};padding-left:0.8em">'
+        f"<b>{'Not settled.' if held is None else lead}</b> {escape(observed)}</p>"
+    )
+
+
+def tally(results: Iterable[Result]) -> str:
+    """Every verdict with its count, worst first, for a headline: "2 wrong, 4 skipped, 210 pass".
+
+    Args:
+        results: Any Results.
+    """
+    return display.counts_text(results)
 
 
 @contextlib.contextmanager

@@ -205,3 +205,14 @@ def test_bad_input_is_refused():
         compare(None, None)
     with pytest.raises(ValueError, match="atol must be zero or more"):
         compare(1.0, 1.0, atol=math.nan)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_step_is_rounding_only_where_it_is_rare_and_near_a_tie(dtype):
+    x = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
+    right = x.to(dtype)
+    truncated = (right.view(torch.uint8) - (right.float().abs() > x.abs()).byte()).view(dtype)
+    assert [compare(truncated, expected).ok for expected in (right, x)] == [False, False]
+    nudged = (x * (1 + 1e-4)).to(dtype)  # as another order of summation would leave it
+    assert not torch.equal(nudged.float(), right.float())
+    assert [compare(nudged, expected).ok for expected in (right, x)] == [True, True]

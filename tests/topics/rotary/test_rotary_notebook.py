@@ -1,11 +1,7 @@
 """Cells of the notebook, run out of order as in JupyterLab, give no stale answer."""
 
-from dataclasses import replace
-
 import pytest
-import torch
 
-from explore import Results
 from explore.batch.plans import notebooks
 from explore.topics import rotary
 
@@ -35,15 +31,12 @@ def test_try_your_own_reads_the_parameters_and_needs_nothing_else(run):
         assert f"Run in {dtype}." in rotary.show_causes({"mine": results}).html()
 
 
-def test_what_did_not_run_is_neither_a_pass_nor_a_failure(run, monkeypatch):
-    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
-    tally, prediction = (run("def tally")[name] for name in ("tally", "prediction"))
-    passed = rotary.check(rotary.apply_rotary, dtypes=torch.float32, layouts="strided cos")
-    interrupted = passed[:20] + Results(replace(r, verdict="skipped") for r in passed[20:])
-    assert tally(interrupted) == "passes 20 of 24 cases (20 of 24 ran)"
-    assert "no fault in the 20 of 24 that ran" in repr(rotary.show_causes({"mine": interrupted}))
-    assert "was false" in prediction(False, "").data
-
-    names = run("def speed_in_words", speed=Results(), workloads=["large"])
-    assert names["speed_in_words"]("large") == "The large workload was not timed."
-    assert names["is_fast"] is None
+@pytest.mark.needs("transformers")
+def test_the_verdict_on_the_models_comes_with_their_results(run, capsys):
+    run("def on()")
+    run("architectures = [")
+    for model, faults in [("phimoe", "phimoe ("), ("llama", "none")]:
+        run("def diagnose_architecture", models=[model])
+        headline = capsys.readouterr().out.partition("\n")[0]
+        assert headline.startswith(f"The rotary layers of {model}:")
+        assert f"Wrong: {faults}" in headline
