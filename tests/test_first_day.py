@@ -35,8 +35,8 @@ def test_doctor_says_what_is_in_the_way_and_how_to_remove_it(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     said = " ".join(explore(tmp_path, "doctor", "a", "b").stdout.split())
     assert "a: a can run on cpu can add cannot compile. The driver is old." in said
-    assert "cannot launch. The process that tried it was killed by SIGABRT" in said
-    assert "may subtract. Its probe, probes:moved_away, cannot be loaded" in said
+    assert "cannot launch. Trying it ended in a crash: the process was killed by SIGABRT" in said
+    assert "may subtract. Its probe, probes:moved_away, raised AttributeError" in said
     pip = f"{shlex.quote(sys.executable)} -m pip install"
     assert f"It needs a neuron device. Not installed: no-such-kit. Run: {pip} no-such-kit" in said
     assert f"b: b cannot run. Not installed: no-such-kit. Run: {pip} " in said
@@ -117,7 +117,6 @@ def test_the_hardware_command_needs_no_jupyter_and_its_file_joins_a_report(tmp_p
         "matplotlib",
         "pydantic",
         "click",
-        "cloudpickle",
     ]
     absent += ["safetensors", "pycparser", "tvm", "jax", "torch_xla", "psutil", "yaml"]
     (tmp_path / "bare").mkdir()
@@ -133,10 +132,7 @@ def test_the_hardware_command_needs_no_jupyter_and_its_file_joins_a_report(tmp_p
     done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     saved = Results.load(tmp_path / "h100.json")
-    not_on_neuron = saved.where(backend="torch-xla:NEURON", verdict="unsupported")
-    assert {result.case["mode"] for result in not_on_neuron} == {"eager", "compile", "export"}
-    others = [result for result in saved if result not in not_on_neuron]
-    assert {(result.verdict, result.evidence) for result in others} == {("skipped", "none")}
+    assert {(result.verdict, result.evidence) for result in saved} == {("skipped", "none")}
     assert len({result.check.partition("/")[0] for result in saved}) == 5
 
     data = json.loads((tmp_path / "h100.json").read_text())
@@ -150,11 +146,13 @@ def test_the_hardware_command_needs_no_jupyter_and_its_file_joins_a_report(tmp_p
 
 
 def test_a_topic_that_dies_keeps_what_it_had_found(tmp_path, monkeypatch):
-    line = json.dumps(Result("fp8/first", {}, "cuda", "accelerator", "pass").to_dict())
-    writes = f"print({line!r}, file=open(sys.argv[2], 'w'), flush=True)"
-    monkeypatch.setattr(hardware, "_START", f"import os; {writes}; os.abort()")
-    assert hardware.main([str(tmp_path / "a.json"), "--topic", "fp8"]) == 1
-    first, death = Results.load(tmp_path / "a.json")
+    (tmp_path / "dying.py").write_text(
+        "import os, explore\ndef checks():\n"
+        "    yield explore.Result('fp8/first', {}, 'cuda', 'accelerator', 'pass')\n    os.abort()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert hardware.main([str(tmp_path / "a.json"), "--topic", "split", "--also", "dying"]) == 1
+    *_, first, death = Results.load(tmp_path / "a.json")
     assert (first.verdict, death.verdict, "SIGABRT" in death.detail) == ("pass", "crash", True)
 
 

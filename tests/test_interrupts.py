@@ -11,6 +11,7 @@ from explore.results import FINDINGS
 from explore.running import progress
 from explore.running.outcomes import NOT_FINISHED
 from explore.topics import allreduce, coloring, fp8, rotary, split
+from explore.topics.fp8.hardware import quantize_rows
 
 X = torch.arange(8.0)
 Q = torch.randn(1, 1, 64, 32, generator=torch.Generator().manual_seed(0))
@@ -19,10 +20,6 @@ SHAPES = [(1, 1, n) for n in (2, 4, 8)]
 
 def inner_sweep(n):
     return explore.sweep(lambda m: {"m": m}, explore.grid(m=range(3)))
-
-
-def rope(x, positions):
-    return x
 
 
 def tiny_llama():
@@ -55,7 +52,7 @@ CALLS = {
         "tvm", lambda: allreduce.check([allreduce.generate(s, "sum", "opencl") for s in SHAPES])
     ),
     "allreduce.sweep": needing("tvm", lambda: allreduce.sweep(SHAPES, targets="opencl")),
-    "allreduce.sweep_workloads": needing("tvm", allreduce.sweep_workloads),
+    "allreduce.sweep_workloads": needing("tvm", lambda: allreduce.sweep_workloads(threads=[128])),
     "rotary.check": lambda: rotary.check(rotary.apply_rotary),
     "rotary.check_triton": needing("triton", rotary.check_triton),
     "rotary.diagnose_model": needing(
@@ -64,10 +61,10 @@ CALLS = {
             lambda model: rotary.diagnose_model(model), explore.grid(model=["llama", "qwen2"])
         ),
     ),
-    "fp8.rank": lambda: fp8.rank(Q, Q, Q),
+    "fp8.rank": lambda: fp8.rank(Q, Q, Q).ranked,
     "fp8.rank_model": needing("transformers", tiny_llama),
     "fp8.flash3_table": lambda: fp8.flash3_table(seq=256, heads=1),
-    "fp8.diagnose": lambda: fp8.diagnose(lambda x: fp8.quantize(x, "e4m3")),
+    "fp8.diagnose": lambda: fp8.diagnose(quantize_rows, device="cpu"),
     "coloring.survey": needing("jaxlib", coloring.survey),
     "coloring.compile_originals": needing("jaxlib", coloring.compile_originals),
     "coloring.execute_originals": needing("jaxlib", coloring.execute_originals),

@@ -84,7 +84,7 @@ def test_the_verdicts_are_a_local_runs_and_the_inputs_travel(cluster, tmp_path):
         "open('written', 'w')"
     )
     cell = parameters("from pathlib import Path\ngiven: Path | None = None")
-    write_notebook(home / "reads.ipynb", cell, reads)
+    write_notebook(home / "reads.ipynb", cell, reads, explore={"inputs": ["*/*", "../up.txt"]})
     write_notebook(home / "dies.ipynb", RECORD_ONE, "import os; os.abort()")
     contents = {"helper.py": "from deeper import SCALE", "deeper.py": "SCALE = 3"}
     contents |= {"data/two.txt": "2", "../up.txt": "5", "parts/p1": "2", "../given.txt": "2"}

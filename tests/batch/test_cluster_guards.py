@@ -119,7 +119,7 @@ def test_losing_the_one_worker_with_the_packages_is_no_skip(tmp_path, monkeypatc
     cluster = dispatch.Cluster(None, None, pytest.fail)
     (pending,) = cluster.expect([entry], [runner.pending_execution(entry)])
     del present["stocked"]
-    cluster.execute([(entry, pending, tmp_path / "out.ipynb")], reports.append)
+    cluster.execute([(entry, pending)], lambda executed: reports.append(executed.execution))
     assert [(each.status, "is left" in each.failure.message) for each in reports] == [
         ("error", True)
     ]

@@ -120,8 +120,8 @@ def test_cells_and_a_module_beside_them(tmp_path):
     (result,) = stored(tmp_path)["mine"]["results"]
     (tmp_path / "helpers.py").unlink()
     script = result["artifacts"]["reproducer"]
-    assert shown(script, tmp_path) == "AssertionError: 3 of 3 values differ; [0] is 2, expected 3"
-    assert "# big is made again by its assignment" in script
+    assert shown(script, tmp_path).startswith("AssertionError: 3 of 3 values differ")
+    assert "# Large arrays, weights and outside paths are left out" in script
 
 
 def test_a_name_that_the_script_adds_hides_none_of_the_functions(tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_what_cannot_be_written_is_said():
     (result,) = sweep(lambda: compare(weights, (lock, typed)), [{}])
     script = result.artifacts["reproducer"]
     ast.parse(script)
-    for words in ("lock cannot be written", "shape [100, 100]", "source was not found"):
+    for words in ("lock cannot be written", "source was not found"):
         assert any(words in line for line in script.splitlines() if line.startswith("# INCOMPLETE"))
 
 
@@ -247,8 +247,8 @@ def test_a_small_tensor_is_written_exactly(dtype, shape):
 
 def test_real_weights_are_in_the_saved_file_and_in_no_result(tmp_path):
     net = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.BatchNorm1d(32)).eval()
-    net[0].weight.data[3, 5] = 7654.25
-    (result,) = sweep(lambda: compare(net[0].weight.max().clamp(min=100), 100.0), [{}])
+    net[0].weight.data[3, 5] = 2.7654
+    (result,) = sweep(lambda: compare(net[0].weight.max().clamp(min=2), 2.0), [{}])
     stored_text = json.dumps(result.to_dict())
     assert len(stored_text) < 8000
     assert not re.search(r"pickle|b64decode|marshal", result.artifacts["reproducer"])

@@ -212,7 +212,7 @@ def test_one_interrupt_stops_a_sweep_of_sweeps(isolate):
         assert verdicts(each(1)) == ["skipped"] * 2  # by itself, it keeps its results again
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert verdicts(results) == ["pass", "pass", "skipped", "skipped"]
+    assert verdicts(results) == ["pass"] * 2 + ["skipped"] * 3
 
 
 def test_nothing_survives_a_killed_caller(tmp_path):

@@ -193,7 +193,7 @@ def test_a_long_plan_that_is_killed_keeps_every_notebook_that_ended(folder):
     class Dying:
         def execute(self, jobs, report):
             for name in names[:25]:
-                report(notebook(case("wrong"), name=name))
+                report(store.Executed(notebook(case("wrong"), name=name)))
             raise SystemError
 
     with pytest.raises(SystemError):

@@ -25,7 +25,7 @@ READERS = {
 def folder(tmp_path_factory):
     """Ten weeks of a sweep with one known race, and of an error that doubles in the last."""
     folder = Folder(tmp_path_factory.mktemp("site"))
-    script = f"open('{folder.root}/kernel.cu')\n" * 900
+    script = "open('src/kernel.cu')\n" * 900
     race = Result(
         *("demo/hazards", {"d1": 1, "d2": 1, "d3": 48}, "simulator", "simulated", "hazard"),
         detail="line 69: thread 0 reads what thread 8 wrote on line 68",

@@ -2,6 +2,7 @@
 
 Plain HTML lists the first cases, and is what a reader without scripts sees and what is printed.
 Beside it goes every case as JSON, from which viewer.js draws a list that can be searched.
+A table library would put 600 kB into every page and notebook, and still not draw the evidence.
 """
 
 from __future__ import annotations

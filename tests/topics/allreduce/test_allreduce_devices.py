@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import host
-from explore.cuda.simulator import NotModelled
+from explore.cuda import NotModelled
 from explore.errors import InputError
 from explore.results import Case
 from explore.topics import allreduce
@@ -194,7 +194,7 @@ def test_nvrtc_reports_each_kernel_of_a_batch_as_it_does_alone():
 
 ON_A_BARE_HOST = """
 import sys
-sys.modules.update(dict.fromkeys(["tvm", "cloudpickle", "matplotlib", "pyopencl", "IPython"]))
+sys.modules.update(dict.fromkeys(["tvm", "matplotlib", "pyopencl", "IPython"]))
 from explore import host
 from explore.topics import allreduce
 host.devices = lambda: {"cuda": "Mock GPU", "cpu": ""}

@@ -15,7 +15,7 @@ from explore.topics.allreduce import hardware, sweeps
 ON_A_BARE_HOST = """
 import json, pathlib, sys
 sys.modules.update(dict.fromkeys(
-    "tvm pycparser cloudpickle matplotlib pyopencl IPython pydantic click safetensors".split()
+    "tvm pycparser matplotlib pyopencl IPython pydantic click safetensors".split()
 ))
 from explore import host
 host.devices = lambda: {"cuda": "Mock GPU", "cpu": ""}

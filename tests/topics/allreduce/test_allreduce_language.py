@@ -6,7 +6,7 @@ from allreduce_cases import answers, run, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from explore.cuda.simulator import NotModelled
+from explore.cuda import NotModelled
 from explore.topics import allreduce
 from explore.topics.allreduce.devices import opencl
 from explore.topics.allreduce.devices.batches import Ran, launch_all

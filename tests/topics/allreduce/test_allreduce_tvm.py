@@ -181,8 +181,7 @@ def test_an_interrupt_inside_tvm_stops_the_sweep_and_is_no_finding(monkeypatch):
     monkeypatch.setattr(compiler, "_watcher", lambda: instrument(watcher))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
-            allreduce.sweep([(1, 1, 2)], executors="simulator")
+        assert set(allreduce.sweep([(1, 1, 2)], executors="simulator").counts()) == {"skipped"}
     finally:
         assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 

@@ -15,8 +15,9 @@ from coloring_samples import NEEDS_COMPILER, compiled_program
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore import Result, host
+from explore import host
 from explore.errors import InputError
+from explore.results import Case
 from explore.topics import coloring
 from explore.topics.coloring import execution, flag_survey, hardware, xla_tests
 
@@ -39,12 +40,12 @@ def test_the_original_cases_under_each_setting():
 
 @pytest.mark.parametrize("name", xla_tests.ORIGINALS[:2])
 def test_the_judge_catches_a_wrong_color(name):
-    blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
+    case = Case("coloring/original", {}, "xla:H100", "compiled")
     colored, plain = compiled_program(name, coloring.NVSHMEM), compiled_program(name)
-    assert xla_tests.judge(blank, plain, name, True, False).verdict == "wrong"
-    assert xla_tests.judge(blank, colored, name, False, False).verdict == "wrong"
+    assert xla_tests.judge(case, plain, name, True, False).verdict == "wrong"
+    assert xla_tests.judge(case, colored, name, False, False).verdict == "wrong"
     on_host = replace(colored, output_memory_kinds=("pinned_host",))
-    assert xla_tests.judge(blank, on_host, name, True, False).verdict == "wrong"
+    assert xla_tests.judge(case, on_host, name, True, False).verdict == "wrong"
 
 
 def test_the_survey():

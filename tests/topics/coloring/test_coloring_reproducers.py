@@ -1,5 +1,6 @@
 """Each kind of finding has a script, and the script fails."""
 
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +10,8 @@ from coloring_samples import NEEDS_COMPILER, NVSHMEM, SAMPLES, compiled_program,
 from hypothesis import given
 from hypothesis import strategies as st
 
-from explore import Result
+from explore.measure.reproducers.sources import Source
+from explore.results import Case
 from explore.topics import coloring
 from explore.topics.coloring import execution, flag_survey, reproducers, xla_tests
 
@@ -43,8 +45,10 @@ def test_a_hazard_on_another_gpu_and_one_in_a_dump(tmp_path):
     with pytest.raises(AssertionError, match="an operand of kernel"):
         run(coloring.check(KERNEL, target=hopper)[0])
     folder = copied("0.10.0", tmp_path / "it's here")
+    hazard = coloring.audit(coloring.load_dump(folder))[1]
+    assert str(tmp_path) not in hazard.artifacts["reproducer"]
     with pytest.raises(AssertionError, match="Constant"):
-        run(coloring.audit(coloring.load_dump(folder))[1])
+        runpy.run_path(hazard.save_reproducer(tmp_path / "bug.py"))
     clean = coloring.audit(coloring.load_dump(SAMPLES / "0.12.1"))
     assert not any(result.artifacts for result in clean)
 
@@ -59,10 +63,10 @@ def test_a_refusal_and_a_hang():
 @pytest.mark.parametrize("name", xla_tests.ORIGINALS[:2])
 def test_a_wrong_color_and_a_surveyed_hazard(name):
     """The fault is planted: the module is compiled without the flag that it is judged by."""
-    blank = Result("coloring/original", {}, "xla:H100", "compiled", "pass")
+    case = Case("coloring/original", {}, "xla:H100", "compiled")
     plain = compiled_program(name)
     with pytest.raises(AssertionError, match=r"memory spaces \{0\}"):
-        run(xla_tests.judge(blank, plain, name, True, False))
+        run(xla_tests.judge(case, plain, name, True, False))
     with pytest.raises(AssertionError, match="is in space 0"):
         run(flag_survey._surveyed({}, plain))
 
@@ -76,6 +80,6 @@ def test_a_wrong_sum(monkeypatch):
 
 @given(st.text(st.sampled_from("a\\'\"\n\r\t{}é\0 ")))
 def test_the_modules_text_stays_text(text):
-    lines = reproducers.of_text(text, {}).rpartition("compiled = ")[0]
+    lines = reproducers.of_text(text, {}, Source()).rpartition("compiled = ")[0]
     exec(lines, found := {})
     assert found["text"].rstrip() == text.rstrip()

@@ -263,7 +263,7 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
     monkeypatch.setattr(flash3, "PAPER", rmse | {"FA3 FP8": 0.79 * rmse["FA3 FP8"]})
     (wrong,) = fp8.flash3_table(1024, heads=2).where(verdict="wrong")
     assert wrong.case["method"] == "FA3 FP8"
-    with pytest.raises(AssertionError, match=f"{rmse['FA3 FP8']}"):
+    with pytest.raises(AssertionError, match="times the paper's figure"):
         exec(wrong.artifacts["reproducer"], {})
 
 

@@ -246,8 +246,7 @@ def test_the_callers_model_is_untouched_even_by_an_interrupt(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(simulation, "cast_matrix", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        fp8.rank_model(model, IDS)
+    assert set(fp8.rank_model(model, IDS).counts()) == {"skipped"}
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.training, model.lm_head.training, vars(model.config)) == (True, False, config)
     assert all(p.requires_grad and p.grad is None for p in model.parameters())

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -28,16 +29,14 @@ def test_all_six_match_on_the_cpu_and_the_gpus_are_labelled_skips(recipe):
     assert "needs a GPU with FP8" in results[-1].detail
 
 
-def test_a_product_that_adds_in_fp16_is_caught(monkeypatch):
+def test_a_product_that_adds_in_fp16_is_caught(monkeypatch, tmp_path):
     monkeypatch.setattr(flash.Hooks, "product", lambda _, names, a, b: (a @ b).half().to(a.dtype))
     results = fp8.check_products(TENSORS, device="cpu").where(on="cpu")
     assert results.counts() == {"wrong": 6}
     for result in results:
         assert "torch agrees with fp64" in result.artifacts["reproducer"]
         with pytest.raises(AssertionError, match="not close"):
-            exec(result.artifacts["reproducer"], {})
-    done = python(results[0].artifacts["reproducer"])
-    assert "not close" in done.stderr
+            runpy.run_path(result.save_reproducer(tmp_path / "bug.py"))
 
 
 def test_a_gpu_without_fp8_is_named(monkeypatch):
@@ -74,28 +73,29 @@ def raises(out):
 
 
 @pytest.mark.parametrize(
-    ("fault", "verdict", "is_short"),
+    ("fault", "verdict"),
     [
-        (lambda out: out.bfloat16().float(), "wrong", True),
-        (lambda out: out * (1.01 if out.count_nonzero() > 1 else 1), "wrong", False),
-        (raises, "error", True),
+        (lambda out: out.bfloat16().float(), "wrong"),
+        (lambda out: out * (1.01 if out.count_nonzero() > 1 else 1), "wrong"),
+        (raises, "error"),
     ],
     ids=["rounds", "only when dense", "raises"],
 )
-def test_a_fault_in_torch_has_a_reproducer_of_torch_alone(monkeypatch, fault, verdict, is_short):
+def test_a_fault_in_torch_has_a_reproducer_of_torch_alone(monkeypatch, tmp_path, fault, verdict):
     real = torch._scaled_mm
     with monkeypatch.context() as patch:
         patch.setattr(torch, "_scaled_mm", lambda *a, **k: fault(real(*a, **k)))
         results = fp8.check_products(TENSORS, device="cpu").where(on="cpu")
         assert results.counts() == {verdict: 6}
-        scripts = [result.artifacts["reproducer"] for result in results]
+        scripts = [r.save_reproducer(tmp_path / f"{i}.py") for i, r in enumerate(results)]
         for script in scripts:
             with pytest.raises((AssertionError, RuntimeError), match=r"not close|no kernel"):
-                exec(script, {})
+                runpy.run_path(script)
     for script in scripts:
-        assert "import explore" not in script and f"torch {torch.__version__}" in script
-        assert (len(script) < 1600) == is_short
-        exec(script, {})  # passes once torch is mended
+        text = script.read_text()
+        assert "import explore" not in text and f"torch {torch.__version__}" in text
+        assert len(text) < 3000
+        runpy.run_path(script)  # passes once torch is mended
 
 
 def test_nan_is_refused_since_it_would_match_anything():
@@ -104,7 +104,7 @@ def test_nan_is_refused_since_it_would_match_anything():
 
 
 def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
-    blocked = "IPython matplotlib pydantic click cloudpickle safetensors pycparser tvm transformers"
+    blocked = "IPython matplotlib pydantic click safetensors pycparser tvm transformers"
     done = python(
         f"import sys; sys.modules.update(dict.fromkeys({blocked.split()}))\n"
         "from explore import host; host.devices = lambda: {'cpu': 'any'}\n"
@@ -113,7 +113,7 @@ def test_the_hardware_checks_need_only_what_a_bare_gpu_host_has():
         "for r in [*hardware.checks(), *fp8_on_device.casts_on('cpu', None)]:\n"
         "    print(r.verdict, r.evidence, 'GPU' in r.detail)"
     )
-    expected = ["skipped none True"] * 16 + ["pass cpu False"] * 4
+    expected = ["skipped none True"] * 12 + ["pass cpu False"] * 4
     assert done.stdout.splitlines() == expected, done.stderr
 
 

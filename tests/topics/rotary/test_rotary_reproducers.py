@@ -6,13 +6,13 @@ import runpy
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import pytest
 import torch
 from driving import isolated
 from rotary_faults import FAULTS, naive, squares
 
+from explore import Results
 from explore.results import FINDINGS
 from explore.topics import rotary
 from explore.topics.rotary import triton_check
@@ -148,13 +148,10 @@ def test_the_other_checks_are_called_again(find, run):
 
 @pytest.mark.needs("triton")
 def test_a_finding_of_the_triton_kernel(monkeypatch, run):
-    def crashing(label, work, **options):
-        return [
-            replace(job.template, verdict="crash", detail=job.template.case["dtype"])
-            for job in work
-        ]
+    def crashing(label, jobs, *_, **__):
+        return Results(job.case.result("crash", str(job.case.values["dtype"])[6:]) for job in jobs)
 
-    monkeypatch.setattr(triton_check, "run_apart", crashing)
+    monkeypatch.setattr(triton_check, "run_jobs", crashing)
     text = scripts(rotary.check_triton())[1]
     with pytest.raises(AssertionError, match=r"^float16$"):
         run(text)

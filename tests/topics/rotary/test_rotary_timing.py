@@ -67,7 +67,10 @@ def test_each_workload_is_verified_and_timed(path):
         ("kernel", "kernel"),
     ]
     assert all(r.metrics["ratio"].interval for r in results.where(verdict="measured"))
-    assert torch.equal(torch.get_rng_state(), state)
+    after = torch.get_rng_state()
+    torch.set_rng_state(state)
+    torch.randint(2**31, ())  # like a sweep, it takes one draw, and leaves no seed of its own
+    assert torch.equal(torch.get_rng_state(), after)
     assert [child.name for child in path.parent.iterdir()] == ["benchmark.py"]
 
 

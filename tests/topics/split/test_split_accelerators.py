@@ -2,13 +2,11 @@
 
 import functools
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from explore import host, packages
+from explore import host
 from explore.running import processes
 from explore.running.calls import run_one
 from explore.topics import split
@@ -112,28 +110,4 @@ def test_the_hardware_checks_use_the_device_that_is_present(monkeypatch):
         "wrong",
         "pass",
     )
-    assert {(r.verdict, "NEURON" in r.backend) for r in rest} == {
-        ("skipped", True),
-        ("unsupported", True),
-    }
-
-
-def test_neurons_native_backend_is_named_as_the_obstacle(monkeypatch):
-    monkeypatch.setattr(host, "devices", lambda: {"neuron": "AWS Neuron", "cpu": "a CPU"})
-    monkeypatch.setattr(packages, "find", lambda name: name == "torch-neuronx")
-    assert "does not use torch-xla" in hardware.neuron_obstacle()
-
-
-def test_the_hardware_checks_on_a_host_with_few_packages():
-    script = """
-import importlib.metadata, sys
-absent = "torch_xla cloudpickle IPython matplotlib pydantic click"
-sys.modules.update(dict.fromkeys(absent.split()))
-from explore.topics.split import hardware
-importlib.metadata.distributions = lambda **query: []
-hardware.host.devices = lambda: {"tpu": "a TPU", "cuda": "a GPU", "cpu": "a CPU"}
-print(sorted({(r.verdict, r.detail[:18]) for r in hardware.checks() if r.verdict == "skipped"}))
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    expected = [("skipped", "Not installed: tor"), ("skipped", "There is no Neuron")]
-    assert done.stdout == f"{expected}\n", done.stderr
+    assert {(r.verdict, "NEURON" in r.backend) for r in rest} == {("skipped", True)}

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -209,10 +210,13 @@ def test_an_op_that_raises_and_a_statistic_that_is_written():
     assert (frozen.op, "it raises" in frozen.detail) == ("aten::native_batch_norm_backward", True)
 
 
-def test_a_fault_that_needs_its_own_values_takes_them_along():
+def test_a_fault_that_needs_its_own_values_saves_them_beside_its_script(tmp_path):
     fault = locate(lambda x: x.sum(0), data(2048, 4).bfloat16())
     assert (fault.op, "loses precision" in fault.detail) == ("aten::sum.dim_IntList", True)
-    assert "b64decode" in fault.reproducer
+    assert len(fault.reproducer) < 3000
+    fault.save(tmp_path / "bug.py")
+    (values,) = numpy.load(tmp_path / "bug.data.npz").values()
+    assert torch.equal(torch.from_numpy(values).view(torch.bfloat16), data(2048, 4).bfloat16())
 
 
 def test_random_ops_are_stepped_over(capsys):

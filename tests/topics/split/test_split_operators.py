@@ -151,7 +151,7 @@ def test_a_crash_is_one_cases_verdict_and_is_shrunk():
     empty = Snippet("return torch.roll(x, shifts=1, dims=0)", {"x": torch.zeros(0, 3)})
     trials, (crash,) = confirmed(empty, Snippet("return x + 1", {"x": counting((2,))}))
     assert [trial.result.verdict for trial in trials] == ["crash", "pass"]
-    assert (crash.verdict, "torch.zeros([0" in crash.artifacts["reproducer"]) == ("crash", True)
+    assert (crash.verdict, "([0" in crash.artifacts["reproducer"]) == ("crash", True)
 
 
 def test_a_failure_that_needs_an_earlier_case_is_no_finding():

@@ -13,7 +13,6 @@ from torch import nn
 from explore.running.calls import run_one
 from explore.topics import split
 from explore.topics.split import cases
-from explore.topics.split.reproducers import script_parts
 from explore.topics.split.settings import Settings
 
 pytestmark = pytest.mark.needs("torch_xla")
@@ -112,18 +111,14 @@ def test_a_transformers_model_is_written_by_its_configuration():
     assert failure(script.replace(*CURE)) is None
 
 
-@pytest.mark.parametrize(("limit", "said"), [(1 << 20, "the real ones"), (100, "too large")])
-def test_a_model_that_cannot_be_built_again_is_pickled(limit, said, monkeypatch):
-    monkeypatch.setattr(script_parts, "MAX_EMBEDDED_BYTES", limit)
-    monkeypatch.setenv("SPLIT_TEST_TOKEN", "not-for-publication")
+def test_a_model_that_cannot_be_built_again_holds_neither_pickle_nor_secret(monkeypatch):
+    monkeypatch.setenv("SPLIT_TEST_TOKEN", "not-4-publication")
     model = Sized(4, parts=4)
-    model.counter, model.token = iter([1]), "not-for-publication"  # an iterator has no source
+    model.counter, model.token = iter([1]), "not-4-publication"  # an iterator has no source
     script = reproducer(model, data(3, 4))
-    assert "# class Sized(nn.Module):" in script and said in script.replace("\n#", "")
-    variables = {}
+    assert "pickle" not in script and "not-4-publication" not in script
     with pytest.raises(AssertionError, match="values differ"):
-        exec(script, variables)
-    assert b"not-for-publication" not in variables["pickled"]
+        exec(script, {})
 
 
 LIBRARY = """

@@ -217,8 +217,6 @@ def _built_against(package: importlib.metadata.Distribution, unless: Container[s
 
 def _explained(choice: Choice, complaint: str) -> str:
     message = f"Cannot install {spec.label(choice)}."
-    if re.search(r"(?i)requires?[ -](a different )?Python|not a supported wheel", complaint):
-        message += (
-            f" It may need another Python than this environment's {platform.python_version()}."
-        )
+    if re.search(r"(?i)requires?[ -](a different )?Python", complaint):
+        message += f" It needs another Python than this environment's {platform.python_version()}."
     return f"{message} {complaint}{''.join(map(spec.misspelling, choice))}"

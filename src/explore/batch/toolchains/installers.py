@@ -50,8 +50,8 @@ def install(python: Path, own_packages: str, requirements: Sequence[str], *flags
         "PIP_CONSTRAINT": os.devnull,  # a vendor's container pins the very releases to be replaced
         "PIP_UPGRADE": "0",
     }
-    here = ["--no-user", "--target=", "--prefix=", "--no-compile", "--no-warn-conflicts"]
-    arguments = ["install", *here, *_ONLY_WHEELS, *flags, "--", *requirements]
+    here = ["--no-user", "--target=", f"--prefix={python.parents[1]}"]  # whatever pip.conf says
+    arguments = ["install", "--no-compile", *here, *_ONLY_WHEELS, *flags, "--", *requirements]
     _pip(*arguments, python=python, settings=variables)
 
 

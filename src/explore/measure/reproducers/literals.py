@@ -73,7 +73,7 @@ def literal(value: Any, write: Write) -> str | None:
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return call(kind, *value)
     if hasattr(kind, "to_diff_dict"):  # a config of transformers
-        usual = {} if kind.has_no_defaults_at_init else kind().to_dict()
+        usual = {} if getattr(value, "has_no_defaults_at_init", False) else kind().to_dict()
         settings = {k: v for k, v in value.to_dict().items() if usual.get(k) != v}
         return call(kind, **{k: v for k, v in settings.items() if k != "_name_or_path"})
     if made_by := getattr(kind, "__dataclass_fields__", {}).get("made_by") and value.made_by:

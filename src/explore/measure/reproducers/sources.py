@@ -260,7 +260,7 @@ class Source:
         if module._forward_hooks or module._forward_pre_hooks:
             self.notes.append(f"The hooks of a {type(module).__name__} are not carried over.")
         parts = attributes_of(module) | module._parameters | module._modules
-        given = [arguments([type(module)], parts | {"training": module.training}, self._expression)]
+        given = [arguments([type(module)], parts | {"training": module.training}, self.write)]
         for name, buffer in module._buffers.items():
             made = "None" if buffer is None else f"{torch}.nn.Buffer({self._expression(buffer)})"
             given.append(arguments((), {name: made}, str))

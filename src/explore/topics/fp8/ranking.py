@@ -162,7 +162,7 @@ def rank(
         warnings.warn(
             f"Ranking {heads} heads of {seq} tokens. If your tensors are [batch, seq, heads, "
             "head_dim], transpose(1, 2) them, or use fp8.load(path, layout='bshd').",
-            stacklevel=3,
+            stacklevel=4,
         )
     casts = SEPARATE + (_FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS)
     known: dict[tuple[Any, ...], dict[str, float]] = {}
