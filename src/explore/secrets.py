@@ -17,12 +17,16 @@ from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
 _PASSWORD = r"pass(?:word|wd|phrase)"
-_SECRET = rf"{_PASSWORD}|token|secret|credentials?|(?:api|access|private|secret)[_-]?key"
-_NAME = re.compile(rf"(?i)(?:{_SECRET})$")
 _ONLY_A_PASSWORD = re.compile(rf"(?i){_PASSWORD}$")
-_PASSWORD_NAME = re.compile(rf"(?i)(?:{_PASSWORD}|(?<![a-z])(?:pass|pin))$")
-# Elsewhere a "key" or a "pass" is a dict's or a compiler's.
-_VARIABLE_NAME = re.compile(rf"(?i)(?:{_SECRET}|(?<![a-z])(?:key|pass|pin|pat|pwd|auth))(?![a-z])")
+_SURE_NAME = re.compile(
+    rf"(?i:{_PASSWORD}|secret|credential|(?:api|access|private|secret)[_-]?key"
+    r"|(?:api|access|auth|bearer|hf|hub|lab|refresh|session)[_-]?token)s?$|TOKEN$"
+)
+# A "token" may be a language model's, a "key" a dict's, and a "pass" a compiler's.
+_MAYBE = rf"{_PASSWORD}|secret|credential|token|key"
+_MAYBE_NAME = re.compile(
+    rf"(?i)(?:{_MAYBE}|(?<![a-z])(?:pass|pin|pat|pwd|auth))(?<!cache_key)(?<!data-key)s?(?![a-z])"
+)
 _ORDINARY = re.compile(
     r"[^\W\d_][a-z]{0,14}|[A-Z]{1,15}"  # a word
     r"|(?:b?float|u?int|complex|fp|bf)\d+\w{0,10}"  # a dtype
@@ -33,7 +37,7 @@ _FORMS = [
     *(
         re.compile(rf"({start}(?<![A-Za-z0-9+]{start}){rest})")
         for start, rest in [
-            ("hf_", r"[A-Za-z0-9]{20,}"),
+            ("hf_", r"(?=[A-Za-z]{34}|(?:[A-Za-z]*\d){3})[A-Za-z0-9]{20,}"),
             ("gh", r"[pousr]_[A-Za-z0-9]{30,}"),
             ("github_pat_", r"\w{30,}"),
             ("glpat-", r"[\w-]{20,}"),
@@ -48,17 +52,21 @@ _FORMS = [
     re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----((?:[\w\s+/=:,\\]|-(?!-))+)"),
     re.compile(r"Bearer ((?=[\w.~+/-]*\d)[\w.~+/-]{12,}=*)"),
     re.compile(r"""uthorization\W{1,4}Basic ([A-Za-z0-9+/]{8,}=*)"""),
-    re.compile(r"""://[^\s/:@"'<>]*:([^\s/"<>]+)@"""),  # up to the last @, as pip reads it
+    re.compile(
+        r"""://[^\s/:@"'<>]*:(?!\d+/)((?:[^\s@"'<>]*/)?[^\s/"<>]+)@"""
+    ),  # up to the last @, as pip reads it
     re.compile(r"""://((?=[\w-]*\d)[\w-]{20,})@"""),
     re.compile(r"""[?&](?:amp;)?[\w-]{0,20}(?:[Ss]ig|[Ss]ignature)=([^\s&#"'<>\\]{12,})"""),
 ]
 # A name and then its value: in code, in JSON, on a command line, in a log or in a URL's query.
 _NAMED = re.compile(
-    rf"""(?i)({_SECRET})(?:["']?(?:: str)? ?[=:] ?(?:(["'])([^"'\n\\]+)\2"""
-    r"""|([\w+/~@%!-]+=*)(?![\w(\[.]))|(?: |["'], ["'])([\w+/~@%!.-]+))"""
+    rf"""(?i)(?P<name>(?:{_MAYBE})\w{{0,20}})(?:"""
+    r"""(?:["']?\]?(?:: [\w\[\]| ]{1,20}(?==))? *[=:] *|(?P<apart> |["'], (?=["'])))"""
+    r"""(?:(["'])(?P<quoted>(?![\s,)+%.])[^"'\n\\]+)\3"""
+    r"""|(?P<bare>[^\s"'`\\,;&()\[\]{}<>]*[\w!#$%=+/@-])(?![\w(\[])))"""
 )
-_IS_AN_OPTION = re.compile(r"(?:-p '?|--|[?&;])[\w-]*$")
-_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{12,}")
+_START_OF_A_NAME = re.compile(r"(?P<option>-p '?|--|[?&;])?(?P<start>[\w-]*)$")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}(?![a-z])|\d{1,4}")
 _COLORS = re.compile(r"\x1b\[[\d;]*m")  # in a traceback they part a name from its value
 _SHORTEST_PART = 12  # a message or a table may show only the start of a secret
 _AT_IMPORT = dict(os.environ)  # a careful program removes a secret once it has read it
@@ -71,19 +79,26 @@ def in_environment() -> set[tuple[str, str]]:
 
 @functools.cache
 def _holds_a_secret(name: str, value: str) -> bool:
-    return _is_secret_variable(name, value) or any(_places(value))
+    return _is_secret(name, value) or any(_places(value))
 
 
-def _is_secret_variable(name: str, value: str) -> bool:
-    return bool(_VARIABLE_NAME.search(name)) and _is_unusual(name, value)
-
-
-def _is_unusual(name: str, value: str) -> bool:
-    """Whether this value of a secret's name is unlikely to turn up by chance."""
-    if _ORDINARY.fullmatch(value) or _is_path(value):
+def _is_secret(name: str, value: str) -> bool:
+    """The less sure the name, the more the value has to look like one."""
+    if not _MAYBE_NAME.search(name) or _ORDINARY.fullmatch(value) or _is_path(value):
         return False
+    if not _SURE_NAME.search(name):
+        return len(value) >= 12 and " " not in value and _is_generated(value)
     is_number_or_prose = re.fullmatch(r"[\d.,_]{0,15}|[^\W\d]+(?: [^\W\d]+)+", value)
-    return bool(_PASSWORD_NAME.search(name)) or not is_number_or_prose
+    return bool(_ONLY_A_PASSWORD.search(name)) or not is_number_or_prose
+
+
+def _is_generated(value: str) -> bool:
+    """Unlike an identifier, a version or a phrase, a part of it does not fall into words."""
+    return any(
+        len(part) < len(_WORD.findall(part)) * (3 if len(part) < 16 else 4)
+        or re.search(r"\d{8}|[a-z]{20}", part)
+        for part in re.findall(r"(?=\d*[A-Za-z])[A-Za-z0-9]{9,}", value)
+    )
 
 
 def _is_path(value: str) -> bool:
@@ -96,17 +111,20 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
     for form in _FORMS:
         yield from (found.span(1) for found in form.finditer(text))
     for found in _NAMED.finditer(text):
-        name, quoted, assigned, following = found[1], *found.group(3, 4, 5)
-        value = quoted or assigned or following
-        is_option = _IS_AN_OPTION.search(text, max(0, found.start() - 40), found.start())
-        is_sure = quoted or (is_option and (assigned or "--" in is_option[0]))
-        if is_sure and (_PASSWORD_NAME.search(name) or name.lower() != "token"):
-            is_secret = bool(_PASSWORD_NAME.search(name)) or _is_unusual(name, value)
-        else:  # it may be a variable in code, or a token of a language model
-            is_generated = _GENERATED.fullmatch(value) and _is_unusual(name, value)
-            is_secret = bool(is_generated and (not following or is_option))
+        before = _START_OF_A_NAME.search(text, max(0, found.start() - 40), found.start())
+        assert before, "it also matches nothing"
+        name, value = before["start"] + found["name"], found["quoted"] or found["bare"]
+        is_password = _ONLY_A_PASSWORD.search(name)
+        if found["apart"] and not (before["option"] == "--" or name.isupper()):
+            continue  # two words of a sentence, or two items of a list
+        if found["quoted"] or before["option"]:
+            is_secret = is_password or _is_secret(name, value)
+        elif is_password:  # without quotes, it may be a variable in code
+            is_secret = re.search(r"[!#$%@]|^[^_.]*\d[^_.]*$", value) or _is_generated(value)
+        else:
+            is_secret = _is_generated(value) and _is_secret(name, value)
         if is_secret:
-            yield found.span(3 if quoted else 4 if assigned else 5)
+            yield found.span("quoted" if found["quoted"] else "bare")
 
 
 class Secrets:
@@ -116,7 +134,7 @@ class Secrets:
         # By each spelling of each secret: the start that gives it away, and its mask.
         self._masks: dict[str, tuple[str, str]] = {}
         for name, value in sorted({*in_environment(), *variables}):
-            if _is_secret_variable(name, value):
+            if _is_secret(name, value):
                 self._add(value, f"${{{name}}}")
             self.learn(value)
 
@@ -127,7 +145,7 @@ class Secrets:
             holds_one |= _is_password(name, value)
             if isinstance(value, str):
                 texts.add(_COLORS.sub("", value))
-                if name and _NAME.search(name) and _is_unusual(name, value):
+                if _is_secret(name, value):
                     self._add(value, MASK)
         joined = "\n'\"\n".join(sorted(texts))  # which ends any secret
         for start, end in _places(joined):

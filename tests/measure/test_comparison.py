@@ -213,6 +213,8 @@ def test_an_fp8_step_is_rounding_only_where_it_is_rare_and_near_a_tie(dtype):
     right = x.to(dtype)
     truncated = (right.view(torch.uint8) - (right.float().abs() > x.abs()).byte()).view(dtype)
     assert [compare(truncated, expected).ok for expected in (right, x)] == [False, False]
+    one_row = torch.cat([right.float()[:-128], truncated.float()[-128:]]).to(dtype)
+    assert not compare(one_row, right)
     nudged = (x * (1 + 1e-4)).to(dtype)  # as another order of summation would leave it
     assert not torch.equal(nudged.float(), right.float())
     assert [compare(nudged, expected).ok for expected in (right, x)] == [True, True]

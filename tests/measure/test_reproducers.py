@@ -292,3 +292,15 @@ def test_functions_keep_their_own_variables():
     again = remade(functions)
     assert [fn(5) for fn in again] == [16, 26, 6, 10, 15, 20, 120, 12.5]
     assert again[6].cache_info().currsize == 6
+
+
+def test_a_long_list_and_a_path_inside_a_text_go_to_the_saved_file(tmp_path):
+    table, flags = (
+        [[7.25] * 20 for _ in range(20)],
+        f"-I{tmp_path}/a --model={tmp_path}/b:{tmp_path}/c",
+    )
+    (result,) = sweep(lambda: compare(sum(map(sum, table)) + len(flags), 0), [{}])
+    assert str(tmp_path) not in result.artifacts["reproducer"]
+    script = result.save_reproducer(tmp_path / "bug.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1] == f"AssertionError: {result.detail}"

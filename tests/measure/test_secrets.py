@@ -121,3 +121,48 @@ def test_a_script_reads_its_secret_from_the_environment(monkeypatch):
 def test_an_ordinary_word_is_never_a_secret(word, name):
     text = f"the {word} fails on token {word}, with max_tokens=4096 and eos_token='</s>'"
     assert secrets.Secrets([(name, word)]).masked(text) == text
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "data",
+    [
+        "first_token = hidden_states_layer0",
+        Result("a/b", {"n": 1}, "python", "cpu", "wrong")._repr_html_(),
+        "hf_Qwen2RotaryEmbeddingRef(token=token_ids_int64, per_token=use_fp8_scaling)",
+        'print("Password: " + name + "!"); connect(password=args.password, api_key=my_key_2)',
+        "pad_token='end_of_text'; tokens=batch*seq_len; the key Qwen2RotaryEmbedding",
+        "tokenizer='HuggingFaceTB/SmolLM2-135M'; http://localhost:8888/lab/@user",
+        {"token": ["PyTorch", "GPT-4o", " attention"], "per_token": "dynamic_fp8"},
+        {"DUMP_PASS": "copy-insertion", "TORCH_PIN": "2.9.0+cpu", "cache_key": "0a1b2c3d4e5f6071"},
+    ],
+    ids=range(8),
+)
+def test_the_words_of_our_field_are_left_alone(data):
+    known = secrets.Secrets()
+    assert (known.learn(data), known.without(data)) == (False, data)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"hf_token_read": "Zq81abcdefgh12345678"},
+        {"wandb_key": "Zq812c3d4e5f60718293a4b5c6d7e8f901234567"},
+        {"api_keys": ["Zq81-words"]},
+        {"credentials": {"key": "Zq81abcdefgh12345678"}},
+        "host=db password=Zq81pw!x",
+        "password: Zq81hunter2",
+        "access_token=ya29.Zq81a0AfH6SMBx12345abcdefg",
+        "Invalid token: Zq81abcd1234efgh5678.",
+        'os.environ["OTHER_TOKEN"] = "Zq81literal"',
+        'os.environ.setdefault("WANDB_API_KEY", "Zq81literal")',
+        'token: Optional[str]  =  "Zq81abcd1234efgh5678"',
+        "redis://:Zq81pw/x123@host/0",
+        "run --password Zq81",
+    ],
+)
+def test_a_secret_is_known_by_its_name_however_that_is_written(data):
+    known = secrets.Secrets()
+    assert known.learn(data)
+    assert "Zq81" not in str(known.without(data))

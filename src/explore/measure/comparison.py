@@ -21,6 +21,7 @@ _CHUNK = 1 << 16  # values widened at a time, which bounds the memory used
 # An FP8 cast of a value that was first rounded to bf16 takes the other neighbour for one value in
 # 32, all within a sixteenth of a step of a tie. A cast that truncates does so for every second one.
 _NEAR_A_TIE = 1 / 8  # of a step
+_CLUSTER = 24  # so many steps, within three times as many values, are no rounding
 _RARE = 0.04  # of the values that are not zero
 
 
@@ -311,11 +312,12 @@ def _compare_arrays(
 
     parts = [Comparison(problems=(f"{name} is all zeros",))] if all_zeros and e.size > 1 else []
     parts.append(Comparison(_missing=int(np.sum(ignored))))
-    if steps:
+    if steps and chunks:
         nearest = replace(rule, steps=0.5)
-        misrounded = sum(nearest.judge(a[c], e[c], name)[0].mismatches for c in chunks)
+        off = np.concatenate([nearest.judge(a[c], e[c], name)[1] + c.start for c in chunks])
         usual = _RARE * np.count_nonzero(e)
-        if misrounded > usual + 3 * math.sqrt(usual):  # more than chance allows
+        is_clustered = np.any(off[_CLUSTER:] - off[:-_CLUSTER] < 3 * _CLUSTER)  # as in one tile
+        if is_clustered or len(off) > usual + 3 * math.sqrt(usual):  # more than chance allows
             rule = nearest
     for chunk in chunks:
         part, bad = rule.judge(a[chunk], e[chunk], name)

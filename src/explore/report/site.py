@@ -23,7 +23,7 @@ _OUR_PAGE = re.compile(r"(?s)<!doctype html>.*default-src 'none';.*<title>[^<]*:
 _TOP_PAGES = {
     "index.html": _OUR_PAGE,
     "runs.html": _OUR_PAGE,
-    "summary.md": re.compile(r"# explore (report|one-off run)"),
+    "summary.md": re.compile(r"# explore (report|one-off run)(,| \\?\(|\n)"),
 }
 
 

@@ -1,5 +1,6 @@
 """A tensor or a NumPy array as an expression: its own values, or random ones like them."""
 
+import contextlib
 import hashlib
 import math
 import sys
@@ -55,6 +56,17 @@ def listed(value: Any, write: Write) -> str:
             f"{write(sys.modules['torch'])}.tensor({numbers(value.tolist())}{_typed(value, write)})"
         )
     return made if size(value) else f"{made}.reshape({list(value.shape)})"
+
+
+def of_numbers(rows: list[Any]) -> NDArray[Any]:
+    """A rectangular list of Python's integers, or of its floats, as an array. Else an empty one."""
+    with contextlib.suppress(ValueError, OverflowError):
+        leaves = rows
+        while leaves and all(type(row) is list for row in leaves):
+            leaves = [item for row in leaves for item in row]
+        if set(map(type, leaves)) in ({int}, {float}):
+            return np.array(rows, type(leaves[0]))
+    return np.empty(0)
 
 
 def random_like(value: Any, write: Write) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 _OF_EVERY_MACHINE = ("dev", "proc", "sys")
-_IN_TEXT = re.compile(r"""(?<![\w.:/~)\]}-])/[^\s/"'`:,;()<>]+/[^\s"'`:,;()<>]*""")
+_IN_TEXT = re.compile(r"""(?:(?<![\w./~)\]}-])|(?<=-[IL]))/[^\s/"'`:,;()<>]+/[^\s"'`:,;()<>]*""")
 
 
 def is_absolute(value: Any) -> bool:
@@ -19,6 +19,11 @@ def is_absolute(value: Any) -> bool:
     ):
         return False
     return top not in _OF_EVERY_MACHINE
+
+
+def is_in(value: Any) -> bool:
+    """Whether this is an absolute path, or a text that holds one."""
+    return is_absolute(value) or (isinstance(value, str) and shortened_in(value) != value)
 
 
 def is_nearby(path: str) -> bool:

@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import platform
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -134,7 +135,7 @@ def attach(
     if torch and torch.get_default_dtype() != torch.float32:
         dtype = source.write(torch.get_default_dtype())
         lines.insert(0, f"{source.write(torch)}.set_default_dtype({dtype})")
-    case = f" ({case_text(result.case)})" if result.case else ""
+    case = f" ({textwrap.shorten(case_text(result.case), 300)})" if result.case else ""
     backend = "" if result.backend == "python" else f" on {result.backend}"
     finding = f"{result.verdict}: {result.check}{case}{backend}\n{result.detail}".strip()
     seen_with = _versions(*dict.fromkeys([*packages, *source.packages()]))

@@ -127,7 +127,7 @@ class Source:
         for name, bound in self._bound.items():
             if bound is value:
                 return name
-        if paths.is_absolute(value):
+        if paths.is_in(value):
             return self._define(self._free("path"), value)
         if arrays.is_array(value) or _is_module(value) or _is_own_object(value):
             return self._define(self._free(type(value).__name__.lower()), value)
@@ -140,10 +140,12 @@ class Source:
         return self._define(self._free("function" if wanted == "<lambda>" else wanted), value)
 
     def _literal(self, value: Any) -> str | None:
-        if paths.is_absolute(value):
+        if paths.is_in(value):
             return None
         if isinstance(value, PurePath):
             return f"{self._expression(Path)}({str(value)!r})"
+        if type(value) is list and (table := arrays.of_numbers(value)).size > MOST_VALUES:
+            return f"{self._array(table)}.tolist()"
         return literal(value, self._expression)
 
     def _free(self, wanted: str, taken: Container[str] = ()) -> str:
@@ -213,7 +215,7 @@ class Source:
         if isinstance(value, ModuleType):
             self._import(value.__name__, None, name)
             return name
-        if paths.is_absolute(value):
+        if paths.is_in(value):
             return self._assign(name, value, self._path(value))
         if arrays.is_array(value):
             return self._assign(name, value, self._array(value))
@@ -235,8 +237,13 @@ class Source:
         return name
 
     def _path(self, value: str | PurePath) -> str:
-        text = repr(paths.shortened(str(value)))
-        text = text if paths.is_nearby(str(value)) else self.saved(str(value), text)
+        whole = str(value)
+        is_one_path = paths.is_absolute(value) and ":" not in whole
+        text = str(
+            literal((paths.shortened if is_one_path else paths.shortened_in)(whole), self.write)
+        )
+        if not (is_one_path and paths.is_nearby(whole)):
+            text = self.saved(whole, text)
         return text if isinstance(value, str) else f"{self._expression(Path)}({text})"
 
     def _array(self, value: Any) -> str:
@@ -379,7 +386,7 @@ class _Lifted(ast.NodeTransformer):
         return self._inlined(getattr(owner, node.attr))
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return self._inlined(node.value) if paths.is_absolute(node.value) else node
+        return self._inlined(node.value) if paths.is_in(node.value) else node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
         parts = map(self.visit, node.values)
