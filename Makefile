@@ -16,7 +16,7 @@ READY := .venv/.installed$(if $(GPU),-for-gpu)
 PINS := $(if $(HOST_PYTHON),.venv/host-pins.txt,constraints.txt)
 OWN_EXTRAS := all,dev
 GPU_EXTRAS := all,dev,cuda
-HOST_EXTRAS := tvm,coloring,models,lab,cluster,dev
+HOST_EXTRAS := tvm,nvcc,coloring,models,lab,cluster,dev
 EXTRAS := $(if $(HOST_PYTHON),$(HOST_EXTRAS),$(if $(GPU),$(GPU_EXTRAS),$(OWN_EXTRAS)))
 
 .PHONY: reports lab test test-quick lint bench hardware-bundle lock clean git-filter

@@ -17,6 +17,8 @@ from explore.words import plural
 
 _PROBE_SECONDS = 60
 _OUR_OWN = (
+    Part(does="compile CUDA kernels with NVRTC", probe="explore.cuda.nvrtc:absent"),
+    Part(does="compile whole CUDA files with nvcc", probe="explore.cuda.nvcc:absent"),
     Part(does="open the notebooks in JupyterLab", requires=["jupyterlab"], extra="lab"),
     Part(does="run them on a Dask cluster", requires=["distributed"], extra="cluster"),
 )

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import json
+import os
 import platform
 import re
 import shlex
@@ -17,6 +18,18 @@ from urllib.parse import unquote, urlsplit
 
 DISTRIBUTION = "accel-explore"
 _CHECKOUT = Path(__file__).resolve().parents[2]
+# What a notebook may require, where each release of CUDA has a wheel of another name.
+_BUILDS = {
+    "nvrtc": ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"],
+    "ptxas": ["nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc"],
+    "jax-cuda-pjrt": ["jax-cuda12-pjrt", "jax-cuda13-pjrt"],
+}
+
+
+def cache_folder() -> Path:
+    """Where toolchains and compiled kernels are kept."""
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("EXPLORE_CACHE") or Path(shared, "explore")).expanduser().absolute()
 
 
 def key(name: str) -> str:
@@ -25,8 +38,10 @@ def key(name: str) -> str:
 
 
 def find(name: str, path: Sequence[str] | None = None) -> importlib.metadata.Distribution | None:
-    found = importlib.metadata.distributions(name=name, path=list(path or sys.path))
-    return next(iter(found), None)
+    searched = functools.partial(importlib.metadata.distributions, path=list(path or sys.path))
+    return next(
+        (each for build in _BUILDS.get(name, [name]) for each in searched(name=build)), None
+    )
 
 
 def versions(path: Sequence[str] | None = None) -> dict[str, str]:
@@ -67,7 +82,8 @@ def install_command(names: Sequence[str], extra: str | None = None) -> str:
         installer = ["uv", "pip", "install", "--python", sys.executable]
     # A copy of the source alone, as in the hardware bundle, has no extras to install.
     has_extras = find(DISTRIBUTION) or (_CHECKOUT / "pyproject.toml").exists() or not names
-    return shlex.join([*installer, *(_ourselves_with(extra) if extra and has_extras else names)])
+    wheels = [_BUILDS.get(name, [name])[0] for name in names]
+    return shlex.join([*installer, *(_ourselves_with(extra) if extra and has_extras else wheels)])
 
 
 def _ourselves_with(extra: str) -> list[str]:

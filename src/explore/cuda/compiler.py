@@ -2,25 +2,35 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from explore import files
-from explore.cuda import host_code, nvrtc, signatures
-from explore.cuda.findings import NotModelled
+from explore.cuda import nvcc, nvrtc, signatures
 from explore.cuda.signatures import Parameter
 from explore.cuda.simulator import program, ptx
+from explore.cuda.sources import Sources, gather, macros_tested, read, without_comments
+from explore.cuda.sources import require_bounded as require_bounded
 from explore.errors import InputError, nearest
 from explore.words import listed, some
 
-_INCLUDE = re.compile(r'(?m)^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]')
 ERROR = re.compile(r"(?m)^(.+?)\((\d+)\): (?:catastrophic )?error\b(.*)")
 USED_BEFORE_SET = re.compile(r'(?m)^(.+?)\((\d+)\): warning #549-D: variable "(\w+)"')
-_ATTEMPTS = 60
-_MAX_EXPANSION, _MAX_NESTING = 10_000_000, 250
+# The ways in which the compilers and the preprocessor name a place, as its file and line.
+_PLACE = re.compile(
+    r"(?m)^(?:In file included from | +from )?(?P<file>.+?)[(:](?P<line>\d+)[):,]"
+    r"|at line (?P<outer_line>\d+) of (?P<outer_file>.+)"
+)
+_LIBRARY = re.compile(
+    r"/(?:nvidia|cuda[-\d.]*|usr/include|triton/language|include/(?:ATen|c10|torch))/"
+)
+# An #if on these comes out the same in both compilers.
+_SHARED_MACROS = ("__CUDA_ARCH__", "__CUDACC__", "__cplusplus", "_WIN32", "_MSC_VER", "USE_ROCM")
+_INCLUDE_FLAG = re.compile(r"(?m)^(?:-I\n?|--include-path[=\n])(.+)")
+_LOG_LINES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +42,9 @@ class Kernel:
     entry: str = field(repr=False)  # its name in the PTX
     source: str = field(repr=False)
     parameters: tuple[Parameter, ...] = field(repr=False)
-    # The user's files by their numbers in the PTX; "" is `source`. None if `source` is the PTX.
+    # The user's files by their numbers in the PTX; "" is `source`. None if it names none.
     own_files: dict[int, str] | None = field(default=None, repr=False)
-    missing_headers: tuple[str, ...] = ()  # the user's own, which were not found and were left out
+    missing_headers: tuple[str, ...] = ()
     recompile: Callable[..., "Kernel"] | None = field(default=None, repr=False)  # with "-G"
     made_by: "partial[Kernel] | None" = field(default=None, repr=False)  # for a reproducer
 
@@ -62,7 +72,10 @@ def compile(
     arch: str = "sm_90",
     options: Iterable[str] = (),
 ) -> Kernel:
-    """Compile one kernel with NVRTC. It needs no GPU, and host code in the file is left out.
+    """Compile one kernel. It needs no GPU.
+
+    NVRTC takes plain device code, in milliseconds. Any other source goes to nvcc as it is, with its
+    host code and the system's and torch's headers, and the result is cached.
 
     Args:
         source: CUDA C++ or PTX, as text or as a Path.
@@ -70,12 +83,13 @@ def compile(
         defines: Macros and their values, as with -D.
         include_dirs: Folders of your own headers. A file's own folder is always searched.
         arch: The architecture to compile for.
-        options: More flags for NVRTC, such as "--use_fast_math", or "-G" to turn off the optimizer.
+        options: More compiler flags, such as "-std=c++20",
+            "--use_fast_math", or "-G" to turn off the optimizer.
     """
     folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else list(include_dirs)
     if absent := [str(folder) for folder in folders if not Path(folder).is_dir()]:
         raise InputError(f"include_dirs must be folders, and {listed(absent)} is not one.")
-    text, path = _read(source)
+    text, path = read(source)
     if re.search(r"(?m)^\s*\.version\s+\d", text):
         return replace(_from_ptx(text, name), made_by=partial(compile, text, name))
     if not re.fullmatch(r"(?:sm|compute)_\d+[af]?", str(arch)):
@@ -85,139 +99,120 @@ def compile(
     for macro, value in (defines or {}).items():
         spelled = int(value) if isinstance(value, bool) else value
         flags.append(f"-D{macro}" if value is None else f"-D{macro}={spelled}")
-    searched = [*([path.parent] if path else []), *map(Path, folders)]
-    main = path.name if path else "kernel.cu"
-    sources = {main: text}
-    _gather_headers(text, searched, sources)
-    require_bounded("\n".join(sources.values()))
+    if not any(re.match(r"--?std\b", flag) for flag in flags):
+        flags.append("-std=c++17")
+    folders += _INCLUDE_FLAG.findall("\n".join(options))
+    flags = list(filter(None, _INCLUDE_FLAG.sub("", "\n".join(flags)).split("\n")))
+    sources = gather(text, path, [Path(folder) for folder in folders])
+    require_bounded(sources.whole)
     given = {"defines": dict(defines or {}), "arch": arch, "options": options}
-    settings: dict[str, Any] = given | {"include_dirs": searched if len(sources) > 1 else []}
+    settings: dict[str, Any] = given | {"include_dirs": sources.headers and list(sources.folders)}
     again = partial(compile, text, name, **{key: value for key, value in settings.items() if value})
-    return replace(_build(sources, main, flags, name), made_by=again)
+    return replace(_build(sources, flags, name), made_by=again)
 
 
-def _build(sources: dict[str, str], main: str, flags: list[str], name: str | None) -> Kernel:
-    """`sources` holds the main file and the user's headers, by the names that include them."""
-    output, missing = _compile_device_code(sources, main, flags, name)
-    entry = output.entry or _only_kernel(_entries(output.ptx), "\n".join(sources.values()))
-    own_files = {
-        number: "" if known == main else known
-        for number, file in ptx.source_files(output.ptx).items()
-        for known in sources
-        if os.path.normpath(file) in (os.path.normpath(known), os.path.abspath(known))  # noqa: PTH100
+def _build(sources: Sources, flags: list[str], name: str | None) -> Kernel:
+    output = _compile(sources, flags, name)
+    if not output.ptx:
+        raise InputError(_complaint(sources, output.log, name))
+    if edited := _expose_unset_variables(sources, output.log):
+        with tempfile.TemporaryDirectory() as folder:
+            again = _compile(sources.copy(Path(folder), edited), flags, name)
+        output = again if again.ptx else output
+    entry = output.entry or _only_kernel(_entries(output.ptx), sources.whole)
+    if entry not in _entries(output.ptx):
+        raise InputError(f"{name} is not a kernel: it is not marked __global__.")
+    names = {
+        number: sources.own_name(file) for number, file in ptx.source_files(output.ptx).items()
     }
-    parameters = _parameters(output.ptx, entry, "\n".join(sources.values()))
-    again = None if "-G" in flags else partial(_build, sources, main, [*flags, "-G"], name)
-    own_missing = tuple(h for h in missing if any(f'"{h}"' in each for each in sources.values()))
     return Kernel(
         signatures.kernel_name(entry),
         output.ptx,
         entry,
-        sources[main],
-        parameters,
-        own_files,
-        own_missing,
-        again,
+        sources.text,
+        _parameters(output.ptx, entry, sources.whole),
+        {number: own for number, own in names.items() if own is not None},
+        recompile=None if "-G" in flags else partial(_build, sources, [*flags, "-G"], name),
     )
 
 
-def _read(source: str | os.PathLike[str]) -> tuple[str, Path | None]:
-    is_file_name = isinstance(source, str) and re.fullmatch(r"[^\n;{]+\.(?:cuh?|ptx|h)", source)
-    if isinstance(source, os.PathLike) or is_file_name:
-        path = Path(source).expanduser()
-        try:
-            return _normalized(files.decode(path.read_bytes(), "replace")), path
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if not isinstance(source, str):
-        raise TypeError(f"source is text or a Path, not {type(source).__name__}")
-    return _normalized(source), None
+def _compile(sources: Sources, flags: list[str], name: str | None) -> nvrtc.Output:
+    """With NVRTC if that succeeds and must give nvcc's program, and otherwise with nvcc."""
+    only_nvrtc = "--minimal" in flags  # nvcc has no such flag
+    why, log = None if only_nvrtc else _could_differ(sources, flags) or nvrtc.absent(), ""
+    if not why:
+        options = [*flags, *(f"-I{folder}" for folder in sources.folders)]
+        output = nvrtc.run(sources.text, options, file=sources.main, kernel=name)
+        if output.ptx or only_nvrtc:
+            return output
+        why, log = "NVRTC cannot compile this source, though nvcc may.", output.log
+    if obstacle := nvcc.absent():
+        complaint = _complaint(sources, log, name) if log else ""
+        raise InputError(f"{complaint}\n{why} {obstacle}".strip())
+    if name and "<" not in name:  # one compile of the file serves all such names
+        output = nvcc.run(sources, flags, None)
+        entries = [each for each in _entries(output.ptx) if signatures.kernel_name(each) == name]
+        if len(entries) == 1 or not output.ptx:
+            return output._replace(entry="".join(entries))
+    return nvcc.run(sources, flags, name)
 
 
-def require_bounded(text: str) -> None:
-    """Refuse what would hang NVRTC or overflow its stack, since it runs in this process."""
-    sizes: dict[str, int] = {}
-    for name, body in re.findall(r"#\s*define\s+(\w+)((?:\\\n|.)*)", text):
-        sizes[name] = len(body) + sum(sizes.get(word, 0) for word in re.findall(r"\w+", body))
-        if sizes[name] > _MAX_EXPANSION:
-            raise NotModelled(
-                f"The macro {name} would expand to over {_MAX_EXPANSION:,} characters."
+def _could_differ(sources: Sources, flags: list[str]) -> str | None:
+    """NVRTC has stand-ins for the system's headers, and another release and macros than nvcc."""
+    given = [*_SHARED_MACROS, *re.findall(r"(?m)^-D(\w+)", "\n".join(flags))]
+    versions = re.findall(
+        r"\b(?:__CUDACC_VER\w*|(?:CUDA|CUDART|CUB|CCCL|THRUST)_VERSION)\b",
+        without_comments(sources.whole),
+    )
+    hidden = [name for name, _ in sources.headers.values() if name in nvrtc.HEADERS]
+    if names := sorted({*macros_tested(sources.whole, given), *versions, *hidden}):
+        return f"Only nvcc knows what {some(names, 3)} would be in your build."
+    return None
+
+
+def _complaint(sources: Sources, log: str, name: str | None) -> str:
+    """The first error, on the innermost line of the user's that led to it, and then the log."""
+    lines = log.strip().split("\n")
+    first = next((n for n, line in enumerate(lines) if re.search(r"\berror\b.*:", line)), 0)
+    message = re.sub(r"^.*?\berror\b[^:]*: *", "", lines[first])
+    if lines[first].startswith(nvcc.NAME_FILE):
+        return f"{name!r} names no kernel: {message}. Give its namespace and template arguments."
+    if header := re.search(r'(\S+): No such file|open source file "([^"]+)"', message):
+        message = (
+            f"the header {header[1] or header[2]} was not found; add its folder to include_dirs"
+        )
+    # What included the file comes before the error, and what instantiated the template after it.
+    rest = re.split(r"\n(?=\S.*\b(?:error|warning)\b)", "\n".join(lines[first:]))[0]
+    including = [line for line in lines[:first] if re.match(r"In file included| +from ", line)]
+    for place in _PLACE.finditer("\n".join([rest, *including])):
+        own = sources.own_name(place["file"] or place["outer_file"])
+        if own is not None:
+            message = (
+                f"{own or sources.main}({place['line'] or place['outer_line']}): error: {message}"
             )
-    if re.search(rf"(?:[-+!~*&(\[{{]\s*){{{_MAX_NESTING}}}", host_code.without_comments(text)):
-        raise NotModelled(f"The source has nesting that is over {_MAX_NESTING} deep.")
-
-
-def _normalized(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
-
-
-def _gather_headers(text: str, folders: list[Path], found: dict[str, str]) -> None:
-    """Read the user's own headers, so that their host code can be left out too."""
-    for _, name in _INCLUDE.findall(text):
-        path = next((f / name for f in folders if (f / name).is_file()), None)
-        if path and name not in found:
-            found[name] = _read(path)[0]
-            _gather_headers(found[name], [path.parent, *folders], found)
-
-
-def _compile_device_code(
-    sources: dict[str, str], main: str, flags: list[str], name: str | None
-) -> tuple[nvrtc.Output, list[str]]:
-    """Compile, and while that fails, drop the host code and the missing headers that are blamed."""
-    marks = host_code.device_marks(sources.values())
-    texts = {file: host_code.remove(text, marks) for file, text in sources.items()}
-    missing: list[str] = []
-    dropped: list[str] = []
-
-    def attempt(given: dict[str, str]) -> nvrtc.Output:
-        headers = {**dict.fromkeys(missing, ""), **given}
-        return nvrtc.run(headers.pop(main), flags, file=main, headers=headers, kernel=name)
-
-    for _ in range(_ATTEMPTS):
-        output = attempt(texts)
-        if output.ptx and (exposed := _expose_unset_variables(texts, output.log)) != texts:
-            output = again if (again := attempt(exposed)).ptx else output
-        if output.ptx:
-            return output, missing
-        errors = ERROR.findall(output.log)
-        not_found = re.findall(r'(?:cannot|could not) open source file "([^"]+)"', output.log)
-        edited = {
-            file: host_code.remove(text, marks, lines)
-            if (lines := [int(line) for where, line, _ in errors if where == file])
-            else text
-            for file, text in texts.items()
-        }
-        if not_found and not_found[0] not in missing:
-            missing.append(not_found[0])
-        elif edited == texts:
             break
-        else:
-            texts = edited
-            dropped += [f"{file}({line}): error{message}" for file, line, message in errors]
-    notes = [f"The source does not compile:\n{output.log.strip()}"]
-    # A declaration that was dropped as host code may be what the device code now lacks.
-    if earlier := [error for error in dropped if error not in output.log]:
-        notes.append("Code that is not marked __device__ was left out after these errors:")
-        notes += list(dict.fromkeys(earlier))[:5]
-    if missing:
-        notes.append(f"These headers were not found: {some(missing, 8)}. See include_dirs.")
-    raise InputError("\n".join(notes))
+    shown = [line[:300] for line in lines[first : first + _LOG_LINES]]
+    if len(lines) > first + _LOG_LINES:
+        shown.append(f"... and {len(lines) - first - _LOG_LINES:,} more lines")
+    return "\n".join([message, *shown[shown[0] == message :]])
 
 
-def _expose_unset_variables(texts: dict[str, str], log: str) -> dict[str, str]:
-    """Make volatile each variable that the compiler saw used before it was set.
+def _expose_unset_variables(sources: Sources, log: str) -> dict[str, str]:
+    """The user's files that use a variable before it is set, with that variable made volatile.
 
     Otherwise the compiler puts some constant in its place, and the simulator sees nothing amiss.
     """
-    texts = dict(texts)
+    texts, edited = {"": sources.text, **dict(sources.headers.values())}, {}
     for file, line, name in USED_BEFORE_SET.findall(log):
-        before = "\n".join(host_code.without_comments(texts.get(file, "")).split("\n")[: int(line)])
+        if (own := sources.own_name(file)) is None:
+            continue
+        before = "\n".join(without_comments(text := texts[own]).split("\n")[: int(line)])
         declaration = (
             rf"(?<=[;{{}}(])\s*(?=(?!return|else)\w[\w: ]* (?:[^;{{}}()]*,\s*)?{name}\s*[,;])"
         )
         if starts := [found.end() for found in re.finditer(declaration, before)]:
-            texts[file] = f"{texts[file][: starts[-1]]}volatile {texts[file][starts[-1] :]}"
-    return texts
+            edited[own] = texts[own] = f"{text[: starts[-1]]}volatile {text[starts[-1] :]}"
+    return edited
 
 
 def _entries(text: str) -> list[str]:
@@ -251,4 +246,7 @@ def _from_ptx(text: str, name: str | None) -> Kernel:
             raise InputError(f"The PTX has no kernel called {name!r}.{nearest(name, known)}")
         entries = [known[name]]
     entry = _only_kernel(entries, "")
-    return Kernel(signatures.kernel_name(entry), text, entry, text, _parameters(text, entry, ""))
+    named = ptx.source_files(text).items()
+    own_files = {number: Path(file).name for number, file in named if not _LIBRARY.search(file)}
+    parameters = _parameters(text, entry, "")
+    return Kernel(signatures.kernel_name(entry), text, entry, text, parameters, own_files or None)

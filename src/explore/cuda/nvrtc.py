@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,8 +32,12 @@ HEADERS = {
         f"#include <cuda/std/__algorithm/{name}.h>\n" for name in ("clamp", "max", "min")
     )
     + _AS_STD,
-    "explore_prelude.h": PRELUDE,
 }
+# These make int64_t a long long for NVRTC, where the system's headers make it a long.
+_DECLARE_INT64 = (
+    "cuda/std/__cuda/cstdint_prelude.h cuda/std/cstdint cuda_awbarrier_helpers.h "
+    "cuda_pipeline_helpers.h"
+)
 
 
 class Output(NamedTuple):
@@ -41,7 +46,7 @@ class Output(NamedTuple):
     entry: str | None = None  # the mangled name of the kernel that was asked for
 
 
-def _toolkit() -> Path:
+def toolkit() -> Path:
     return Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 
 
@@ -49,7 +54,7 @@ def _toolkit() -> Path:
 def _installation() -> tuple[ctypes.CDLL, list[Path]] | None:
     """The library and its include folders: from NVIDIA's wheels, or else from a toolkit."""
     roots = [root for entry in sys.path for root in sorted(Path(entry).glob("nvidia/cu*"))]
-    for root in [*roots, _toolkit()]:
+    for root in [*roots, toolkit()]:
         for file in sorted(root.glob("lib*/libnvrtc.so.*")):
             with contextlib.suppress(OSError):
                 for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
@@ -58,10 +63,19 @@ def _installation() -> tuple[ctypes.CDLL, list[Path]] | None:
                 same = [r for r in roots if r.name.startswith("cuda_") and "cuda_" in root.name]
                 homes = same or [root]
                 if not any(any(home.glob("include/**/cub")) for home in homes):
-                    homes.append(_toolkit())
+                    homes.append(toolkit())
                 folders = [home / name for home in homes for name in ("include", "include/cccl")]
                 return ctypes.CDLL(str(file)), [folder for folder in folders if folder.is_dir()]
     return None
+
+
+@functools.cache
+def _with_the_system_s_integers(*folders: Path) -> dict[str, str]:
+    found = [(name, folder / name) for name in _DECLARE_INT64.split() for folder in folders[::-1]]
+    texts = {name: path.read_text() for name, path in found if path.is_file()}
+    texts = {name: re.sub(r"# *define U?INT64_M(IN|AX) .*", "", t) for name, t in texts.items()}
+    texts["explore_prelude.h"] = PRELUDE
+    return {name: re.sub(r"long (long u?int64_t;)", r"\1", text) for name, text in texts.items()}
 
 
 def absent() -> str | None:
@@ -83,8 +97,8 @@ def run(
     if not (installation := _installation()):
         raise InputError(str(absent()))
     library, folders = installation
-    every_header = {**HEADERS, **(headers or {})}
-    flags = ["-std=c++17", "-default-device", "--pre-include=explore_prelude.h", *options]
+    every_header = {**HEADERS, **_with_the_system_s_integers(*folders), **(headers or {})}
+    flags = ["-default-device", "--pre-include=explore_prelude.h", *options]
     flags.append("--diag-suppress=47")  # libcu++ defines some of the prelude's macros again
     flags += [f"-I{folder}" for folder in folders]
     program, texts, names = (

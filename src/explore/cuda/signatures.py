@@ -5,7 +5,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from explore.cuda.host_code import without_comments
+from explore.cuda.sources import without_comments
 
 _QUALIFIERS = re.compile(
     r"\b(?:const|volatile|__restrict__|__restrict|restrict|__grid_constant__)\b"
@@ -14,10 +14,10 @@ _QUALIFIERS = re.compile(
 _ELEMENTS = {
     "float64": r"double[1-4]?",
     "float32": r"float[1-4]?",
-    "float16": r"(?:__)?half2?",
-    "bfloat16": r"(?:__)?nv_bfloat162?",
-    "float8_e4m3fn": r"__nv_fp8(?:x[24])?_e4m3",
-    "float8_e5m2": r"__nv_fp8(?:x[24])?_e5m2",
+    "float16": r"(?:__)?half2?|(?:c10|at)::Half|cutlass::half_t",
+    "bfloat16": r"(?:__)?nv_bfloat162?|(?:c10|at)::BFloat16|cutlass::bfloat16_t",
+    "float8_e4m3fn": r"__nv_fp8(?:x[24])?_e4m3|c10::Float8_e4m3fn",
+    "float8_e5m2": r"__nv_fp8(?:x[24])?_e5m2|c10::Float8_e5m2",
     "bool": r"bool",
     "int16": r"(?:unsigned )?short|u?int16_t|ushort",
     "int32": r"(?:unsigned )?int|unsigned|u?int32_t|uint",
