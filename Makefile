@@ -15,8 +15,8 @@ CREATED := .venv/$(if $(HOST_PYTHON),.host-python,.created)
 READY := .venv/.installed$(if $(GPU),-for-gpu)
 PINS := $(if $(HOST_PYTHON),.venv/host-pins.txt,constraints.txt)
 OWN_EXTRAS := all,dev
-GPU_EXTRAS := all,dev,cuda
-HOST_EXTRAS := tvm,nvcc,coloring,models,lab,cluster,dev
+GPU_EXTRAS := xla,tvm,models,lab,cluster,dev,cuda
+HOST_EXTRAS := tvm,coloring,models,lab,cluster,dev
 EXTRAS := $(if $(HOST_PYTHON),$(HOST_EXTRAS),$(if $(GPU),$(GPU_EXTRAS),$(OWN_EXTRAS)))
 
 .PHONY: reports lab test test-quick lint bench hardware-bundle lock clean git-filter
@@ -83,4 +83,9 @@ endif
 
 $(READY): $(CREATED) pyproject.toml constraints.txt
 	$(RUN) pip install --quiet --constraint $(PINS) --editable '.[$(EXTRAS)]'
+ifneq ($(GPU)$(HOST_PYTHON),)
+	@# In a folder of its own, since CuPy for CUDA 12 would take nvcc's CUDA 13 headers for its own.
+	$(RUN) pip install --quiet --constraint constraints.txt --upgrade --target .venv/nvcc \
+		nvidia-cuda-nvcc nvidia-cuda-cccl
+endif
 	touch $@

@@ -35,7 +35,8 @@ def planned(clone, *variables, nvidia_smi="exit 9"):
 @pytest.mark.quick
 def test_only_a_host_with_a_gpu_gets_the_cuda_extra_and_pips_torch(clone):
     with_gpu = planned(clone, nvidia_smi="echo NVIDIA H100")
-    assert "'.[all,dev,cuda]'" in with_gpu and "/pytorch/d" in with_gpu
+    assert ",dev,cuda]'" in with_gpu and "/pytorch/d" in with_gpu
+    assert "--target .venv/nvcc" in with_gpu and "[all" not in with_gpu
     for without in (planned(clone), planned(clone, "GPU=", nvidia_smi="echo NVIDIA H100")):
         assert "'.[all,dev]'" in without and "/pytorch/d" not in without
 

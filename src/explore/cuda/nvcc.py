@@ -39,7 +39,8 @@ NAME_FILE = "the kernel's name"  # where the compiler puts an error in that name
 
 def _program() -> str | None:
     """From NVIDIA's wheels, or else from a toolkit."""
-    wheels = [file for entry in sys.path for file in Path(entry).glob("nvidia/cu*/bin/nvcc")]
+    folders = [*sys.path, f"{sys.prefix}/nvcc"]  # on a GPU host, the Makefile keeps them apart
+    wheels = [file for entry in folders for file in Path(entry).glob("nvidia/cu*/bin/nvcc")]
     installed = (str(file) for file in [*wheels, nvrtc.toolkit() / "bin/nvcc"] if file.is_file())
     return next(installed, None) or shutil.which("nvcc")
 
