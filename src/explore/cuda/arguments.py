@@ -126,12 +126,13 @@ class View:
 @dataclass(eq=False)
 class Allocation:
     views: list[View]
+    address: int = field(init=False)  # of its first byte, in the caller's memory
     data: Array = field(init=False)
     valid: Array | None = field(init=False)  # which bytes belong to an array, unless all do
 
     def fill(self) -> None:
         start = self.views[0].start // _ALIGNMENT * _ALIGNMENT  # a view keeps its misalignment
-        size = max(view.end for view in self.views) - start
+        self.address, size = start, max(view.end for view in self.views) - start
         self.data, valid = np.zeros(size, np.uint8), np.zeros(size, bool)
         for view in self.views:
             view.allocation, view.offset = self, view.address - start

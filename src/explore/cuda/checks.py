@@ -78,10 +78,11 @@ def check(
         Case("/".join(filter(None, ("cuda", name, question))), point, "simulator")
         for question in ("values", "hazards")
     )
-    steps = 0
+    steps, caveats = 0, ""
     try:
         state, _ = launcher.simulate(call, bound, max_steps)
-        found, steps = launcher.hazards_of(call, state, max_steps), state.counts["thread_steps"]
+        search = launcher.in_every_schedule(call, state, max_steps)
+        found, caveats, steps = search.hazards, search.note, state.counts.get("thread_steps", 0)
         if not found and steps <= _MOST_STEPS_UNOPTIMIZED:
             found = _unset_variables(call, max_steps)
     except (NotModelled, StepLimit) as error:
@@ -89,8 +90,13 @@ def check(
         on_gpu &= isinstance(error, NotModelled)
     else:
         values = _judge_values(of_values.ran_on("simulated"), bound, outputs, rtol, atol)
-        hazards = judge_hazards(of_hazards, found, call.kernel.source, "cuda")
+        hazards = judge_hazards(
+            of_hazards, found, call.kernel.source, "cuda", None, call.other_sources
+        )
         on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)
+        on_gpu &= "outside_addresses" not in state.counts  # the GPU is given copies elsewhere
+        if any(hazard.kind == "bounds" for hazard in found):
+            steps = 0  # it reads the wrong inputs, so those that it leaves out are no clue
 
     if on_gpu and outputs:
         on_device, bound = Case(of_values.check, point, "cupy:cuda", "accelerator"), call.bind()
@@ -115,7 +121,7 @@ def check(
         )
         for result, note, options, right in [
             (values, clue, judging, expected),
-            (hazards, None, {"device": "cpu"}, None),
+            (hazards, caveats, {"device": "cpu"}, None),
         ]
     )
 
@@ -210,14 +216,16 @@ def judge_hazards(
     source: str,
     language: str,
     counts: Mapping[str, int] | None = None,
+    other_sources: Mapping[str, str] | None = None,
 ) -> Result:
-    """`counts` are more metrics."""
+    """`counts` are more metrics. `other_sources` are the texts of the hazards' files."""
     metrics = {"hazards": Metric(len(found), better="lower"), **(counts or {})}
     case = case.ran_on("simulated")
     if not found:
         return case.result("pass", "no hazard found", metrics)
-    lines = source.split("\n")
-    quoted = ["" if h.file else "".join(lines[h.line - 1 : h.line]).strip() for h in found]
+    texts = {**(other_sources or {}), "": source}
+    lines = {file: text.split("\n") for file, text in texts.items()}
+    quoted = ["".join(lines.get(h.file or "", [])[h.line - 1 : h.line]).strip() for h in found]
     listing = "\n".join(f"{h}\n    {text}".rstrip() for h, text in zip(found, quoted, strict=True))
     detail = f"{found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else "")
     cause = f"{language}: {CAUSES[found[0].kind]}"

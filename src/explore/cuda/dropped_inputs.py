@@ -56,17 +56,22 @@ def explain(
     for view, used in reduced.items():
         if view is not output and not of_all[view].all():
             clues.append(f"{_ranges(view.name, ~of_all[view])} never reach {output.name}")
-        elif (left_out := _span(used) & ~used).any():
+        elif (left_out := _rest_of_line(used)).any():
             clues.append(f"{_ranges(view.name, left_out)} never reach {element}")
     return "; ".join(clues)
 
 
-def _span(used: Array) -> Array:
-    """The whole rows, columns or planes along which the used elements lie."""
-    positions = np.nonzero(used)
-    span = np.zeros_like(used)
-    span[tuple(slice(None) if np.ptp(along) else along[0] for along in positions)] = True
-    return span
+def _rest_of_line(used: Array) -> Array:
+    """What the used elements leave out of the row or column that they lie in, if there is one.
+
+    Elements from several rows may as well be too many as too few. So may a small part of a flat
+    array, which can hold many rows.
+    """
+    line = tuple(slice(None) if np.ptp(along) else along[0] for along in np.nonzero(used))
+    rest = np.zeros_like(used)
+    if used[line].ndim == 1 and (used[line].size < used.size or 2 * used.sum() > used.size):
+        rest[line] = ~used[line]
+    return rest
 
 
 def _ranges(name: str, chosen: Array) -> str:

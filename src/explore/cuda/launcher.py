@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,24 +18,51 @@ from explore.cuda.simulator import dataflow, ptx, scheduler
 from explore.cuda.simulator.hazards import Grid
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
-from explore.cuda.simulator.wave import Launch
+from explore.cuda.simulator.wave import HeadStart, Launch
 from explore.errors import InputError
 from explore.results import Evidence
+from explore.words import listed
 
 MAX_STEPS = 200_000
 # The limits of an H100.
 _BLOCK_LIMITS, _GRID_LIMITS = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 _BLOCK_THREADS, _SHARED_BYTES = 1024, 227 * 1024
+_UNUSED_READS = "reads whose values are thrown away"
+_LAST_TICKET = "the missing fence after the counter by which the last block knows itself"
 Extent = int | Sequence[int]
 
 
 @dataclass(frozen=True)
 class Run:
-    """One launch. A GPU does not look for hazards, so there `hazards` is always empty."""
+    """One launch."""
 
-    hazards: tuple[Hazard, ...]
+    _hazards: tuple[Hazard, ...] | None
     evidence: Evidence
     ptx: str = field(repr=False)
+    note: str = ""  # the races that were excused, and what the search for others left out
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """What the simulator found. After a launch on a GPU, to ask is an error."""
+        if self._hazards is None:
+            raise InputError(
+                "This launch ran on a GPU, which looks for no hazards. "
+                'Use cuda.check, or launch with device="cpu".'
+            )
+        return self._hazards
+
+
+class Search(NamedTuple):
+    """The outcome of looking for hazards."""
+
+    hazards: list[Hazard]
+    excuses: set[str]
+    gaps: set[str]
+
+    @property
+    def note(self) -> str:
+        excused = [f"excused: {listed(sorted(self.excuses))}"] if self.excuses else []
+        return "; ".join(excused + sorted(self.gaps))
 
 
 @dataclass(frozen=True)
@@ -47,6 +74,7 @@ class Call:
     grid: Grid
     shared: int
     note: str = ""  # what this launch leaves out
+    other_sources: Mapping[str, str] = field(default_factory=dict)  # by a hazard's `file`
 
     def bind(self) -> Arguments:
         """Fresh copies of the arguments."""
@@ -84,14 +112,15 @@ def launch(
     on_gpu = gpu.chosen(device)
     call = prepare(kernel, args, grid, block, shared, constants)
     bound = call.bind()
-    hazards: tuple[Hazard, ...] = ()
     if on_gpu:
         gpu.run(call.kernel, bound, call.grid, call.shared)
+        run = Run(None, "accelerator", call.kernel.ptx)
     else:
-        hazards = tuple(hazards_of(call, simulate(call, bound, max_steps)[0], max_steps))
+        found = hazards_of(call, simulate(call, bound, max_steps)[0], max_steps)
+        run = Run(tuple(found.hazards), "simulated", call.kernel.ptx, found.note)
     for view in [view for view in bound.views if view.changed()]:
         view.write_back()
-    return Run(hazards, "accelerator" if on_gpu else "simulated", call.kernel.ptx)
+    return run
 
 
 def prepare(
@@ -102,12 +131,12 @@ def prepare(
     shared: int,
     constants: Mapping[str, Any],
 ) -> Call:
-    note = ""
+    note, sources = "", {}
     if triton_kernels.is_triton(kernel):
         if block is not None or shared:
             raise InputError("Triton chooses block and shared itself. Pass num_warps instead.")
         built = triton_kernels.specialize(kernel, args, constants)
-        kernel, args, note = built.kernel, built.values, built.note
+        kernel, args, note, sources = built.kernel, built.values, built.note, built.sources
         grid, block, shared = (
             grid(built.named) if callable(grid) else grid,
             built.threads,
@@ -127,7 +156,7 @@ def prepare(
     if kernel.missing_headers:
         note = f"compiled without {', '.join(kernel.missing_headers)}, which could not be found"
     extents = Grid(_extent("grid", grid, _GRID_LIMITS), _extent("block", block, _BLOCK_LIMITS))
-    call = Call(kernel, args, extents, validate.whole_number("shared", shared), note)
+    call = Call(kernel, args, extents, validate.whole_number("shared", shared), note, sources)
     _require_launchable(call)
     return call
 
@@ -151,7 +180,11 @@ def _require_launchable(call: Call) -> None:
         raise InputError(f"A block of {name} may have {most:,} threads, not {threads:,}.")
     if (*(exact := directives.get("reqntid", call.grid.block)), 1, 1)[:3] != call.grid.block:
         raise InputError(f"{name} needs a block of {exact}, not {call.grid.block}.")
-    static = sum(variable.size for variable in program.variables if variable.space == "shared")
+    if (static := sum(each.size for each in program.static_shared)) > gpu.STATIC_SHARED_BYTES:
+        raise InputError(
+            f"{name} declares {static:,} bytes of static shared memory, and the limit is "
+            f"{gpu.STATIC_SHARED_BYTES:,}. Declare it extern, and pass its size as shared=."
+        )
     if static + call.shared > _SHARED_BYTES:
         raise InputError(
             f"A block may have {_SHARED_BYTES:,} bytes of shared memory, "
@@ -159,24 +192,50 @@ def _require_launchable(call: Call) -> None:
         )
 
 
-def hazards_of(call: Call, run: Launch, max_steps: int) -> list[Hazard]:
-    """A run's hazards, less the races of reads whose values are thrown away.
+def hazards_of(call: Call, run: Launch, max_steps: int) -> Search:
+    """A run's hazards. If it has races, it is repeated with each excuse that may apply.
 
-    Kernels make such reads on purpose: Triton repeats a small load in every warp, and unrolled
-    loops clamp an index in place of a guard. Telling them apart takes two more runs.
+    NVIDIA's own "last block sums up" has no fence after its counter. And kernels throw reads away
+    on purpose: Triton repeats a small load in every warp, and unrolled loops clamp an index.
     """
-    found = list(run.log.hazards.values())
-    if run.counts["thread_steps"] > dataflow.MAX_THREAD_STEPS:
-        return found
-    if not any(hazard.kind == "race" for hazard in found):
-        return found
-    traced, _ = simulate(call, call.bind(), max_steps, flows=[])
-    if traced.flows is None:
-        return found
-    everything = {b: np.ones(len(b.data), bool) for b in traced.buffers.values()}
-    threads = call.grid.block_count * call.grid.block_size
-    used = dataflow.trace_back(traced.flows, threads, everything, every_branch=True).loads
-    return list(simulate(call, call.bind(), max_steps, used_loads=used)[0].log.hazards.values())
+    options: dict[str, Any] = {"head_start": run.head_start}
+    excuses, gaps = set(), set()
+
+    def again(**more: Any) -> Launch:
+        return simulate(call, call.bind(), max_steps, **options, **more)[0]
+
+    def races(launch: Launch) -> set[Hazard]:
+        return {hazard for hazard in launch.log.hazards.values() if hazard.kind == "race"}
+
+    if races(run) and run.counts.get("last_tickets"):
+        options["last_ticket_acquires"] = True
+        if races(excused := again()) != races(run):
+            run, excuses = excused, {_LAST_TICKET}
+    if races(run) and run.counts.get("thread_steps", 0) > dataflow.MAX_THREAD_STEPS:
+        gaps.add(f"the launch is too large to excuse {_UNUSED_READS}")
+    elif races(run) and (traced := again(flows=[])).flows is not None:
+        everything = {b: np.ones(len(b.data), bool) for b in traced.buffers.values()}
+        threads = call.grid.block_count * call.grid.block_size
+        used = dataflow.trace_back(traced.flows, threads, everything, every_branch=True).loads
+        if races(excused := again(used_loads=used)) != races(run):
+            run, excuses = excused, excuses | {_UNUSED_READS}
+    log = run.log
+    return Search(list(log.hazards.values()), excuses | log.excuses, gaps | {*log.gaps.values()})
+
+
+def in_every_schedule(call: Call, run: Launch, max_steps: int) -> Search:
+    """As `hazards_of`. A kernel that synchronizes through memory also runs in two other orders."""
+    found = hazards_of(call, run, max_steps)
+    for backwards in (True, False) if run.counts.get("synchronizations") else ():
+        if found.hazards:
+            break
+        head_start = HeadStart(backwards, 2 * run.counts["longest_wave"])
+        other = simulate(call, call.bind(), max_steps, head_start=head_start)[0]
+        hazards, excuses, gaps = hazards_of(call, other, max_steps)
+        when = f", when the {'last' if backwards else 'first'} warps and blocks run ahead"
+        hazards = [replace(hazard, message=hazard.message + when) for hazard in hazards]
+        found = Search(hazards, found.excuses | excuses, found.gaps | gaps)
+    return found
 
 
 def simulate(
@@ -197,6 +256,7 @@ def simulate(
     }
     state = Launch(program, call.grid, call.shared, call.kernel.source, **options)
     state.buffers = {slots[each]: buffer for each, buffer in buffers.items()}
+    state.outside_addresses = {slot: each.address for each, slot in slots.items()}
     packed = bound.packed({each: address_of(slot) for each, slot in slots.items()})
     for parameter, raw in zip(program.kernel.parameters, packed, strict=True):
         if isinstance(parameter, ptx.Register):

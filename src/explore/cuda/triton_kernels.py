@@ -4,6 +4,7 @@ Private calls, seen on Triton 3.5 and 3.6: `create_function_from_signature` and 
 """
 
 import functools
+import inspect
 import linecache
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Specialized:
     shared: int
     note: str
     cubin: bytes
+    sources: dict[str, str]  # of the helpers' files or cells, by the names that hazards give them
 
 
 class _Pointer:
@@ -65,7 +67,10 @@ def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any])
         keywords = {name: _for_triton(value) for name, value in constants.items()}
         bound, kinds, options = binder(*map(_for_triton, args), **keywords)
         options, signature, *fixed = function._pack_args(backend, keywords, bound, kinds, options)
-        source = ASTSource(function, signature, *fixed)
+        source, files = ASTSource(function, signature, *fixed), _files(function)
+        # Triton's cache ignores where code is, and a notebook cell is a new file after each edit.
+        key = source.hash() + repr(files)
+        source.hash = lambda: key
         compiled = triton.compile(source, target=target, options=options.__dict__)
     except (TypeError, KeyError, triton.CompilationError) as error:
         causes = "\n".join(str(each) for each in (error, error.__cause__) if each)
@@ -78,14 +83,30 @@ def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any])
 
     passed = [leaf for name, kind in signature.items() for leaf in _leaves(name, kind, bound[name])]
     kernel = _kernel(
-        compiled.asm["ptx"], compiled.metadata.name, function.fn.__code__.co_filename,
+        compiled.asm["ptx"], compiled.metadata.name, tuple(files.items()),
         tuple(parameter for parameter, _ in passed),
     )  # fmt: skip
     scratch = [None] * (len(kernel.parameters) - len(passed))
     named = {name: getattr(value, "array", value) for name, value in bound.items()}
     threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
     values = [value for _, value in passed] + scratch
-    return Specialized(kernel, values, named, threads, shared, note, compiled.asm["cubin"])
+    sources = {name: "".join(linecache.getlines(file)) for file, name in files.items()}
+    return Specialized(kernel, values, named, threads, shared, note, compiled.asm["cubin"], sources)
+
+
+def _files(kernel: Any) -> dict[str, str]:
+    """The files of a kernel and its helpers, each with its name in a hazard. Its own is ""."""
+    functions, files = [kernel.fn], {kernel.fn.__code__.co_filename: ""}
+    for function in functions:
+        file = Path(function.__code__.co_filename)
+        is_cell = file.stem.isdigit() or not file.exists()
+        name = f"the cell that defines {function.__name__}" if is_cell else file.name
+        files.setdefault(function.__code__.co_filename, name)
+        scope = inspect.getclosurevars(function)
+        for value in (*scope.globals.values(), *scope.nonlocals.values()):
+            if is_triton(value) and hasattr(value, "fn") and value.fn not in functions:
+                functions.append(value.fn)
+    return files
 
 
 def _unwrapped(
@@ -128,16 +149,19 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[Parameter, Any]]
 
 
 @functools.lru_cache(maxsize=32)
-def _kernel(text: str, entry: str, file: str, parameters: tuple[Parameter, ...]) -> Kernel:
+def _kernel(
+    text: str, entry: str, files: tuple[tuple[str, str], ...], parameters: tuple[Parameter, ...]
+) -> Kernel:
     import triton
 
     library = Path(triton.__file__).parent
+    names = {Path(file).name: name for file, name in reversed(files)}
     own_files = {
-        number: "" if Path(name).name == Path(file).name else Path(name).name
+        number: names.get(Path(name).name, Path(name).name)
         for number, name in ptx.source_files(text).items()
         if not Path(name).is_relative_to(library)
     }
     count = text.partition(f".entry {entry}(")[2].partition(")")[0].count(".param")
     scratch = (Parameter("scratch"),) * (count - len(parameters))
-    source = "".join(linecache.getlines(file))  # which also knows a notebook's cells
+    source = "".join(linecache.getlines(files[0][0]))  # which also knows a notebook's cells
     return Kernel(entry, text, entry, source, parameters + scratch, own_files)

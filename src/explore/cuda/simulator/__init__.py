@@ -4,7 +4,8 @@ ptx, program          read the text, and flatten one kernel and its callees into
 scheduler             runs those steps, a wave of blocks at a time: start here
 instructions/         what each instruction does; `decoder` turns a step into a function
 registers, memory     hold values, and track which of them are undefined
-races, ordering       who touched each address, and which accesses are ordered
+races, ordering       who touched each address, and which accesses are ordered: the memory model
+idioms                tells flags and compare-and-swap loops from other reads
 hazards               words what goes wrong
 dataflow              finds the inputs that an output was computed from
 """

@@ -55,8 +55,11 @@ def _label(index: int, extent: Thread) -> int | Thread:
 
 
 class Log:
-    def __init__(self, grid: Grid, first_step: Step) -> None:
+    def __init__(self, grid: Grid, first_step: Step, backwards: bool = False) -> None:
         self.grid, self.step = grid, first_step
+        self.backwards = backwards  # in one instruction, the highest thread takes the first turn
+        self.excuses: set[str] = set()  # the races that were let pass
+        self.gaps: dict[str, str] = {}  # for each bound that was reached, what may have been missed
         self.hazards: dict[tuple[Kind, str, int], Hazard] = {}
         # Time counts accesses and barriers, and this holds their steps. Time 1 is before them all.
         self.accesses = [first_step, first_step]
@@ -66,6 +69,9 @@ class Log:
     def tick(self) -> int:
         self.accesses.append(self.step)
         return len(self.accesses) - 1
+
+    def leave_out(self, what: str) -> None:
+        self.gaps.setdefault(what, f"a race on {where(self.step)} may be missed, among {what}")
 
     def is_new(self, kind: Kind) -> bool:
         return (kind, *self.step.place[:2]) not in self.hazards

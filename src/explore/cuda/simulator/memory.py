@@ -7,7 +7,7 @@ import numpy as np
 
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET
-from explore.cuda.simulator.ordering import Signal
+from explore.cuda.simulator.ordering import Message
 from explore.cuda.simulator.races import History
 
 _WIDEST = 8  # bytes in one element of an access
@@ -26,9 +26,11 @@ class Buffer:
         copies: int = 1,
         contents: Array | None = None,
         valid: Array | None = None,
+        alignment: int = 16,
     ) -> None:
         self.space, self.size, self.element = space, size, element
         self.valid = valid  # the bytes that belong to it, if a strided view leaves gaps
+        self.alignment = alignment  # that its first byte is sure to have
         self.stride = -(-size // 16) * 16
         self.data = np.zeros(self.stride * copies, np.uint8)
         if contents is not None:
@@ -37,7 +39,7 @@ class Buffer:
         cells = len(self.data) // self.cell
         self.origins = np.full(cells, UNSET) if contents is None else None
         self.history = History(cells, space == "shared") if space in ("shared", "global") else None
-        self.signals: dict[int, Signal] = {}  # what a thread learns by reading a flag, by offset
+        self.messages: dict[int, Message] = {}  # what a thread learns by reading a flag, by offset
 
     def cells(self, offsets: Array, size: int, count: int = 1) -> Array:
         """The cells of `count` elements of `size` bytes at each offset, in a row for each."""

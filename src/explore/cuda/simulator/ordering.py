@@ -1,27 +1,64 @@
-"""Which memory accesses are ordered before which: by barriers, and by fences with atomics."""
+"""Which accesses come before which, by the PTX manual's "Memory Consistency Model".
 
+A barrier orders the threads that meet at it. A *release* (a fence and then a strong write, or a
+write marked .release) orders its thread before whoever reads that write and *acquires* (by a later
+fence, or as a read marked .acquire). Between two blocks, each of the four must have device scope.
+Order passes along a chain of these, and holds for shared and global memory alike.
+"""
+
+import enum
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import Grid
 
-Span = tuple[int, int, int]  # the threads from one number up to another, and a time
+
+class Scope(enum.IntEnum):
+    """The threads for which an operation is strong. A plain access is strong for none."""
+
+    NONE = 0
+    BLOCK = 1
+    DEVICE = 2
 
 
-@dataclass(frozen=True, eq=False)
-class Signal:
-    """Whoever holds this comes after what each span did before its time, and after `earlier`."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Clock:
+    """A vector clock: the maximum of `times` and all of `earlier`, worked out when it is asked for.
 
-    spans: tuple[Span, ...] = ()
-    earlier: tuple["Signal | None", ...] = ()
-    only_for_block: int | None = None
+    What a thread did before its time here is in the past. The key ~b stands for all of block b.
+    """
+
+    times: dict[int, int]
+    earlier: tuple["Clock | None", ...] = ()
+
+
+def join(clocks: Iterable[Clock | None]) -> Clock | None:
+    distinct = set(clocks) - {None}
+    return Clock({}, tuple(distinct)) if len(distinct) > 1 else next(iter(distinct), None)
+
+
+@dataclass
+class Message:
+    """What has been released at one address: to the device, and to single blocks."""
+
+    device: Clock | None = None
+    blocks: dict[int, Clock | None] = field(default_factory=dict)
+
+
+# The clocks of a thread: what it comes after; what its fences released to its block and to the
+# device; and what it has read from each of those, which its next fence will acquire.
+_KNOWN, _RELEASED_NEAR, _RELEASED_FAR, _READ_NEAR, _READ_FAR = range(5)
 
 
 class Order:
-    """The order within one wave. Its methods number threads from the start of the wave."""
+    """The order within one wave. Its methods number threads from the start of the wave.
+
+    Barriers alone need only the times of the last ones, so `Clock`s start with the first release.
+    """
 
     def __init__(self, grid: Grid, first: int, count: int) -> None:
         self.grid, self.first, self.count = grid, first, count
@@ -29,34 +66,20 @@ class Order:
         self.all_met = 0  # every running block has had a barrier since this time
         # [thread, lane]: the time up to which that lane of its own warp is ordered before it.
         self._heard: Array | None = None
-        self._received: dict[int, Signal] = {}  # by thread
-        self._block_received: dict[int, Signal] = {}
-        self._block_fenced: dict[int, Signal] = {}  # fences that a barrier has since passed on
-        # For each thread, its last fence: the time, its block's last barrier, and whether the
-        # fence reaches other blocks.
-        self.fences: Array | None = None
+        self.has_clocks = False
+
+    @functools.cached_property
+    def _clocks(self) -> Array:
+        self.has_clocks = True
+        return np.full((5, self.count), None)
 
     def block_barrier(self, blocks: Array, time: int, everyone: bool) -> None:
         size = self.grid.block_size
-        if self._received or self.fences is not None:
-            meeting = set(blocks.tolist())
-            for thread in [t for t in self._received if t // size in meeting]:
-                _add(self._block_received, thread // size, self._received.pop(thread))
-            for block in meeting if self.fences is not None else ():
-                self._pass_on_fences(block)
+        for block in blocks.tolist() if self.has_clocks else ():
+            self._share(slice(block * size, (block + 1) * size))
         self.last_barrier[blocks] = time
         if everyone:
             self.all_met = time
-
-    def _pass_on_fences(self, block: int) -> None:
-        assert self.fences is not None
-        start, size = block * self.grid.block_size, self.grid.block_size
-        time, barrier, far = self.fences[:, start : start + size]
-        if (fresh := np.flatnonzero((time > self.last_barrier[block]) & (far != 0))).size:
-            spans = [(self.first + start, self.first + start + size, int(barrier[fresh].max()))]
-            for at in np.unique(time[fresh]).tolist():
-                spans += self._spans(start + fresh[time[fresh] == at], at)
-            _add(self._block_fenced, block, Signal(tuple(spans)))
 
     def warp_barrier(self, threads: Array, lanes: Array, groups: Array, time: int) -> None:
         """Order each group of threads, and pass on what its members were already ordered after."""
@@ -68,100 +91,122 @@ class Order:
         heard = np.maximum.reduceat(self._heard[threads], starts)
         heard[groups, lanes[order]] = time
         self._heard[threads] = heard[groups]
-        for group in np.split(threads, starts[1:]) if self._received else ():
-            if signals := {self._received.get(thread) for thread in group.tolist()} - {None}:
-                self._received.update(dict.fromkeys(group.tolist(), Signal((), tuple(signals))))
+        for group in np.split(threads, starts[1:]) if self.has_clocks else ():
+            self._share(group)
 
-    def named_barrier(self, arrivals: list[tuple[Array, int]], waiting: Array) -> None:
-        """Order the threads that waited after all that arrived, each with its time of arrival."""
-        spans = [span for threads, time in arrivals for span in self._spans(threads, time)]
-        known = {self._received.get(t) for threads, _ in arrivals for t in threads.tolist()}
-        self._received.update(dict.fromkeys(waiting.tolist(), Signal(tuple(spans), tuple(known))))
+    def named_barrier(self, arrivals: Iterable[Clock | None], waiting: Array) -> None:
+        """Order the threads that waited after the `past` of each that arrived."""
+        self._clocks[_KNOWN, waiting] = join(arrivals)
+        self._share(waiting)
 
-    def fence(self, threads: Array, time: int, reaches_other_blocks: bool) -> None:
-        if self.fences is None:
-            self.fences = np.zeros((3, self.count), np.int64)
-        if not reaches_other_blocks:  # it does not undo a wider fence
-            threads = threads[self.fences[2, threads] == 0]
-        self.fences[0, threads], self.fences[2, threads] = time, reaches_other_blocks
-        self.fences[1, threads] = self.last_barrier[threads // self.grid.block_size]
+    def _share(self, threads: Array | slice) -> None:
+        """After a barrier, one thread may set the flag for another's fence, or fence its read."""
+        for row in self._clocks:
+            row[threads] = join(row[threads].tolist())
 
-    def signal_of(self, thread: int) -> Signal | None:
-        """What a thread publishes when it writes a flag."""
-        block, size = thread // self.grid.block_size, self.grid.block_size
-        if self.fences is None or not self.fences[0, thread]:
-            return self._block_fenced.get(block)
-        time, barrier, far = self.fences[:, thread].tolist()
-        me, start = self.first + thread, self.first + block * size
-        spans = [(me, me + 1, time), (start, start + size, barrier)]
+    def past(self, thread: int, time: int) -> Clock:
+        """All that a thread has done before `time`, and all that is ordered before it."""
+        me, size = self.first + thread, self.grid.block_size
+        times = {}
         if self._heard is not None:
             warp = me - thread % size % self.grid.lanes
-            heard = enumerate(self._heard[thread].tolist(), warp)
-            spans += [(mate, mate + 1, min(at, time)) for mate, at in heard if at > barrier]
-        known = self._received.get(thread), self._block_received.get(block)
-        own = Signal(tuple(spans), known, None if far else start // size)
-        return Signal((), (own, self._block_fenced.get(block)))
+            times = {mate: at for mate, at in enumerate(self._heard[thread].tolist(), warp) if at}
+        times |= {me: time, ~(me // size): int(self.last_barrier[thread // size])}
+        return Clock(times, (self._clocks[_KNOWN, thread],))
 
-    def receive(self, thread: int, signal: Signal) -> None:
-        _add(self._received, thread, signal)
+    def fence(
+        self, threads: Array, time: int, scope: Scope, acquires: bool, releases: bool
+    ) -> None:
+        known, near, far, read_near, read_far = self._clocks
+        for thread in threads.tolist():
+            if acquires:
+                from_afar = read_far[thread] if scope is Scope.DEVICE else None
+                known[thread] = join((known[thread], read_near[thread], from_afar))
+            if releases:
+                near[thread] = self.past(thread, time)
+                if scope is Scope.DEVICE:
+                    far[thread] = near[thread]
 
-    def _spans(self, threads: Array, time: int) -> list[Span]:
-        runs = np.split(threads + self.first, np.flatnonzero(np.diff(threads) != 1) + 1)
-        return [(int(run[0]), int(run[-1]) + 1, time) for run in runs]
+    def have_fenced(self, threads: Array) -> Array:
+        return np.asarray(self._clocks[_RELEASED_NEAR, threads], bool)
+
+    def read(self, thread: int, message: Message, scope: Scope, acquires: bool) -> None:
+        """A strong read of the address that holds this message."""
+        clocks = self._clocks[:, thread]
+        near = message.blocks.get((self.first + thread) // self.grid.block_size)
+        far = message.device if scope is Scope.DEVICE else None
+        if acquires:
+            clocks[_KNOWN] = join((clocks[_KNOWN], near, far))
+        else:
+            clocks[_READ_NEAR] = join((clocks[_READ_NEAR], near))
+            clocks[_READ_FAR] = join((clocks[_READ_FAR], far))
+
+    def write(self, thread: int, message: Message, scope: Scope, released_at: int | None) -> None:
+        """A strong write, which adds to the message. Give its time if it is itself a release."""
+        near, far = self._clocks[_RELEASED_NEAR : _RELEASED_FAR + 1, thread]
+        if released_at:
+            near = far = self.past(thread, released_at)
+        block = (self.first + thread) // self.grid.block_size
+        message.blocks[block] = join((message.blocks.get(block), near))
+        if scope is Scope.DEVICE:
+            message.device = join((message.device, far))
+
+    # The two questions below number threads through the whole grid.
+
+    def horizon(self, lowest: Array, highest: Array, later: Array) -> Array:
+        """The time up to which barriers put all from `lowest` to `highest` before `later`."""
+        size, lanes = self.grid.block_size, self.grid.lanes
+        own, start = later - self.first, later - later % size
+        inside = (lowest >= start) & (highest < start + size)
+        times = self.last_barrier[own // size] * inside
+        if self._heard is not None:
+            warp = later - later % size % lanes
+            near = np.flatnonzero(inside & (lowest >= warp) & (highest < warp + lanes))
+            mates = warp[near, None] + np.arange(lanes)
+            among = (mates >= lowest[near, None]) & (mates <= highest[near, None])
+            heard = self._heard[own[near]].min(axis=1, where=among, initial=2**31 - 1)
+            times[near] = np.maximum(times[near], heard)
+        return np.asarray(times)
 
     def unordered(self, earlier: Array, time: Array, later: Array) -> Array:
-        """The positions at which nothing orders `earlier`, at `time`, before `later`, now.
-
-        These threads are numbered through the whole grid. A time of zero stands for no access.
-        """
-        size, lanes = self.grid.block_size, self.grid.lanes
-        open_ = np.flatnonzero((earlier != later) & (time > 0))
-        if not open_.size:
-            return open_
-        earlier, time, later = earlier[open_], time[open_], later[open_] - self.first
-        block = later // size
-        within = earlier - self.first - block * size
-        same_block = (within >= 0) & (within < size)
-        ordered = same_block & (time < self.last_barrier[block])
+        """Whether nothing orders what `earlier` did at `time` before what `later` does now."""
+        size, lanes, own = self.grid.block_size, self.grid.lanes, later - self.first
+        same_block = earlier // size == later // size
+        ordered = (earlier == later) | (same_block & (time < self.last_barrier[own // size]))
         if self._heard is not None:
-            same_warp = same_block & (within // lanes == later % size // lanes)
-            ordered |= same_warp & (time < self._heard[later, within % lanes])
-        for signals, holder, width in (
-            (self._block_received, block, 1),
-            (self._received, later, size),
-        ):
-            if not signals or not (left := np.flatnonzero(~ordered)).size:
-                continue
-            left = left[np.argsort(holder[left], kind="stable")]
-            for mine in np.split(left, np.flatnonzero(np.diff(holder[left])) + 1):
-                if signal := signals.get(key := int(holder[mine[0]])):
-                    spans = _all_spans(signal, self.first // size + key // width)
-                    ordered[mine] = _covered(spans, earlier[mine], time[mine])
-        return np.asarray(open_[~ordered])
+            same_warp = same_block & (earlier % size // lanes == later % size // lanes)
+            ordered |= same_warp & (time < self._heard[own, earlier % size % lanes])
+        if self.has_clocks and (left := np.flatnonzero(~ordered)).size:
+            askers, index = np.unique(own[left], return_inverse=True)
+            clocks = self._clocks[_KNOWN, askers]
+            identities = np.array(list(map(id, clocks)))[index]
+            order = np.argsort(identities, kind="stable")
+            for group in np.split(order, np.flatnonzero(np.diff(identities[order])) + 1):
+                if clock := clocks[index[group[0]]]:
+                    pairs = left[group]
+                    for key in (earlier[pairs], ~(earlier[pairs] // size)):
+                        ordered[pairs] |= time[pairs] < _look_up(clock, key)
+        return np.asarray(~ordered)
 
 
-def _add(signals: dict[int, Signal], key: int, signal: Signal) -> None:
-    held = signals.get(key, signal)
-    signals[key] = signal if held is signal else Signal((), (held, signal))
+def _look_up(clock: Clock, wanted: Array) -> Array:
+    keys, times = _entries(clock)
+    index = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+    return np.asarray(times[index] * (keys[index] == wanted))
 
 
-@functools.lru_cache(maxsize=256)
-def _all_spans(signal: Signal, block: int) -> Array:
-    spans, seen, stack = [(0, 0, 0)], {signal}, [signal]
+@functools.lru_cache(maxsize=64)
+def _entries(clock: Clock) -> Array:
+    """A row of sorted keys, and a row of their times."""
+    times: dict[int, int] = {}
+    seen, stack = {clock, None}, [clock]
     while stack:
-        if (current := stack.pop()).only_for_block in (None, block):
-            spans += current.spans
-            unseen = {each for each in current.earlier if each and each not in seen}
-            seen |= unseen
-            stack += unseen
-    return np.array(spans)
-
-
-def _covered(spans: Array, threads: Array, times: Array) -> Array:
-    distinct, index = np.unique(threads, return_inverse=True)
-    clock = np.zeros(len(distinct), np.int64)
-    starts, stops = np.searchsorted(distinct, spans[:, :2].T)
-    for row in np.flatnonzero(stops > starts).tolist():
-        part = clock[starts[row] : stops[row]]
-        np.maximum(part, spans[row, 2], out=part)
-    return np.asarray(times < clock[index])
+        current = stack.pop()
+        for key, time in current.times.items():
+            if time >= times.get(key, 0):
+                times[key] = time
+        for other in current.earlier:
+            if other and other not in seen:
+                seen.add(other)
+                stack.append(other)
+    return np.array(sorted(times.items())).T

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,12 +56,17 @@ class Program:
         falls_through = step.guard or not (step.targets or step.opcode in ENDINGS)
         return (*step.targets, index + 1) if falls_through else step.targets
 
-    def reaches(self, start: int, goal: int) -> bool:
-        seen, frontier = set(), {start}
-        while frontier and goal not in frontier:
+    def after(self, start: int) -> set[int]:
+        """The steps that a thread may come to after this one."""
+        seen: set[int] = set()
+        frontier = {start}
+        while frontier := {later for at in frontier for later in self.successors(at)} - seen:
             seen |= frontier
-            frontier = {after for index in frontier for after in self.successors(index)} - seen
-        return bool(frontier)
+        return seen
+
+    @property
+    def static_shared(self) -> list[Variable]:
+        return [each for each in self.variables if each.space == "shared" and each.size]
 
 
 def link(module: ptx.Module, name: str) -> Program:
@@ -115,7 +121,11 @@ def link(module: ptx.Module, name: str) -> Program:
     add("exit", end, None, program.steps[-1].places if program.steps else (), _NO_BINDINGS)
     structs = [parameter for parameter in kernel.parameters if isinstance(parameter, Variable)]
     own = [variable for function in used for variable in function.variables]
-    _place(program, [*module.variables, *structs, *own])
+    outer = module.variables
+    if any(variable.space == "shared" and variable.size for variable in outer):
+        named = set(re.findall(r"[\w$]+", " ".join(step.operands for step in program.steps)))
+        outer = [each for each in outer if each.space != "shared" or each.name in named]
+    _place(program, [*outer, *structs, *own])
     return program
 
 

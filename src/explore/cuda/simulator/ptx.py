@@ -53,6 +53,7 @@ class Variable:
     size: int  # in bytes; zero for dynamic shared memory
     is_array: bool
     initializer: str | None = None
+    alignment: int = 16
 
 
 @dataclass(eq=False)
@@ -211,7 +212,9 @@ def _declare(text: str, scope: Scope) -> list[Register | Variable]:
         else:
             count = math.prod(int(n.strip() or 0) for n in re.findall(r"\[([^\]]*)\]", axes))
             count = count or (found[3].count(",") + 1 if found[3] else 0)
-            declared.append(Variable(name, space, type_, size * count, bool(axes), found[3]))
+            stated = re.search(r"\.align\s+(\d+)", found[1])
+            details = bool(axes), found[3], int(stated[1]) if stated else size
+            declared.append(Variable(name, space, type_, size * count, *details))
         scope.symbols[name] = declared[-1]
     return declared
 

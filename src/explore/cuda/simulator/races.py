@@ -1,172 +1,287 @@
-"""Enough of an array's past to find its races.
+"""An array's past accesses, and the races of new ones with them.
 
-A race is one address, two threads, a write, and nothing that orders the two. It is found from the
-order alone, so it shows even when this run happens to give the right value. Memory is divided
-into cells as small as its smallest access. A *stamp* packs a thread (the upper half) and a time.
+Two accesses race if they touch one address, one writes, they are not both strong in a scope that
+holds both threads, and nothing orders them. So a race shows even when this run happens to give the
+right value. Memory is divided into cells as small as its smallest access.
 """
 
-import enum
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from explore.cuda.simulator.floats import Array
-from explore.cuda.simulator.ordering import Order
+from explore.cuda.simulator.hazards import Log
+from explore.cuda.simulator.ordering import Order, Scope
 
-KEPT_INSTRUCTIONS = 256
-KEPT_ACCESSES = 1 << 22
-_TIME = 0xFFFFFFFF
-_NOBODY = np.iinfo(np.int64).max
-
-
-class Access(enum.Enum):
-    """Each kind of access, with its verb in the present and in the past."""
-
-    READ = "reads", "read"
-    WRITE = "writes", "wrote"
-    FLAG_READ = "reads", "read", "atomically or as volatile"
-    ATOMIC = "atomically updates", "atomically updated"
-    BLOCK_ATOMIC = "updates, atomically within its block,", "updated within its block"
-    # The loop around a compare-and-swap starts from a plain read, and is right whatever that gave.
-    SWAP = "compares and swaps", "compared and swapped"
+KEPT_ACCESSES = 1 << 22  # of one kind, to one array
+COMPARED_PAIRS = 1 << 24  # for one instruction
+_PAIRS_AT_ONCE = 1 << 16
+_LOW = 0x7FFFFFFF  # a *stamp* has a thread in its upper half, and a time in these bits
+EQUAL_WRITES = "writes of equal values"
+SWAP_START = "the plain read that starts a compare-and-swap loop"
 
 
-_ATOMICS = (Access.ATOMIC, Access.SWAP, Access.BLOCK_ATOMIC)
-# Besides a plain write, which conflicts with everything. Of two atomics, one must be block-wide.
-_CONFLICTS = {
-    Access.READ: (Access.ATOMIC, Access.BLOCK_ATOMIC),
-    Access.WRITE: (Access.READ, Access.FLAG_READ, *_ATOMICS),
-    Access.FLAG_READ: (),
-    Access.ATOMIC: (Access.READ, Access.BLOCK_ATOMIC),
-    Access.SWAP: (Access.BLOCK_ATOMIC,),
-    Access.BLOCK_ATOMIC: (Access.READ, *_ATOMICS),
-}
-Race = tuple[int, int, int, Access]  # a position among the accesses; the other thread, time, kind
-Candidates = tuple[Array, Array, Array]  # positions among the accesses; other threads; their times
+class Access(NamedTuple):
+    """A kind of access."""
+
+    verbs: tuple[str, str]  # in the present and in the past
+    writes: bool = False
+    scope: Scope = Scope.NONE
+    atomic: bool = False  # as a write, it does not clash with another strong write
+    observes: bool = False  # a strong read whose value is used
+    swaps: bool = False
+    starts_swap: bool = False
+    read_only: bool = False  # through the cache that assumes that the launch never writes there
 
 
-class Crowd:
-    """Accesses of a kind that many threads may make at once, such as reads.
+READ, WRITE = Access(("reads", "read")), Access(("writes", "wrote"), writes=True)
 
-    The recent ones are all kept. Of older ones, each cell keeps its lowest and its highest thread,
-    which is enough to find any race between blocks.
-    """
+
+class Batch(NamedTuple):
+    """Accesses, each of one cell. Threads are numbered through the whole grid."""
+
+    threads: Array
+    cells: Array
+    time: int | Array
+    values: Array | None = None  # what a store left there
+
+
+class Race(NamedTuple):
+    at: int  # a position in the new batch
+    thread: int  # the other side
+    time: int
+    kind: Access
+
+
+class Trail:
+    """The accesses of one kind. Of those that are too old to keep, a summary remains."""
 
     def __init__(self, cells: int) -> None:
         self.cells = cells
-        self.recent: deque[tuple[Array, Array, int]] = deque()
+        self.batches: deque[Batch] = deque()
+        self.newest = self.forgotten = 0  # times
         self._size = self._unfiled = 0
-        self._extremes: Array | None = None  # the lowest has its time inverted, so the latest wins
+        self._summary: Array | None = None
 
-    def add(self, threads: Array, cells: Array, time: int) -> None:
-        self.recent.append((threads, cells, time))
-        self._size, self._unfiled = self._size + len(cells), self._unfiled + 1
-        while len(self.recent) > KEPT_INSTRUCTIONS or self._size > KEPT_ACCESSES:
-            if self._unfiled == len(self.recent):
+    def add(self, batch: Batch, time: int) -> None:
+        self.batches.append(batch)
+        self._size, self._unfiled = self._size + len(batch.cells), self._unfiled + 1
+        self.newest = time
+        while self._size > KEPT_ACCESSES:
+            if self._unfiled == len(self.batches):
                 self._file()
-            self._size -= len(self.recent.popleft()[1])
+            oldest = self.batches.popleft()
+            self._size, self.forgotten = self._size - len(oldest.cells), int(np.max(oldest.time))
 
     def split_cells(self, parts: int) -> None:
-        self.cells *= parts
-        if self._extremes is not None:
-            self._extremes = self._extremes.repeat(parts, axis=1)
-        self.recent = deque(
-            (threads.repeat(parts), (cells[:, None] * parts + np.arange(parts)).ravel(), time)
-            for threads, cells, time in self.recent
+        self.cells, self._size = self.cells * parts, self._size * parts
+        if self._summary is not None:
+            self._summary = self._summary.repeat(parts, axis=1)
+        self.batches = deque(
+            Batch(
+                threads.repeat(parts),
+                (cells[:, None] * parts + np.arange(parts)).ravel(),
+                time if isinstance(time, int) else time.repeat(parts),
+                None if values is None else values.view(f"u{values.itemsize // parts}"),
+            )
+            for threads, cells, time, values in self.batches
         )
-        self._size *= parts
 
     def _file(self) -> Array:
-        if self._extremes is None:
-            self._extremes = np.zeros((2, self.cells), np.int64)
-            self._extremes[0] = _NOBODY
+        if self._summary is None:
+            self._summary = np.zeros((3, self.cells), np.int64)
         for index in range(-self._unfiled, 0):
-            threads, cells, time = self.recent[index]
-            np.minimum.at(self._extremes[0], cells, threads << 32 | _TIME - time)
-            np.maximum.at(self._extremes[1], cells, threads << 32 | time)
+            threads, cells, time, _ = self.batches[index]
+            np.maximum.at(self._summary[0], cells, threads << 32 | time)
+            np.maximum.at(self._summary[1], cells, _LOW - threads << 32 | time)
+            self._summary[2][cells] = time
         self._unfiled = 0
-        return self._extremes
+        return self._summary
 
-    def candidates(self, threads: Array, cells: Array) -> Iterator[Candidates]:
-        """Earlier accesses to these cells, other than where a thread has only met itself."""
-        extremes = self._file()
-        low, high = extremes[0][cells], extremes[1][cells]
-        lowest, highest = low >> 32, high >> 32
-        met = np.flatnonzero((high != 0) & ((lowest != threads) | (highest != threads)))
-        if not met.size:
-            return
-        yield met, highest[met], high[met] & _TIME
-        if not (met := met[lowest[met] != highest[met]]).size:
-            return
-        yield met, lowest[met], _TIME - (low[met] & _TIME)
-        wanted, first = np.unique(cells[met], return_index=True)
-        for others, theirs, time in reversed(self.recent):
-            index = np.searchsorted(wanted, theirs).clip(max=len(wanted) - 1)
-            if (hit := np.flatnonzero(wanted[index] == theirs)).size:
-                yield met[first[index[hit]]], others[hit], np.full(len(hit), time)
+    def summary(self, cells: Array) -> tuple[Array, Array, Array]:
+        """For each cell, the stamps of its lowest and its highest thread, and its latest time."""
+        high, low, latest = (row[cells] for row in self._file())
+        return low ^ _LOW << 32, high, latest
+
+    def since(self, time: int, cells: Array) -> Batch:
+        """The kept accesses to these cells, sorted by cell: at least all those after `time`."""
+        self._file()
+        recent: list[Batch] = []
+        while self.batches and np.ravel(self.batches[-1].time)[-1] > time:
+            last = self.batches.pop()
+            recent.append(last._replace(time=np.broadcast_to(last.time, len(last.cells))))
+        if not recent:
+            return Batch(cells[:0], cells[:0], cells[:0])
+        columns = [c for c in zip(*reversed(recent), strict=True) if c[0] is not None]
+        merged = [np.concatenate(c) if len(c) > 1 else c[0] for c in columns]
+        self.batches.append(Batch(*merged))  # one long batch is quicker to search the next time
+        chosen = np.flatnonzero(np.isin(merged[1], cells) & (merged[2] > time))
+        chosen = chosen[np.argsort(merged[1][chosen], kind="stable")]
+        return Batch(*(column[chosen] for column in merged))
 
 
 class History:
     def __init__(self, cells: int, is_shared: bool) -> None:
         self.is_shared = is_shared
-        self.writes = np.zeros(cells, np.int64)  # the stamp of each cell's last plain write
-        self._last_write = 0
-        self._crowds: dict[Access, Crowd] = {}
+        self.writes = np.zeros(cells, np.int64)  # the stamp of each cell's last store
+        self._trails: dict[Access, Trail] = {}
 
     def split_cells(self, parts: int) -> None:
         self.writes = self.writes.repeat(parts)
-        for crowd in self._crowds.values():
-            crowd.split_cells(parts)
+        for trail in self._trails.values():
+            trail.split_cells(parts)
 
     def record(
-        self,
-        kind: Access,
-        threads: Array,
-        cells: Array,
-        time: int,
-        order: Order,
-        changes: Array | None = None,
+        self, kind: Access, new: Batch, order: Order, log: Log, contents: Array | None = None
     ) -> Race | None:
-        """Note the accesses, and give a race among them if there is one.
+        """Note the accesses of one instruction, and give a race if they are in one.
 
-        Two writes do not race where `changes` is false, as they store the same value.
+        A store gives the array's `contents` as they were before it, if equal writes are no race.
         """
-        settled = order.all_met if self.is_shared else 0
-        if settled and self._crowds:
-            self._crowds = {k: c for k, c in self._crowds.items() if _is_live(c, settled)}
+        assert isinstance(new.time, int)
+        if self.is_shared and order.all_met:
+            self._trails = {k: t for k, t in self._trails.items() if t.newest > order.all_met}
         race = None
-        if self._last_write > settled:
-            stamps = self.writes[cells] if changes is None else self.writes[cells] * changes
-            race = _first(order, threads, (None, stamps >> 32, stamps & _TIME), Access.WRITE)
-        if kind is Access.WRITE:
-            self.writes[cells], self._last_write = threads << 32 | time, time
-        else:
-            if kind not in self._crowds:
-                self._crowds[kind] = Crowd(len(self.writes))
-            self._crowds[kind].add(threads, cells, time)
-        for other in _CONFLICTS[kind]:
-            if race or other not in self._crowds:
+        for other, trail in self._trails.items():
+            if race or not _may_race(kind, other, order) or not log.is_new("race"):
                 continue
-            for mine, others, times in self._crowds[other].candidates(threads, cells):
-                if kind in _ATOMICS and other in _ATOMICS:
-                    size = order.grid.block_size
-                    times = times * (others // size != threads[mine] // size)
-                if race := _first(order, threads, (mine, others, times), other):
-                    break
+            if other is WRITE and not self.writes[new.cells].any():
+                continue
+            if (kind.starts_swap and other.swaps) or (kind.swaps and other.starts_swap):
+                if SWAP_START not in log.excuses and self._race(kind, new, other, order, log):
+                    log.excuses.add(SWAP_START)
+            else:
+                stores = trail.batches and trail.batches[-1].values is not None
+                race = self._race(kind, new, other, order, log, contents if stores else None)
+        if kind not in self._trails:
+            self._trails[kind] = Trail(len(self.writes))
+        self._trails[kind].add(new, new.time)
+        if kind.writes and (new.values is not None or kind.scope is Scope.BLOCK):
+            race = self._among_themselves(kind, new, order, log, contents is not None) or race
         return race
 
+    def _among_themselves(
+        self, kind: Access, new: Batch, order: Order, log: Log, excuses_equal: bool
+    ) -> Race | None:
+        self.writes[new.cells] = new.threads << 32 | new.time
+        winners = self.writes[new.cells] >> 32
+        clash = _clash(kind, kind, winners, new.threads, order) & (winners != new.threads)
+        if clash.any() and excuses_equal and new.values is not None:
+            _, first, index = np.unique(new.cells, return_index=True, return_inverse=True)
+            winners = new.threads[first[index]]
+            clash = _clash(kind, kind, winners, new.threads, order)
+            if not (clash := clash & (new.values != new.values[first[index]])).any():
+                log.excuses.add(EQUAL_WRITES)
+        at = int(clash.argmax())
+        return Race(at, int(winners[at]), int(new.time), kind) if clash[at] else None
 
-def _is_live(crowd: Crowd, settled: int) -> bool:
-    return not crowd.recent or crowd.recent[-1][2] > settled
+    def _race(
+        self,
+        kind: Access,
+        new: Batch,
+        other: Access,
+        order: Order,
+        log: Log,
+        contents: Array | None = None,
+    ) -> Race | None:
+        """The summary clears most accesses. The rest are compared with each that came before."""
+        trail, threads = self._trails[other], new.threads
+        low, high, latest = trail.summary(new.cells)
+        if kind.read_only or other.read_only:  # no order helps
+            at = int(latest.argmax())
+            return Race(at, int(high[at] >> 32), int(high[at] & _LOW), other) if high[at] else None
+        lowest, highest = low >> 32, high >> 32
+        open_ = np.flatnonzero((latest != 0) & ((lowest != threads) | (highest != threads)))
+        if not open_.size:
+            return None
+        horizon = order.horizon(lowest[open_], highest[open_], threads[open_])
+        unsettled = latest[open_] > horizon
+        if (alone := unsettled & (lowest[open_] == highest[open_])).any():
+            mine = open_[alone]
+            unsettled[alone] = order.unordered(highest[mine], latest[mine], threads[mine])
+        if not (open_ := open_[unsettled]).size:
+            return None
+
+        def first_among(pairs: Iterator[tuple[Array, Array, Array]]) -> Race | None:
+            for mine, others, times in pairs:
+                racing = _clash(kind, other, others, threads[mine], order)
+                racing &= order.unordered(others, times, threads[mine])
+                if other.writes and other.scope and racing.any():
+                    seen = self._observed(new, np.unique(mine[racing]), order, log)
+                    racing &= _turn(others, times, log) > seen[mine]
+                if racing[at := racing.argmax()]:
+                    return Race(int(mine[at]), int(others[at]), int(times[at]), other)
+            return None
+
+        start = int(horizon[unsettled].min())
+        old = trail.since(start, new.cells[open_])
+        equal = np.zeros(len(old.cells), bool)
+        if contents is not None and new.values is not None and old.values is not None:
+            order_ = np.argsort(new.cells, kind="stable")
+            equal = old.values == new.values[order_[np.searchsorted(new.cells[order_], old.cells)]]
+        if race := first_among(_pairs(new, open_, old, ~equal, log)):
+            return race
+        if EQUAL_WRITES not in log.excuses and first_among(_pairs(new, open_, old, equal, log)):
+            log.excuses.add(EQUAL_WRITES)
+        if trail.forgotten <= start:
+            return None
+        log.leave_out(f"accesses older than an array's last {KEPT_ACCESSES:,}")
+        if contents is not None and new.values is not None:
+            open_ = open_[(contents[new.cells] != new.values)[open_]]
+        ends = ((open_, end[open_] >> 32, end[open_] & _LOW) for end in (low, high) if open_.size)
+        return first_among(ends)
+
+    def _observed(self, new: Batch, asking: Array, order: Order, log: Log) -> Array:
+        """For each access, the turn of the last strong read of its cell that is ordered before it.
+
+        The strong writes up to that turn are ordered before it too, as when the last block to
+        count itself resets the counter. The manual calls this observation order.
+        """
+        seen = np.zeros(len(new.cells), np.int64)
+        for trail in (trail for kind, trail in self._trails.items() if kind.observes):
+            old = trail.since(0, new.cells[asking])
+            for mine, others, times in _pairs(new, asking, old, old.cells >= 0, log):
+                before = ~order.unordered(others, times, new.threads[mine])
+                np.maximum.at(seen, mine, _turn(others, times, log) * before)
+        return seen
 
 
-def _first(
-    order: Order, threads: Array, candidates: tuple[Array | None, Array, Array], kind: Access
-) -> Race | None:
-    mine, others, times = candidates
-    racing = order.unordered(others, times, threads if mine is None else threads[mine])
-    if not racing.size:
-        return None
-    at = racing[0]
-    return int(at if mine is None else mine[at]), int(others[at]), int(times[at]), kind
+def _turn(threads: Array, times: Array, log: Log) -> Array:
+    """A number that grows from each access to the next, also within one instruction."""
+    return np.asarray(times << 32 | (_LOW - threads if log.backwards else threads))
+
+
+def _are_strong(one: Access, other: Access) -> bool:
+    """CUDA does not make volatile atomic, so two such stores clash though PTX calls them strong."""
+    both_volatile = one.writes and other.writes and not (one.atomic or other.atomic)
+    return bool(one.scope and other.scope) and not both_volatile
+
+
+def _may_race(one: Access, other: Access, order: Order) -> bool:
+    is_narrow = Scope.BLOCK in (one.scope, other.scope) and order.grid.block_count > 1
+    return (one.writes or other.writes) and (is_narrow or not _are_strong(one, other))
+
+
+def _clash(one: Access, other: Access, first: Array, second: Array, order: Order) -> Array:
+    """For each pair of threads, whether these accesses of theirs need to be ordered."""
+    if _are_strong(one, other) and Scope.BLOCK in (one.scope, other.scope):
+        return np.asarray(first // order.grid.block_size != second // order.grid.block_size)
+    return np.full(len(first), not _are_strong(one, other))
+
+
+def _pairs(
+    new: Batch, asking: Array, old: Batch, chosen: Array, log: Log
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Each `asking` position, with the thread and time of each `chosen` access to its cell."""
+    threads, cells, times = old.threads[chosen], old.cells[chosen], np.asarray(old.time)[chosen]
+    stops = np.searchsorted(cells, new.cells[asking], "right")
+    ends = np.cumsum(stops - np.searchsorted(cells, new.cells[asking]))
+    for start in range(0, min(ends[-1], COMPARED_PAIRS), _PAIRS_AT_ONCE):
+        numbers = np.arange(start, min(start + _PAIRS_AT_ONCE, ends[-1]))
+        which = np.searchsorted(ends, numbers, "right")
+        index = stops[which] - ends[which] + numbers
+        yield asking[which], threads[index], times[index]
+    if ends[-1] > COMPARED_PAIRS:
+        log.leave_out(f"more than {COMPARED_PAIRS:,} pairs of accesses for one instruction")

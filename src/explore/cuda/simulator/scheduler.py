@@ -2,28 +2,34 @@
 
 Threads that are at the same step run it together. When they part at a branch, those at the
 earliest step go first, so that they meet again. Threads that wait at a barrier or a warp operation
-are released once nothing else can run, and so are threads that spin on a flag.
+are released once nothing else can run, and so are threads that spin on a flag. A `HeadStart`
+lets single warps and blocks run ahead instead.
 """
 
+import math
 import re
 
 import numpy as np
 
 from explore.cuda.findings import NotModelled, StepLimit
 from explore.cuda.signatures import plain_name
-from explore.cuda.simulator import ptx
+from explore.cuda.simulator import idioms, ptx
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET, where
 from explore.cuda.simulator.instructions import barriers, decoder, warps
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import Program, Step, slot_of
-from explore.cuda.simulator.wave import STOP, Action, Launch, Operand, Wave, literal
+from explore.cuda.simulator.wave import STOP, Action, HeadStart, Launch, Operand, Wave, literal
 
 MAX_THREADS = 1 << 24
 _SHARED_BYTES = 1 << 22
 _PATIENCE = 1 << 26  # instructions over all threads, which is about a second
+_WARP_STEPS = 4000  # of a head start, after which whole blocks take their turns
+_SPINS = 20  # after which a loop that reaches the step limit is taken to be waiting
 _WAVE_THREADS = 1 << 15
 _WAVE_BYTES = 1 << 28  # of registers, and of shared and local memory
+# An H100's multiprocessors, and the warps, blocks and bytes of shared memory that each holds.
+_PROCESSORS, _WARPS, _BLOCKS, _SHARED_EACH = 132, 64, 32, 228 * 1024
 
 
 @np.errstate(all="ignore")
@@ -44,19 +50,42 @@ def run(launch: Launch, max_steps: int) -> None:
         )
     per_thread = 4 * min(len(program.steps), 4096) + 4 * sizes["local"]
     per_block = grid.block_size * per_thread + 8 * (sizes["shared"] + launch.shared_bytes)
-    blocks = max(1, min(_WAVE_THREADS // grid.block_size, _WAVE_BYTES // per_block))
-    for start in range(0, grid.block_count, blocks):
+    warps_each, shared = -(-grid.block_size // 32), sizes["shared"] + launch.shared_bytes + 1024
+    resident = _PROCESSORS * min(_WARPS // warps_each, _BLOCKS, _SHARED_EACH // shared)
+    may_wait = bool(idioms.of(program).polls)  # then all that a device holds must run together
+    wanted = resident if may_wait else _WAVE_THREADS // grid.block_size
+    blocks = max(1, min(wanted, _WAVE_BYTES // per_block))
+    starts = range(0, grid.block_count, blocks)
+    # A block may wait for an earlier one, since a device starts them in order.
+    for number, start in enumerate(
+        starts[::-1] if launch.log.backwards and not may_wait else starts
+    ):
         count = min(blocks, grid.block_count - start)
         wave = Wave(launch, start * grid.block_size, count * grid.block_size)
         _allocate(wave, count)
         try:
-            _run_wave(wave, max_steps)
+            _run_wave(wave, max_steps, None if number else launch.head_start)
+        except StepLimit:
+            stuck = len(np.unique(wave.block[wave.alive]))
+            if not (wave.spins > _SPINS and stuck == resident < grid.block_count - start):
+                raise
+            _report_deadlock(wave, resident)
+            return
         except NotModelled as error:
             step = launch.log.step
             what = str(error) or f"the instruction {step.opcode}"
             raise NotModelled(f"The simulator does not model {what}{quote(launch, step)}") from None
     for buffer in launch.buffers.values():
         _inspect(launch, buffer)
+
+
+def _report_deadlock(wave: Wave, resident: int) -> None:
+    thread = wave.on[0]
+    message = (
+        f"{wave.name(thread)} waits forever: an H100 holds only {resident:,} of these "
+        f"{wave.grid.block_count:,} blocks at once, and none of those ends to make room"
+    )
+    wave.log.report("barrier", message, thread)
 
 
 def quote(launch: Launch, step: Step) -> str:
@@ -111,31 +140,63 @@ def _allocate(wave: Wave, blocks: int) -> None:
         if (space := _space_of(program, variable)) in ("shared", "local"):
             size = variable.size or wave.launch.shared_bytes
             copies = blocks if space == "shared" else len(wave.everyone)
-            wave.buffers[slot_of(address)] = buffer_for(variable, space, size, copies=copies)
+            buffer = buffer_for(variable, space, size, copies=copies)
+            if space == "shared":  # it may be placed after any of the others
+                others = [each.size for each in program.static_shared if each is not variable]
+                buffer.alignment = max(variable.alignment, math.gcd(16, *others))
+            wave.buffers[slot_of(address)] = buffer
 
 
-def _run_wave(wave: Wave, max_steps: int) -> None:
-    program, ready, log = wave.launch.program, wave.ready, wave.log
-    steps, rank, issued = program.steps, program.rank, 0
-    spinning: list[tuple[int, Array]] = []
-    turns = dict(rank)  # also of steps in the middle of a block, at which threads are resumed
+def _run_wave(wave: Wave, max_steps: int, head_start: HeadStart | None) -> None:
+    wave.resume(0, wave.everyone)
+    if head_start:
+        sign = -1 if head_start.backwards else 1
+        _advance(wave, _WARP_STEPS, sign * wave.warp)
+        _advance(wave, head_start.steps, sign * wave.block)
+    issued = _advance(wave, min(_PATIENCE // len(wave.everyone), max_steps))
     # A loop that never ends would take minutes to reach the limit in a whole wave. So when a wave
     # has run for long, one block goes ahead alone, and the others are held until it stops.
-    patience, leader = _PATIENCE // len(wave.everyone), None
+    if wave.alive.any() and issued <= max_steps:
+        others = wave.block != wave.block[wave.alive.argmax()]
+        ahead = _advance(wave, max_steps - issued, others, only_first=True)
+        issued += ahead if issued + ahead > max_steps else _advance(wave, max_steps - issued)
+    if issued > max_steps:
+        waits = ", and seems to wait for a flag that no thread sets" if wave.spins > _SPINS else ""
+        raise StepLimit(
+            f"The kernel was still running after {max_steps:,} steps{waits}"
+            f"{quote(wave.launch, wave.log.step)}"
+        )
+    wave.launch.count("thread_steps", issued * len(wave.everyone))
+    wave.launch.counts["longest_wave"] = max(issued, wave.launch.counts.get("longest_wave", 0))
+
+
+def _advance(wave: Wave, limit: int, teams: Array | None = None, only_first: bool = False) -> int:
+    """Issue steps until the wave ends or their number is past the limit, and return that number.
+
+    With a team for each thread, the lowest team that can run does so alone until it has to wait.
+    With `only_first`, it ends when that is no longer team 0.
+    """
+    program, ready, log = wave.launch.program, wave.ready, wave.log
+    steps, rank, issued, leader = program.steps, program.rank, 0, None
+    turns = dict(rank)  # also of steps in the middle of a block, at which threads are resumed
     held: list[tuple[int, Array]] = []
-    wave.resume(0, wave.everyone)
-    while ready or _wake(wave, spinning, held):
-        if leader is not None and not held:
-            leader, issued, patience = None, patience, max_steps
+    while issued <= limit:
+        if not ready:
+            leader = None
+            if not _wake(wave, held):
+                break
+        if teams is not None and leader is None:
+            leader = min(teams[threads].min() for groups in ready.values() for threads in groups)
+            if leader and only_first:
+                break
         for index in ready.keys() - turns.keys():
             turns[index] = rank[next(i for i in range(index, -1, -1) if i in rank)]
         index = start = min(ready, key=lambda index: (turns[index], index))
         groups = ready.pop(index)
         on = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups), kind="stable")
-        if issued > patience and len(wave.everyone) > wave.grid.block_size:
-            leader = wave.block[on[0]] if leader is None else leader
-            held.append((index, on[wave.block[on] != leader]))
-            if not len(on := on[wave.block[on] == leader]):
+        if teams is not None and not (leading := teams[on] == leader).all():
+            held.append((index, on[~leading]))
+            if not len(on := on[leading]):
                 continue
         wave.on = wave.everyone if len(on) == len(wave.everyone) else on
         while True:
@@ -151,23 +212,20 @@ def _run_wave(wave: Wave, max_steps: int) -> None:
         if wave.polled and step.targets:
             for target in [t for t in program.successors(step.index) if t in ready]:
                 if rank[target] <= turns[start]:  # a loop that waits for another thread
-                    spinning += [(target, threads) for threads in ready.pop(target)]
-                    wave.polled = False
-        if (issued := issued + index - start) > max_steps:
-            waits = ", and seems to wait for a flag that no thread sets" if spinning else ""
-            raise StepLimit(
-                f"The kernel was still running after {max_steps:,} steps{waits}"
-                f"{quote(wave.launch, step)}"
-            )
-    wave.launch.count("thread_steps", issued * len(wave.everyone))
+                    wave.spinning += [(target, threads) for threads in ready.pop(target)]
+                    wave.polled, wave.spins = False, wave.spins + 1
+        issued += index - start
+    while held:
+        wave.resume(*held.pop())
+    return issued
 
 
-def _wake(wave: Wave, spinning: list[tuple[int, Array]], held: list[tuple[int, Array]]) -> bool:
+def _wake(wave: Wave, held: list[tuple[int, Array]]) -> bool:
     """Nothing can run: release what is due, or else report what never will be."""
     released = warps.release(wave) | barriers.release(wave)
-    for waiting in (spinning,) if released else (spinning, held):
-        while waiting:
-            wave.resume(*waiting.pop())
+    waiting = held or wave.spinning
+    while waiting:
+        wave.resume(*waiting.pop())
     return (
         released
         or bool(wave.ready)

@@ -31,6 +31,14 @@ class Rules:
     # than their type, and two writes race even if they store the same value.
     strict: bool = False
     exits_leave_barriers: bool = True  # a thread that has exited no longer holds up a barrier
+    barriers_name_memory: bool = False  # a barrier may order shared or global memory alone
+
+
+class HeadStart(NamedTuple):
+    """A schedule in which warps, and then blocks, run one at a time for as far as each can go."""
+
+    backwards: bool  # from the last of them
+    steps: int  # for which blocks do so, before the rest run together
 
 
 class Shuffle(NamedTuple):
@@ -53,10 +61,15 @@ class Launch:
     flows: list[Flow] | None = None  # recorded only in a second run that looks into a finding
     used_loads: dict[int, Array] | None = None  # for each load, the threads that use its value
     shuffles: list[Shuffle] | None = None
+    head_start: HeadStart | None = None
+    last_ticket_acquires: bool = False  # as if a fence followed the last block's count of itself
+    # For arrays whose addresses the kernel may find in its data: the caller's address, by slot.
+    outside_addresses: dict[int, int] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # of barriers, shuffles and steps
 
     def __post_init__(self) -> None:
-        self.log = Log(self.grid, self.program.steps[0])
+        backwards = bool(self.head_start and self.head_start.backwards)
+        self.log = Log(self.grid, self.program.steps[0], backwards)
 
     def count(self, what: str, more: int = 1) -> None:
         self.counts[what] = self.counts.get(what, 0) + more
@@ -69,9 +82,14 @@ class Wave(Registers):
         super().__init__(launch.log, first, count, self._initial_value)
         self.launch, self.grid, self.rules = launch, launch.grid, launch.rules
         self.buffers = dict(launch.buffers)
-        self.orders = {space: Order(self.grid, first, count) for space in SPACES}
+        self.order = Order(self.grid, first, count)
+        self.orders = dict.fromkeys(SPACES, self.order)
+        if self.rules.barriers_name_memory:
+            self.orders["shared"] = Order(self.grid, first, count)
         self.alive: Array = np.ones(count, bool)
         self.ready: dict[int, list[Array]] = {}  # the threads that may run, by their next step
+        self.spinning: list[tuple[int, Array]] = []  # those that wait for a flag, likewise
+        self.spins = 0  # rounds of such waiting since global memory last changed
         self.at_barrier: list[Any] = []
         self.at_named_barrier: dict[tuple[int, int], list[Any]] = {}
         self.at_warp_operation: list[Any] = []

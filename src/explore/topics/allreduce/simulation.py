@@ -71,7 +71,8 @@ def _run(
 ) -> Simulation:
     """One block of (d3, d2, d1) threads."""
     (d1, d2, d3), program = kernel.shape, compiled.program
-    rules = Rules(strict=True, exits_leave_barriers=kernel.target == "cuda")
+    is_cuda = kernel.target == "cuda"
+    rules = Rules(strict=True, exits_leave_barriers=is_cuda, barriers_name_memory=not is_cuda)
     grid = Grid((1, 1, 1), (d3, d2, d1), int(lanes))
     launch = Launch(program, grid, 0, kernel.source, rules=rules, shuffles=[])
     given = np.ascontiguousarray(data).ravel().view(np.uint8)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explore.cuda.findings import NotModelled
-from explore.cuda.simulator import ptx
+from explore.cuda.simulator import idioms, ptx
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either, where
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.operations import DTYPES
-from explore.cuda.simulator.ordering import Signal
+from explore.cuda.simulator.ordering import Message, Scope
 from explore.cuda.simulator.program import Program, Step, address_of, slot_of
-from explore.cuda.simulator.races import Access, Race
+from explore.cuda.simulator.races import READ, WRITE, Access, Batch
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
 
@@ -28,6 +28,7 @@ _TRANSFERS = (
     "b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64"
 )
 _EVERY = slice(None)
+_NULL_PAGE, _ADDRESSES = 1 << 16, 1 << 48  # no allocation lies below the one or above the other
 
 
 class Part(NamedTuple):
@@ -49,6 +50,7 @@ class Pointer:
         self.base = Operand(program, step, base, "s32" if is_short else "s64")
         self.size, self.count, self.width = size, count, size * count
         self.wraps = is_short or ".shared" in step.opcode
+        self.is_global = ".global" in step.opcode
 
     def resolve(self, wave: Wave, verb: str) -> tuple[list[Part], Array | None]:
         """The accesses that may go ahead, and origins for the threads whose access may not."""
@@ -66,17 +68,36 @@ class Pointer:
             buffer
             and (origin is None or not origin.any())
             and start <= lowest <= highest <= start + buffer.size - self.width
-            and not all_bits & self.width - 1
+            and not (all_bits | buffer.alignment) & self.width - 1
             and (buffer.valid is None or self._within(buffer, address - start).all())
         ):
             return [_part(wave, buffer, _EVERY, address - start)], None
         wave.log.require_defined(origin, "is an address")
         usable = np.ones(len(address), bool) if origin is None else origin == 0
+        if not self.wraps:
+            address = self._followed(wave, address, usable)
         parts = list(self._sort_out(wave, verb, address, usable))
         if usable.all():
             return parts, None
         astray = wave.log.undefined(wave.on + wave.first, "reads outside any array")
         return parts, either(origin, np.where(usable, 0, astray))
+
+    def _followed(self, wave: Wave, address: Array, usable: Array) -> Array:
+        """The caller's own addresses, as in a table of `data_ptr()`s, as those of our copies."""
+        given = address
+        for slot, start in wave.launch.outside_addresses.items():
+            inside = (given >= start) & (given < start + wave.buffers[slot].size)
+            if inside.any():
+                address = np.where(inside, given - start + address_of(slot), address)
+                wave.launch.count("outside_addresses")
+        slots = [s for s, b in wave.buffers.items() if b.space == "global" or not self.is_global]
+        foreign = usable & ~np.isin(slot_of(address), slots)
+        foreign &= (address >= _NULL_PAGE) & (address < _ADDRESSES)
+        if foreign.any() and wave.launch.outside_addresses:
+            raise NotModelled(
+                "an address outside every argument (if it is held as data, pass its array too)"
+            )
+        return address
 
     def _within(self, buffer: Buffer, offsets: Array) -> Array:
         inside: Array = (offsets >= 0) & (offsets <= buffer.size - self.width)
@@ -90,14 +111,15 @@ class Pointer:
         known = np.isin(slots, list(wave.buffers))
         if (wild := np.flatnonzero(usable & ~known)).size:
             thread, target = wave.on[wild[0]], int(address[wild[0]]) % 2**64
-            what = "through a null pointer" if target < 1 << 16 else "outside every array"
+            what = "through a null pointer" if target < _NULL_PAGE else "outside every array"
             message = f"{wave.name(thread)} {verb} {what}, at the address {target:#x}"
             wave.log.report("bounds", message, wave.first + thread)
             usable &= known
         for slot in np.unique(slots[usable]).tolist():
             buffer, chosen = wave.buffers[slot], np.flatnonzero(usable & (slots == slot))
             offsets = address[chosen] - address_of(slot)
-            inside, aligned = self._within(buffer, offsets), offsets % self.width == 0
+            inside = self._within(buffer, offsets)
+            aligned = (offsets | buffer.alignment) % self.width == 0
             if not (fine := inside & aligned).all():
                 at = int(fine.argmin() if inside.all() else inside.argmin())
                 self._complain(
@@ -115,6 +137,8 @@ class Pointer:
                 f"{self.width} bytes at {buffer.element(offset, self.size)}, "
                 f"whose address is not a multiple of {self.width}"
             )
+            if offset % self.width == 0:
+                message += f" for sure: declare the variable with __align__({self.width})"
         else:
             starts = offset + np.arange(0, self.width, self.size)
             if 0 <= offset < buffer.size:  # name the element of a vector that is past the end
@@ -144,68 +168,56 @@ def record(
     threads, cells = part.threads + wave.first, rows.ravel()
     if rows.shape[1] > 1:
         threads = threads.repeat(rows.shape[1])
-    time, changes = log.tick(), None
-    if stored is not None:
-        contents, stored = (
-            buffer.data.view(f"u{buffer.cell}"),
-            stored.view(f"u{buffer.cell}").ravel(),
-        )
-        changes = None if wave.rules.strict else contents[cells] != stored
-        contents[cells] = stored
-    race = history.record(kind, threads, cells, time, wave.orders[buffer.space], changes)
-    if stored is not None and not race:  # two threads in this very instruction
-        winners = history.writes[cells] >> 32
-        lost = winners != threads if wave.rules.strict else contents[cells] != stored
-        if lost.any():
-            race = int(lost.argmax()), int(winners[lost.argmax()]), time, kind
-    if race and log.is_new("race") and not _follows_ticket(wave, buffer, race, threads, cells):
-        at, other, when, did = race
-        element = buffer.element(int(cells[at]) * buffer.cell % buffer.stride, size)
-        apart = other // wave.grid.block_size != threads[at] // wave.grid.block_size
-        message = (
-            f"{wave.grid.name(threads[at])} {kind.value[0]} {element}, which "
-            f"{wave.grid.name(other)} {did.value[1]} on {where(log.accesses[when])}, "
-            + ("and nothing orders the two blocks" if apart else "with no barrier between")
-        )
-        log.report(
-            "race", message, threads[at], other, other=log.accesses[when], space=buffer.space
-        )
-
-
-def _follows_ticket(wave: Wave, buffer: Buffer, race: Race, threads: Array, cells: Array) -> bool:
-    """The last block may reset the counter from which it learned that the others were done."""
-    at, other, _, did = race
-    size, order = wave.grid.block_size, wave.orders[buffer.space]
-    return (
-        did is Access.ATOMIC
-        and int(cells[at]) * buffer.cell in buffer.signals
-        and other // size != threads[at] // size
-        and not order.unordered(np.array([other]), np.array([1]), threads[at : at + 1]).size
+    contents = buffer.data.view(f"u{buffer.cell}")
+    values = None if stored is None else stored.view(contents.dtype).ravel()
+    new, order = Batch(threads, cells, log.tick(), values), wave.orders[buffer.space]
+    excuses_equal = stored is not None and not wave.rules.strict
+    if not (race := history.record(kind, new, order, log, contents if excuses_equal else None)):
+        return
+    thread, earlier = threads[race.at], log.accesses[race.time]
+    element = buffer.element(int(cells[race.at]) * buffer.cell % buffer.stride, size)
+    if kind.read_only or race.kind.read_only:
+        why = "and that cache is not kept up to date during a launch"
+    elif race.thread // wave.grid.block_size != thread // wave.grid.block_size:
+        why = "and nothing orders the two blocks"
+    else:
+        why = "with no barrier between"
+    message = (
+        f"{wave.grid.name(thread)} {kind.verbs[0]} {element}, which "
+        f"{wave.grid.name(race.thread)} {race.kind.verbs[1]} on {where(earlier)}, {why}"
     )
+    log.report("race", message, thread, race.thread, other=earlier, space=buffer.space)
 
 
-def exchange_signals(wave: Wave, part: Part, reads: bool, writes: Any) -> None:
-    """Pass order on through flags and counters, one thread after another."""
-    buffer = part.buffer
-    if not (order := wave.orders.get(buffer.space)):
+def scope_of(words: set[str]) -> Scope:
+    return Scope.BLOCK if "cta" in words else Scope.DEVICE
+
+
+def synchronize(
+    wave: Wave, part: Part, words: set[str], writes: Any, acquires: Any = False
+) -> None:
+    """Pass order on through strong accesses, one thread after another.
+
+    `writes` and `acquires` may differ by thread. Call this after `record`: an acquire orders what
+    follows it, and does not excuse its own access.
+    """
+    messages, order, scope = part.buffer.messages, wave.order, scope_of(words)
+    released_at = wave.log.tick() if words & {"release", "acq_rel"} else None
+    if not (messages or released_at or (order.has_clocks and np.any(writes))):
         return
-    if not (reads and buffer.signals) and (order.fences is None or not np.any(writes)):
-        return
-    sends = np.broadcast_to(writes, len(part.threads)).tolist()
-    for thread, offset, send in zip(
-        part.threads.tolist(), part.offsets.tolist(), sends, strict=True
-    ):
-        held = buffer.signals.get(offset)
-        if send and (signal := wave.orders["global"].signal_of(thread)):
-            buffer.signals[offset] = Signal((), (held, signal))
-        for each in wave.orders.values() if reads and held else ():
-            each.receive(thread, held)  # type: ignore[arg-type]
-
-
-def fence(wave: Wave, words: set[str]) -> None:
-    time = wave.log.tick()
-    for order in wave.orders.values():
-        order.fence(wave.on, time, "cta" not in words)
+    name = wave.log.step.name
+    acquires = acquires | bool(words & {"acquire", "acq_rel"})
+    columns = np.broadcast_arrays(part.threads, part.offsets, writes, acquires)
+    turns = list(zip(*(column.tolist() for column in columns), strict=True))
+    for thread, offset, sends, takes in reversed(turns) if wave.log.backwards else turns:
+        if name == "st":
+            messages.pop(offset, None)
+        elif name != "red" and offset in messages:
+            order.read(thread, messages[offset], scope, takes)
+            if takes:
+                wave.launch.count("synchronizations")
+        if sends:
+            order.write(thread, messages.setdefault(offset, Message()), scope, released_at)
 
 
 def fetch(wave: Wave, part: Part, dtype: np.dtype[Any], position: int = 0) -> Value:
@@ -241,6 +253,12 @@ def bytes_of(part: Part, size: int, position: int = 0) -> tuple[Buffer, Array]:
     return part.buffer, part.offsets[:, None] + np.arange(position * size, (position + 1) * size)
 
 
+def elements_of(part: Part, pointer: Pointer) -> list[Part]:
+    """Each element of a vector is a flag of its own."""
+    starts = range(0, pointer.width, pointer.size)
+    return [part._replace(offsets=part.offsets + start) for start in starts]
+
+
 def _element_type(step: Step, words: set[str], parts: int) -> str:
     if len(types := words & DTYPES.keys()) != 1:
         raise NotModelled
@@ -254,8 +272,14 @@ def load(program: Program, step: Step) -> Action:
     targets = destinations(step, operands[0])
     dtype = DTYPES[_element_type(step, words, len(targets))]
     pointer = Pointer(program, step, operands[1], dtype.itemsize, len(targets))
-    is_flag = bool(words & {"volatile", "relaxed", "acquire"})
-    kind = Access.FLAG_READ if is_flag else Access.READ
+    purposes = idioms.of(program)
+    may_poll = bool(words & {"volatile", "relaxed", "acquire"})
+    kind = READ._replace(starts_swap=step in purposes.swap_starts)
+    if words & {"relaxed", "acquire"} or step in purposes.flags:  # volatile is strong as a flag
+        kind = READ._replace(scope=scope_of(words), observes=True)
+    elif "nc" in words:
+        verbs = "reads, through the read-only cache,", "read through the read-only cache"
+        kind = Access(verbs, read_only=True)
 
     def run(wave: Wave) -> None:
         parts, lost = pointer.resolve(wave, "reads")
@@ -263,9 +287,11 @@ def load(program: Program, step: Step) -> Action:
         number = wave.launch.counts["loads"]
         for part in parts:
             record(wave, _used(wave, part, number), kind, pointer.size, pointer.count)
-            if is_flag:
-                wave.polled = True
-                exchange_signals(wave, part, reads=True, writes=False)
+            wave.polled |= may_poll
+            if kind.scope:
+                wave.launch.count("synchronizations")
+                for element in elements_of(part, pointer):
+                    synchronize(wave, element, words, writes=False)
         for position, target in enumerate(targets):
             if target:
                 pieces = [(part, fetch(wave, part, dtype, position)) for part in parts]
@@ -291,23 +317,20 @@ def store(program: Program, step: Step) -> Action:
     sources = [Operand(program, step, name, type_) for name in names]
     pointer = Pointer(program, step, operands[0], DTYPES[type_].itemsize, len(sources))
     is_atomic = bool(words & {"relaxed", "release"})
+    strong = WRITE._replace(scope=scope_of(words), atomic=is_atomic)
 
     def run(wave: Wave) -> None:
         values = [source.read(wave) for source in sources]
-        if "release" in words:
-            fence(wave, words)
         for part in pointer.resolve(wave, "writes")[0]:
-            # A volatile store to global memory that follows a fence is how older code sets a flag.
-            fences = wave.orders["global"].fences
-            sets_flag = is_atomic or (
+            # A volatile store that follows a fence is how older code sets a flag.
+            is_strong = is_atomic or (
                 "volatile" in words
-                and part.buffer.space == "global"
-                and fences is not None
-                and bool(fences[0, part.threads].all())
+                and wave.order.has_clocks
+                and wave.order.have_fenced(part.threads).all()
             )
-            put(wave, part, values, Access.ATOMIC if sets_flag else Access.WRITE)
-            if is_atomic or "volatile" in words:
-                exchange_signals(wave, part, reads=False, writes=True)
+            put(wave, part, values, strong if is_strong else WRITE)
+            for element in elements_of(part, pointer) if is_strong else ():
+                synchronize(wave, element, words, writes=True)
             for position, source in enumerate(sources) if wave.launch.flows is not None else ():
                 target = bytes_of(part, pointer.size, position)
                 wave.flow([target], [source.register, pointer.base.register], part.threads)
@@ -319,16 +342,20 @@ def put(wave: Wave, part: Part, values: list[Value], kind: Access) -> None:
     """Store consecutive elements for each access of a part."""
     buffer, size = part.buffer, values[0][0].itemsize
     columns = [wave.each(value)[part.chosen] for value, _ in values]
-    rows = np.stack(columns, axis=1) if len(columns) > 1 else np.ascontiguousarray(columns[0])
+    rows = np.stack(columns, axis=1) if len(columns) > 1 else columns[0].copy()
     for position, (_, origin) in enumerate(values):
         offsets = part.offsets + position * size if position else part.offsets
         buffer.set_origins(offsets, size, None if origin is None else origin[part.chosen])
-    is_recorded_write = buffer.history is not None and kind is Access.WRITE
-    record(wave, part, kind, size, len(values), rows if is_recorded_write else None)
-    if not is_recorded_write:
-        data, index = buffer.typed(rows.dtype, part.offsets)
-        data[index[:, None] + np.arange(len(values))] = rows.reshape(len(index), -1)
+    record(wave, part, kind, size, len(values), rows)
+    data, index = buffer.typed(rows.dtype, part.offsets)
+    turns = slice(None, None, -1 if wave.log.backwards else 1)
+    data[(index[:, None] + np.arange(len(values)))[turns]] = rows.reshape(len(index), -1)[turns]
+    if buffer.messages:  # a store ends what earlier writes released there, and an update does not
+        for offset in np.unique(part.offsets[:, None] + size * np.arange(len(values))).tolist():
+            buffer.messages.pop(offset, None)
     if buffer.history:
         wave.polled = False
+        if buffer.space == "global":
+            wave.spins = 0
         if wave.at_barrier:
             wave.last_store[part.threads] = len(wave.log.accesses) - 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from explore.cuda.findings import NotModelled
-from explore.cuda.simulator import ptx
+from explore.cuda.simulator import idioms, ptx
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either
 from explore.cuda.simulator.instructions import accesses, table
@@ -49,26 +49,34 @@ def atomic(program: Program, step: Step) -> Action:
         if not (in_table := table.operation(f"{name}.{type_}")):
             raise NotModelled
         update = in_table.function
-    kind = (
-        Access.BLOCK_ATOMIC if "cta" in words else Access.SWAP if name == "cas" else Access.ATOMIC
-    )
+    verbs = "atomically updates", "atomically updated"
+    if "cta" in words:
+        verbs = "updates, atomically within its block,", "updated within its block"
+    observes, scope = step in idioms.of(program).used, accesses.scope_of(words)
+    kind = Access(verbs, True, scope, atomic=True, observes=observes, swaps=name == "cas")
+    is_counter = observes and name in ("inc", "add") and dtype.kind in "iu" and "f" not in type_
 
     def apply(wave: Wave, part: Part, position: int, values: list[Value]) -> Value:
         before, origin = accesses.fetch(wave, part, dtype, position)
         offsets = part.offsets + position * dtype.itemsize
         data, index = part.buffer.typed(dtype, offsets)
+        turns = slice(None, None, -1 if wave.log.backwards else 1)
         given = [wave.each(value)[part.chosen] for value, _ in values]
         if name == "cas":
-            old = _compare_and_swap(data, index, *given)
+            old = _compare_and_swap(data, index[turns], given[0][turns], given[1][turns])[turns]
         elif type_ == "f32" and part.buffer.space == "global":  # there it flushes subnormals
             data[index] = _flushed(before)
-            old = _in_turn(update, data, index, _flushed(given[0]))
+            old = _in_turn(update, data, index[turns], _flushed(given[0])[turns])[turns]
             data[index] = _flushed(data[index])
         else:
-            old = _in_turn(update, data, index, given[0])
+            old = _in_turn(update, data, index[turns], given[0][turns])[turns]
+        old = np.ascontiguousarray(old)
         wave.polled = before.tobytes() == data[index].tobytes()
+        if not wave.polled and part.buffer.space == "global":
+            wave.spins = 0
+        last = is_counter and _last_tickets(wave, part, old, given[0] if name == "add" else 1)
         sends = old == given[0] if name == "cas" else True
-        accesses.exchange_signals(wave, part, reads=step.name == "atom", writes=sends)
+        accesses.synchronize(wave, part._replace(offsets=offsets), words, sends, last)
         after = None if name == "exch" else origin
         for _, undefined in values:
             after = either(after, None if undefined is None else undefined[part.chosen])
@@ -83,9 +91,10 @@ def atomic(program: Program, step: Step) -> Action:
 
     def run(wave: Wave) -> None:
         values = [source.read(wave) for source in sources]
-        if words & {"release", "acq_rel"}:
-            accesses.fence(wave, words)
         parts, lost = pointer.resolve(wave, "updates")
+        wave.launch.count("synchronizations", observes)
+        for part in parts:
+            accesses.record(wave, part, kind, dtype.itemsize, count)
         for position in range(count):
             own = values if name == "cas" else values[position : position + 1]
             pieces = [(part, apply(wave, part, position, own)) for part in parts]
@@ -97,10 +106,15 @@ def atomic(program: Program, step: Step) -> Action:
                 wave.flow([cell], [cell, *registers], part.threads)
                 if target:
                     wave.flow([target], [cell], part.threads)
-        for part in parts:
-            accesses.record(wave, part, kind, dtype.itemsize, count)
 
     return run
+
+
+def _last_tickets(wave: Wave, part: Part, old: Array, added: Any) -> Any:
+    """The threads that acquire because they count the grid's last block, if that is excused."""
+    last = (old == wave.grid.block_count - 1) & (added == 1) & (part.buffer.space == "global")
+    wave.launch.count("last_tickets", int(last.sum()))
+    return last & wave.launch.last_ticket_acquires
 
 
 def _flushed(values: Array) -> Array:
@@ -137,4 +151,5 @@ def _compare_and_swap(data: Array, index: Array, expected: Array, new: Array) ->
 
 def fence(program: Program, step: Step) -> Action:
     words = modifiers(step, "sc acq_rel acquire release cta gl gpu sys")
-    return lambda wave: None if "acquire" in words else accesses.fence(wave, words)
+    semantics = accesses.scope_of(words), "release" not in words, "acquire" not in words
+    return lambda wave: wave.order.fence(wave.on, wave.log.tick(), *semantics)

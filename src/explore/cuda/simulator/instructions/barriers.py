@@ -1,5 +1,6 @@
 """Barriers for a whole block, and named barriers for some of its warps."""
 
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ from explore.cuda.simulator import ptx
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import where
 from explore.cuda.simulator.instructions import warps
+from explore.cuda.simulator.ordering import Clock, join
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Wave, destinations, modifiers
+
+_BARRIERS = 16
 
 
 class Arrival(NamedTuple):
@@ -20,6 +24,8 @@ class Arrival(NamedTuple):
     time: int
     vote: Value | None = None  # the predicate of __syncthreads_count and its like
     spaces: Any = SPACES  # the memory that the barrier orders
+    number: int = 0  # of the block's sixteen barriers
+    past: Clock | None = None  # at a named barrier, what the threads bring to it
 
 
 def barrier(program: Program, step: Step) -> Action:
@@ -33,9 +39,19 @@ def barrier(program: Program, step: Step) -> Action:
         raise ValueError(step.opcode)
 
     def run(wave: Wave) -> bool | None:
+        names = numbers[0].read(wave)[0]
+        if (names >= _BARRIERS).any():
+            thread = wave.on[names.argmax()]
+            message = f"names barrier {names.max()}, but a block has only {_BARRIERS}"
+            wave.log.report("barrier", f"{wave.name(thread)} {message}", thread)
         if len(numbers) == 1:
-            return arrive(wave, step, vote.read(wave) if vote else None)
-        names, counts = (wave.each(number.read(wave)[0]) for number in numbers)
+            on = wave.on
+            for name in set(names.tolist()):
+                wave.on = on
+                wave.on = wave.part(names == name)
+                arrive(wave, step, vote.read(wave) if vote else None, number=name)
+            return STOP
+        names, counts = wave.each(names), wave.each(numbers[1].read(wave)[0])
         starts = np.flatnonzero(np.diff(wave.warp[wave.on], prepend=-1))
         for start, threads in zip(starts, np.split(wave.on, starts[1:]), strict=True):
             _arrive_by_name(wave, step, threads, int(names[start]), int(counts[start]))
@@ -44,10 +60,12 @@ def barrier(program: Program, step: Step) -> Action:
     return run
 
 
-def arrive(wave: Wave, step: Step, vote: Value | None = None, spaces: Any = SPACES) -> bool:
+def arrive(
+    wave: Wave, step: Step, vote: Value | None = None, spaces: Any = SPACES, number: int = 0
+) -> bool:
     """The running threads wait for the rest of their blocks."""
     vote = vote and (wave.each(vote[0]), vote[1])
-    wave.at_barrier.append(Arrival(step, wave.on, wave.log.tick(), vote, spaces))
+    wave.at_barrier.append(Arrival(step, wave.on, wave.log.tick(), vote, spaces, number))
     if wave.rules.strict:
         release(wave, force=True)
     return STOP
@@ -78,7 +96,7 @@ def release(wave: Wave, force: bool = False) -> bool:
     wave.at_barrier = [_select(a, ~c) for a, c in zip(arrivals, chosen, strict=True) if not c.all()]
     leaving = [_select(a, c) for a, c in zip(arrivals, chosen, strict=True) if c.any()]
     if not wave.rules.strict:
-        _check_same_line(wave, leaving)
+        _check_same_barrier(wave, leaving)
         for arrival in leaving if not wave.alive.all() else ():
             _check_not_skipped(wave, arrival)
     everyone = bool((going | ~wave.alive.reshape(-1, size).any(axis=1)).all())
@@ -96,8 +114,8 @@ def _select(arrival: Arrival, chosen: Array) -> Arrival:
 
 def _go_on(wave: Wave, arrivals: list[Arrival], blocks: Array, everyone: bool) -> None:
     time = wave.log.tick()
-    for space in arrivals[0].spaces:
-        wave.orders[space].block_barrier(blocks, time, everyone)
+    for order in {wave.orders[space] for space in arrivals[0].spaces}:
+        order.block_barrier(blocks, time, everyone)
     wave.launch.count("barriers")
     votes = [(arrival, arrival.vote) for arrival in arrivals if arrival.vote]
     tally = np.zeros((2, blocks[-1] + 1), np.uint32)  # of noes and ayes
@@ -128,21 +146,29 @@ def _report_absent(wave: Wave, block: int, waiting_at: Array, expected: Array) -
     wave.log.report("barrier", message, here, away, at=wave.launch.program.steps[waiting_at[here]])
 
 
-def _check_same_line(wave: Wave, arrivals: list[Arrival]) -> None:
-    """__syncthreads must be the same call in every thread. PTX's unaligned barrier need not be."""
-    aligned = [a for a in arrivals if a.step.name == "bar" or "aligned" in a.step.opcode]
-    for number, first in enumerate(aligned):
-        for second in (a for a in aligned[number + 1 :] if a.step is not first.step):
-            both, mine, theirs = np.intersect1d(
-                wave.block[first.threads], wave.block[second.threads], return_indices=True
+def _check_same_barrier(wave: Wave, arrivals: list[Arrival]) -> None:
+    """All must name one number. __syncthreads must also be the same call in every thread."""
+    for first, second in itertools.combinations(arrivals, 2):
+        if first.number != second.number:
+            here, there = f"barrier {first.number}", f"barrier {second.number}"
+        elif first.step is not second.step and _is_aligned(first.step) and _is_aligned(second.step):
+            here, there = "this barrier", "the one"
+        else:
+            continue
+        both, mine, theirs = np.intersect1d(
+            wave.block[first.threads], wave.block[second.threads], return_indices=True
+        )
+        if both.size:
+            one, other = first.threads[mine[0]], second.threads[theirs[0]]
+            message = (
+                f"{wave.name(one)} waits at {here}, but {wave.name(other)} "
+                f"waits at {there} on {where(second.step)}"
             )
-            if both.size:
-                one, other = first.threads[mine[0]], second.threads[theirs[0]]
-                message = (
-                    f"{wave.name(one)} waits at this barrier, but {wave.name(other)} "
-                    f"waits at the one on {where(second.step)}"
-                )
-                wave.log.report("barrier", message, one, other, at=first.step, other=second.step)
+            wave.log.report("barrier", message, one, other, at=first.step, other=second.step)
+
+
+def _is_aligned(step: Step) -> bool:
+    return step.name == "bar" or "aligned" in step.opcode
 
 
 def _check_not_skipped(wave: Wave, arrival: Arrival) -> None:
@@ -157,7 +183,7 @@ def _check_not_skipped(wave: Wave, arrival: Arrival) -> None:
         parted, reached = program.steps[wave.last_branch[waiter]].places[-1:], step.places[-1:]
         lines = wave.launch.source.split("\n")
         between = lines[parted[0].line - 1 : reached[0].line] if parted and reached else []
-        if program.reaches(step.index, store.index) and not re.search(
+        if store.index in program.after(step.index) and not re.search(
             r"\breturn\s*;", "\n".join(between)
         ):
             message = (
@@ -171,7 +197,9 @@ def _arrive_by_name(wave: Wave, step: Step, threads: Array, name: int, count: in
     """Threads of one warp reach a barrier that waits for `count` threads, in whole warps."""
     key = int(wave.block[threads[0]]), name
     arrivals = wave.at_named_barrier.setdefault(key, [])
-    arrivals.append(Arrival(step, threads, wave.log.tick()))
+    time = wave.log.tick()
+    past = join(wave.order.past(thread, time) for thread in threads.tolist())
+    arrivals.append(Arrival(step, threads, time, past=past))
     present = warps.lanes_of(wave, np.unique(np.concatenate([a.threads for a in arrivals])))
     whole = (present != 0) & (present == warps.lanes_of(wave, wave.everyone[wave.alive]))
     if whole.sum() * wave.grid.lanes >= count:
@@ -184,8 +212,7 @@ def _release_by_name(wave: Wave, key: tuple[int, int]) -> None:
     for arrival in waiting:
         wave.resume(arrival.step.index + 1, arrival.threads)
     threads = np.concatenate([wave.everyone[:0], *(arrival.threads for arrival in waiting)])
-    for order in wave.orders.values():
-        order.named_barrier([(arrival.threads, arrival.time) for arrival in arrivals], threads)
+    wave.order.named_barrier([arrival.past for arrival in arrivals], threads)
     wave.launch.count("barriers")
 
 

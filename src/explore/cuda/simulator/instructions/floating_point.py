@@ -90,6 +90,14 @@ def _fast_divide(a: Array, b: Array) -> Array:
     return a * floats.flush("f32", 1 / b)
 
 
+def _of_turns(function: Callable[[Array], Array]) -> Builder:
+    """The device first scales an angle to turns, in f32 and toward zero: a large one loses bits."""
+    per_radian = float(np.float32(0.5 / np.pi))
+    return _of(
+        lambda a: function(2 * np.pi * np.fmod(floats.round_to("f32", "rz", a * per_radian), 1))
+    )
+
+
 def _upper_word(function: Callable[[Array], Array]) -> Builder:
     """The f64 approximations that read and write only the upper 32 bits."""
 
@@ -171,8 +179,8 @@ ROWS: dict[str, Builder] = {
     "rsqrt.approx.{f32,ftz.f32,f64}": _of(lambda a: 1 / np.sqrt(a)),
     "rcp.approx.ftz.f64": _upper_word(np.reciprocal),
     "rsqrt.approx.ftz.f64": _upper_word(lambda a: 1 / np.sqrt(a)),
-    "sin.approx{,.ftz}.f32": _of(np.sin),
-    "cos.approx{,.ftz}.f32": _of(np.cos),
+    "sin.approx{,.ftz}.f32": _of_turns(np.sin),
+    "cos.approx{,.ftz}.f32": _of_turns(np.cos),
     "lg2.approx{,.ftz}.f32": _of(np.log2),
     "ex2.approx.{f32,ftz.f32,f16,f16x2,ftz.bf16,ftz.bf16x2}": _of(np.exp2),
     "tanh.approx.{f32,f16,f16x2,bf16,bf16x2}": _of(np.tanh),

@@ -12,7 +12,7 @@ from explore.cuda.simulator.hazards import either
 from explore.cuda.simulator.instructions import accesses
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
-from explore.cuda.simulator.races import Access
+from explore.cuda.simulator.races import READ, WRITE
 from explore.cuda.simulator.registers import Value
 from explore.cuda.simulator.wave import (
     SPACES,
@@ -317,8 +317,8 @@ def meet(wave: Wave, named: Array, spaces: Any = SPACES) -> list[Value]:
     on, time = wave.on, wave.log.tick()
     lowest = np.log2(named & ~named + 1).astype(np.int64)
     groups = np.unique(on - wave.lane[on] + lowest, return_inverse=True)[1]
-    for space in spaces:
-        wave.orders[space].warp_barrier(on, wave.lane[on], groups, time)
+    for order in {wave.orders[space] for space in spaces}:
+        order.warp_barrier(on, wave.lane[on], groups, time)
     wave.launch.count("warp_barriers")
     return []
 
@@ -358,7 +358,7 @@ def move_matrices(program: Program, step: Step) -> Action:
 
 def _load_halves(wave: Wave, register: ptx.Register, halves: list[accesses.Part]) -> None:
     for part in halves:
-        accesses.record(wave, part, Access.READ, 2)
+        accesses.record(wave, part, READ, 2)
     (low, first), (high, second) = (accesses.fetch(wave, part, DTYPES["b16"]) for part in halves)
     origin = either(first, second)
     wave.write(register, high.astype("u4") << 16 | low, origin)
@@ -368,5 +368,5 @@ def _load_halves(wave: Wave, register: ptx.Register, halves: list[accesses.Part]
 def _store_halves(wave: Wave, register: ptx.Register, halves: list[accesses.Part]) -> None:
     value, origin = wave.read(register, DTYPES["b32"])
     for part, shift in zip(halves, (0, 16), strict=True):
-        accesses.put(wave, part, [((value >> shift).astype("u2"), origin)], Access.WRITE)
+        accesses.put(wave, part, [((value >> shift).astype("u2"), origin)], WRITE)
         wave.flow([accesses.bytes_of(part, 2)], [register])
