@@ -14,7 +14,7 @@ import explore
 from explore import cuda
 
 THREADS, BLOCK = 262_144, 256
-FASTER, LINEAR = 5, 12  # the second allows a fifth more than ten times
+FASTER, LINEAR = 15, 12  # the second allows a fifth more than ten times
 BODY = """
   partial[t] = x[block * 256 + t];
   BARRIER;

@@ -1,0 +1,166 @@
+"""What orders accesses, which races are excused, and where the device's own limits apply."""
+
+# ruff: noqa: E501  (a kernel in a table reads best on one line)
+import linecache
+
+import numpy as np
+import pytest
+import reference_races
+
+from explore import cuda
+from explore.cuda import device
+from explore.cuda.simulator import races
+from explore.errors import InputError
+
+pytestmark = pytest.mark.needs("nvidia.cuda_nvrtc")
+PROLOGUE = """#define FENCE __threadfence()
+#define WAIT(flag) while (!atomicAdd(flag, 0)) {}
+__global__ void k(int* x, int* y) { const int t = threadIdx.x, b = blockIdx.x; volatile int* v = y;
+"""
+SWAP = "int seen = *y, guess; do { guess = seen; seen = atomicCAS(y, guess, max(t, guess)); } while (seen != guess);"
+LAST_BLOCK = "x[b] = b + 1; FENCE; if (atomicAdd(y, 1) == 2) { y[1] = x[0] + x[1]; y[0] = 0; }"
+
+
+def hazards(body, grid, block, **options):
+    x, y = np.zeros((2, 512), "i4")
+    kernel = cuda.compile(f"{PROLOGUE}{body}\n}}")
+    return cuda.check(kernel, x, y, grid=grid, block=block, device="cpu", **options)[1]
+
+
+def test_the_simulator_agrees_with_the_definition_on_random_programs():
+    disagreements, racy = reference_races.compare(range(200, 400))
+    assert disagreements == []
+    assert 50 < racy < 190
+
+
+@pytest.mark.parametrize(
+    ("body", "grid", "block", "words"),
+    [
+        ("if (b) { WAIT(y); x[1] = x[0]; } else { x[0] = 1; FENCE; atomicExch(y, 1); }", 2, 1, "reads x[0]"),
+        ("if (b) { while (!*v) {} x[1] = v[1]; } else { v[1] = 1; FENCE; *v = 1; }", 2, 1, "y[0]"),
+        ("FENCE; *v = b;", 2, 1, "writes y[0]"),
+        ("y[0] = 0; __syncwarp(); if (t == 63) y[0] = 1;", 1, 64, "writes y[0]"),
+        ("if (!t) { *v = 1; *v = 2; } __syncwarp(); if (t == 32) *y = 2;", 1, 64, "writes y[0]"),
+        (SWAP + "x[t] = *y;", 1, 64, "reads y[0]"),
+        ("x[b] = 1; FENCE; if (atomicAdd(y, 1) == 1 && b < 2) y[1] = x[1 - b];", 3, 1, "reads x["),
+        ("x[t] = 1; __syncthreads(); y[t] = __ldg(x + (t ^ 1));", 1, 64, "read-only cache"),
+        # Each of these three is ordered when all threads run side by side.
+        ("x[b] = 1; FENCE; atomicExch(y + b, 1); if (b) { y[8 + b] = atomicAdd(y + b - 1, 0); FENCE; x[8 + b] = x[b - 1]; }", 3, 1, "last warps"),
+        ("x[b] = 1; FENCE; atomicExch(y + b, 1); y[8 + b] = atomicAdd(y + b + 1, 0); FENCE; x[8 + b] = x[b + 1];", 3, 1, "first warps"),
+        ("__syncthreads(); x[t] = 1; FENCE; atomicExch(y + t, 1); y[64 + t] = atomicAdd(y + (t ^ 32), 0); FENCE; x[64 + t] = x[t ^ 32];", 1, 64, "last warps"),
+        ('asm volatile("bar.sync %0;" :: "r"(t / 32));', 1, 64, "waits at barrier 1"),
+        ("__shared__ int one, s[8]; one = *x; s[t] = t; __syncthreads(); ((int4*)y)[t] = ((int4*)s)[t % 2]; x[1] = one;", 1, 8, "__align__(16)"),
+    ],
+)  # fmt: skip
+def test_a_faulty_kernel_does_not_pass(body, grid, block, words):
+    result = hazards(body, grid, block)
+    assert (result.verdict, words in result.detail) == ("hazard", True), result.detail
+
+
+@pytest.mark.parametrize(
+    ("body", "grid", "block", "excuse"),
+    [
+        ("if (b) { while (!*v) {} FENCE; x[1] = x[0]; } else { x[0] = 1; FENCE; *v = 1; }", 2, 1, None),
+        ("if (b) { WAIT(y + b); FENCE; } x[0] += 1; FENCE; atomicExch(y + b + 1, 1);", 5, 1, None),
+        ("x[64 * b + t] = t; FENCE; __syncthreads(); if (!t) { atomicAdd(y, 1); while (atomicAdd(y, 0) < 3) {} FENCE; } __syncthreads(); y[1 + 64 * b + t] = x[64 * ((b + 1) % 3) + t];", 3, 64, None),
+        ("while (atomicCAS(y, 0, 1)) {} FENCE; x[0] += t; FENCE; atomicExch(y, 0);", 2, 8, None),
+        ("x[b] = b; FENCE; if (atomicAdd(y, 1) == 2) { FENCE; y[1] = x[0] + x[1]; y[0] = 0; }", 3, 1, None),
+        ("__shared__ int s[8]; s[t] = t; __syncthreads(); ((int4*)y)[t] = ((int4*)s)[t % 2];", 1, 8, None),
+        (LAST_BLOCK, 3, 1, "the missing fence after the counter"),
+        ("y[0] = 7;", 2, 64, "writes of equal values"),
+        (SWAP, 2, 32, "the plain read that starts a compare-and-swap loop"),
+        ('int r; asm volatile("ld.u32 %0, [%1];" : "=r"(r) : "l"(y + min(t, 9))); if (t < 10) y[t] = r + 1;', 1, 64, "reads whose values are thrown away"),
+    ],
+)  # fmt: skip
+def test_a_right_kernel_passes_and_names_the_excuse_that_it_needed(body, grid, block, excuse):
+    detail = hazards(body, grid, block).detail
+    if excuse:
+        assert detail.startswith(f"no hazard found; excused: {excuse}")
+    else:
+        assert detail == "no hazard found"
+
+
+def test_a_race_among_forgotten_reads_is_said_to_be_possible(monkeypatch):
+    body = """int sum = x[0]; __syncthreads(); if (t == 32) sum += __ldcg(x);
+        for (int i = 1; i < 300; ++i) sum += x[i];
+        if (!t) x[0] = sum; y[t] = sum;"""
+    assert hazards(body, 1, 64).verdict == "hazard"
+    monkeypatch.setattr(races, "KEPT_ACCESSES", 1000)
+    assert "a race on line 6 may be missed" in hazards(body, 1, 64).detail
+
+
+@pytest.mark.parametrize(("grid", "verdict"), [(132, "pass"), (133, "hazard")])
+def test_a_grid_barrier_holds_only_the_blocks_that_are_resident(grid, verdict):
+    body = "if (!t) { atomicAdd(y, 1); while (atomicAdd(y, 0) < gridDim.x) {} } __syncthreads();"
+    assert hazards(body, grid, 256, shared=120_000, max_steps=1000).verdict == verdict
+
+
+def test_static_shared_memory_has_its_limit():
+    body = "__shared__ int s[%d]; s[t] = t; __syncthreads(); y[t] = s[x[t]];"
+    assert hazards(body % 12288, 1, 4).verdict == "pass"
+    with pytest.raises(InputError, match="static shared memory"):
+        hazards(body % 12289, 1, 4)
+
+
+def test_an_address_in_a_table_is_followed_into_an_argument_and_nowhere_else():
+    kernel = cuda.compile("__global__ void k(int** table, int*) { table[0][1] = threadIdx.x; }")
+    known, unknown = np.zeros(4, "i4"), np.zeros(4, "i4")
+    table = np.array([known.ctypes.data])
+    (race,) = cuda.launch(kernel, table, known, grid=1, block=2, device="cpu").hazards
+    assert (race.kind, known.tolist()) == ("race", [0, 1, 0, 0])
+    _, result = cuda.check(kernel, table, unknown, grid=1, block=1, device="cpu")
+    assert result.verdict == "unsupported"
+
+
+def test_a_launch_on_a_gpu_does_not_claim_to_be_free_of_hazards(monkeypatch):
+    monkeypatch.setattr(device, "chosen", lambda _: True)
+    monkeypatch.setattr(device, "run", lambda *_: "a stand-in")
+    run = cuda.launch(cuda.compile("__global__ void k() {}"), grid=1, block=1)
+    with pytest.raises(InputError, match="looks for no hazards"):
+        _ = run.hazards
+
+
+def test_the_fast_sine_loses_accuracy_with_the_angle():
+    kernel = cuda.compile(
+        "__global__ void k(float* a) { a[threadIdx.x] = __sinf(a[threadIdx.x]); }"
+    )
+    angles = np.append(np.linspace(-np.pi, np.pi, 64), np.arange(131008, 131072)).astype("f4")
+    cuda.launch(kernel, sines := angles.copy(), grid=1, block=128, device="cpu")
+    errors = np.abs(sines - np.sin(angles.astype("f8")))
+    assert errors[:64].max() < 2**-20.9  # the manual's bound
+    assert 0.005 < errors[64:].max() < 0.02
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (24,)])
+def test_a_sum_of_too_many_inputs_is_not_told_that_it_has_too_few(shape):
+    kernel = cuda.compile("""__global__ void k(const int* x, int* y) {
+        for (int i = 0; i < 8; ++i) y[threadIdx.x] += x[min(6 * threadIdx.x + i, 23)]; }""")
+    x = np.ones(shape, "i4")
+    right = {1: np.full(4, 6, "i4")}
+    values, _ = cuda.check(
+        kernel, x, np.zeros(4, "i4"), grid=1, block=4, expected=right, device="cpu"
+    )
+    assert (values.verdict, "never reach" in values.detail) == ("wrong", False)
+
+
+@pytest.mark.needs("triton")
+def test_a_hazard_quotes_its_notebook_cell_after_an_edit(monkeypatch):
+    scope = {"__name__": "notebook"}
+
+    def run_cell(number, text):
+        file = f"/no/such/folder/{number}.py"
+        monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
+        exec(compile(text, file, "exec"), scope)
+
+    run_cell(
+        1,
+        "import triton, triton.language as tl\n@triton.jit\ndef put(y):\n    tl.store(y + 9, 1)\n",
+    )
+    cell = "@triton.jit\ndef k(y):\n    put(y)\n    tl.store(y + 8, 2)\n"
+    for number in (2, 3):
+        run_cell(number, f"{cell}edited = {number}\n")
+        _, result = cuda.check(scope["k"], np.zeros(4, "i4"), grid=1, device="cpu")
+        lines = result.artifacts["hazards"].split("\n")
+        assert lines[0].startswith("line 4 of the cell that defines put: thread 0 writes")
+        assert lines[2].startswith("line 4: ")
+        assert lines[1::2] == ["    tl.store(y + 9, 1)", "    tl.store(y + 8, 2)"]
