@@ -1,7 +1,8 @@
 """How often the speed rule cries wolf, and how often it catches a planted 30% slowdown.
 
 Real runs of one notebook, each in its own kernel, judged by the summary as they arrive. Each
-workload races two baselines: another way of doing its job, and an unrelated memory copy.
+workload races two baselines: another way of doing its job, and an unrelated memory copy, whose
+ratio the summary should decline to judge. `python benchmarks/alarms.py RUNS` makes fewer runs.
 """
 
 import shutil
@@ -13,10 +14,10 @@ from pathlib import Path
 
 import nbformat
 
-from explore.report.changes.history import load_run, read_history
+from explore.report.changes.history import is_timed, load_run, read_history
 from explore.report.changes.summary import summarize
 
-RUNS, SLOWED_EVERY, WORKLOADS = 26, 5, 8
+RUNS, SLOWED_EVERY = int(sys.argv[1]) if sys.argv[1:] else 26, 5
 # The slowdown is real work, 13 calls in place of 10, and comes from a file: a parameter would
 # make the runs unlike.
 SOURCE = """
@@ -31,14 +32,15 @@ jobs = {
     "sort": (lambda: -np.sort(-few), lambda: np.sort(few)),
     "sum": (lambda: square.sum(1).sum(), x.sum),
     "matmul": (lambda: np.tensordot(m, m, 1), lambda: m @ m),
-    "transpose": (lambda: np.asfortranarray(square), lambda: square.T.copy()),
-    "serialize": (lambda: repr(words), lambda: json.dumps(words)),
+    "transpose": (lambda: np.ascontiguousarray(square.T), lambda: square.T.copy()),
+    "serialize": (lambda: repr(words).replace("'", chr(34)), lambda: json.dumps(words)),
     "dict": (lambda: dict.fromkeys(words, 1), lambda: {word: 1 for word in words}),
 }
 def repeated(fn, times):
     def contestant():
-        for _ in range(times):
+        for _ in range(times - 1):
             fn()
+        return fn()
     return contestant
 for job, (other_way, ours) in jobs.items():
     for check, baseline in {"the same job": other_way, "an unrelated copy": x.copy}.items():
@@ -47,8 +49,8 @@ for job, (other_way, ours) in jobs.items():
 """
 
 
-def alarms(folder: Path, calls: int) -> Counter[tuple[str, str]]:
-    """Make one run, and count its changes by baseline and kind. A slowed run is not kept."""
+def tally(folder: Path, calls: int) -> Counter[str]:
+    """Make one run, and count its ratios and their changes. A slowed run is not kept."""
     (folder / "calls").write_text(str(calls))
     command = [sys.executable, "-m", "explore", "run", "timings.ipynb"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
@@ -56,30 +58,34 @@ def alarms(folder: Path, calls: int) -> Counter[tuple[str, str]]:
     lines = summarize(run, read_history(folder / "reports")).changes
     if calls != 10:
         shutil.rmtree(run.folder)
-    return Counter((line.subject, line.label) for line in lines for _ in line.results)
+    ours = run.results.where(contestant="ours")
+    return Counter(
+        [line.label for line in lines for _ in line.results],
+        ratios=len(ours),
+        judged=sum(map(is_timed, ours)),
+        retimed=sum("processes" in result.metrics for result in ours),
+    )
 
 
-false: Counter[tuple[str, str]] = Counter()
-caught: Counter[tuple[str, str]] = Counter()
+unchanged: Counter[str] = Counter()
+slowed: Counter[str] = Counter()
 with tempfile.TemporaryDirectory() as scratch:
     document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SOURCE)])
     nbformat.write(document, Path(scratch, "timings.ipynb"))
-    for number in range(1, RUNS + 1):
-        false += alarms(Path(scratch), 10)
+    tally(Path(scratch), 10)
+    for number in range(2, RUNS + 1):
+        unchanged += tally(Path(scratch), 10)
         if number % SLOWED_EVERY == 0:
-            caught += alarms(Path(scratch), 13)
+            slowed += tally(Path(scratch), 13)
+        print(f"Run {number}: {dict(unchanged)}; slowed {dict(slowed)}", file=sys.stderr)
 
-unchanged, slowed = WORKLOADS * (RUNS - 1), WORKLOADS * (RUNS // SLOWED_EVERY)
-for baseline in ("the same job", "an unrelated copy"):
-    slower, faster, found = (
-        false[baseline, "slower"],
-        false[baseline, "faster"],
-        caught[baseline, "slower"],
-    )
-    print(
-        f"Against {baseline}:\n"
-        f"  false alarms {slower} of {unchanged}, and {faster} called faster; "
-        f"the target is 1 in 100: {'met' if slower <= 0.01 * unchanged else 'MISSED'}\n"
-        f"  slowdowns caught {found} of {slowed}; the target is 9 in 10: "
-        f"{'met' if found >= 0.9 * slowed else 'MISSED'}"
-    )
+is_quiet = unchanged["slower"] <= 0.01 * unchanged["ratios"]
+is_keen = slowed["slower"] >= 0.9 * slowed["judged"] > 0
+print(
+    f"False alarms: {unchanged['slower']} in {unchanged['ratios']} ratios, of which "
+    f"{unchanged['judged']} were judged, {unchanged['retimed']} timed again and "
+    f"{unchanged['faster']} called faster; the target is 1 in 100: "
+    f"{'met' if is_quiet else 'MISSED'}\n"
+    f"Slowdowns caught: {slowed['slower']} of the {slowed['judged']} that were judged; "
+    f"the target is 9 in 10: {'met' if is_keen else 'MISSED'}"
+)

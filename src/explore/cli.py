@@ -14,7 +14,7 @@ from explore.batch.plans.papermill_flags import (
     refuse_parameters_file,
 )
 from explore.errors import InputError
-from explore.words import plural
+from explore.words import plural, some
 
 _out = click.option(
     "--out",
@@ -147,6 +147,7 @@ def run(
     from explore.batch.plans.plan_file import read_plan
     from explore.report import site
     from explore.report.changes import baselines, history
+    from explore.report.changes.summary import summarize
 
     site.refuse_to_overwrite(out)
     if scheduler is None and any(access.values()):
@@ -172,7 +173,7 @@ def run(
         added = included.read_all(saved, [entry.name for entry in plan.entries])
 
         from explore.batch.local import ThisMachine
-        from explore.batch.runner import run_plan
+        from explore.batch.runner import run_plan, time_again
 
         venue = cluster or stack.enter_context(ThisMachine(jobs, console.say, bool(toolchains)))
         last_seconds = history.read_history(out).last_seconds()
@@ -184,6 +185,10 @@ def run(
         ended = run_plan(
             plan, out, venue, last_seconds, console.announce, added, plan_file, show_as_running
         )
+        moved = summarize(ended, history.read_history(out), baseline).speed_changes
+        if moved and ended.complete:
+            console.say(f"A speed has changed, so this runs again to confirm: {some(moved, 5)}")
+            time_again(ended, plan, venue, moved)
     summary, page = site.publish(ended, out, baseline)
     click.echo(f"{console.verdict(summary)}\nFront page: {out / 'index.html'}\nReport: {page}")
     # A gate that had a baseline must not pass because nothing could be compared with it.

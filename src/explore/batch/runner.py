@@ -6,12 +6,15 @@ import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from explore import host, packages
 from explore.batch.plans.plan import Entry, Plan
 from explore.batch.toolchains import spec
+from explore.results import Metric, Result, Results
+from explore.results.cases import identity
 from explore.runs import store
 from explore.runs.store import Executed, Execution, Run
 
@@ -73,6 +76,42 @@ def fill(run: Run, jobs: Sequence[Job], venue: Venue, announce: Announce) -> Non
                         run.save_one(execution)
             announce(run, execution)
 
+    with _on_termination(lambda *_: venue.stop()):
+        venue.execute(jobs, report)
+        run.save()
+
+
+def time_again(run: Run, plan: Plan, venue: Venue, moved: Mapping[str, Mapping[str, str]]) -> None:
+    """Execute notebooks once more, so that a change of speed counts only if two processes saw it.
+
+    `moved` maps a notebook's name to the `identity` of each case that seemed "slower" or "faster".
+    Of such a case's two timings, the run keeps the one that moved less.
+    """
+    first = {execution.name: execution for execution in run.notebooks}
+
+    def steadier(result: Result, again: Mapping[str, Result], way: str | None) -> Result:
+        second = again.get(identity(result))
+        if not (way and second and "ratio" in second.metrics):
+            return result
+        pick = min if way == "slower" else max
+        kept = pick(result, second, key=lambda each: each.metrics["ratio"].value)
+        ratios = " and ".join(f"{each.metrics['ratio'].value:.3g}" for each in (result, second))
+        detail = f"{kept.detail}; timed in two processes, with the ratios {ratios}"
+        return replace(kept, detail=detail, metrics=kept.metrics | {"processes": Metric(2)})
+
+    def report(executed: Executed) -> None:
+        second = executed.without_secrets().execution
+        before, ways = first[second.name], moved[second.name]
+        if second.results and second.hardware == before.hardware:
+            again = {identity(result): result for result in second.results}
+            results = Results(steadier(r, again, ways.get(identity(r))) for r in before.results)
+            run.keep(Executed(replace(before, results=results)))
+
+    jobs = [
+        (entry, replace(first[entry.name], status="pending", results=Results(), cells=[]))
+        for entry in plan.entries
+        if entry.name in moved
+    ]
     with _on_termination(lambda *_: venue.stop()):
         venue.execute(jobs, report)
         run.save()

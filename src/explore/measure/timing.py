@@ -13,7 +13,10 @@ from time import perf_counter
 from typing import Any
 
 from explore import quiet
+from explore.errors import one_line
 from explore.measure import cuda_timer, runtimes
+from explore.measure.comparison import Comparison, compare
+from explore.measure.nesting import is_array
 from explore.measure.reproducers import scripts
 from explore.results import Case, Metric, Result, Results
 from explore.results.result import plain_case
@@ -24,6 +27,7 @@ from explore.running.progress import progress
 CONFIDENCE = 0.99
 MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory happens to lie
 MIN_ROUNDS = 8  # the fewest whose extremes bound a median at that confidence
+SAME_WORK = 0.05  # outputs this close in relative L2 do one job, if at another precision
 _WARM_UP_CALLS = 3
 _SHORTEST_SAMPLE = 1e-3  # seconds; faster functions are repeated to fill it
 
@@ -42,6 +46,8 @@ def race(
 
     The metrics are `time` (the median of one call), `spread` (the interquartile range) and
     `ratio` (its time over the first contestant's, so lower is faster), with 99% intervals.
+    `outputs_differ` is 1 if its output is over 5% from the first contestant's. The detail then says
+    so, and the report does not judge its speed.
     On an NVIDIA GPU, `time` is the GPU's own, from a cold cache, and `launch` is the host's.
     After an interrupt the figures are those of the finished rounds, if there were eight.
 
@@ -50,7 +56,7 @@ def race(
             computes only what is kept, and the output shows where the work ran.
         check: The results' name. By default it is made of the contestants' names.
         case: Further keys for every result's case, such as the size of the problem.
-        setup: Runs before every call, and is not timed.
+        setup: Runs before every call, and is not timed. Use it to restore what is changed in place.
         rounds: How many samples to take of each contestant; 8 at least.
         backend: A label for what did the work, such as "torch:cuda".
     """
@@ -80,7 +86,10 @@ def race(
             raise KeyboardInterrupt
         # Before the others are held: compiling may need a lock that one of them has.
         for lane in lanes:
-            lane.warm_up(setup, timers)
+            lane.warm_up(setup, timers, keeps_output=len(lanes) > 1)
+            if lane is not lanes[0] and not (lane.error or lanes[0].error):
+                lane.agreement, lane.output = _agreement(lane.output, lanes[0].output), None
+        lanes[0].output = None
         with quiet.machine_to_myself() as warnings:
             while done < rounds and not interrupts.requested():
                 for lane in order.sample(lanes, len(lanes)):
@@ -110,8 +119,12 @@ class _Lane:
     on_gpu: list[cuda_timer.Sample] = field(default_factory=list)
     note: str = ""
     host_seconds: float = 0.0  # what the last warm-up call took to return
+    output: Any = None  # a copy of what that call returned, until it has been compared
+    agreement: Comparison | None = None  # with the first contestant's output
 
-    def warm_up(self, setup: Callable[[], Any] | None, timers: cuda_timer.Timers) -> None:
+    def warm_up(
+        self, setup: Callable[[], Any] | None, timers: cuda_timer.Timers, keeps_output: bool
+    ) -> None:
         for _ in range(_WARM_UP_CALLS):
             if setup:
                 setup()
@@ -127,6 +140,7 @@ class _Lane:
                 return
         self.case = self.case.ran_on(runtimes.settle(runtimes.evidence_of(output)))
         try:
+            self.output = _copied(output) if keeps_output else None
             self._look_for_kernels(output, setup, timers)
         except Exception as error:
             self._fail(error)
@@ -189,6 +203,27 @@ class _Lane:
             barrier(output)
 
 
+def _copied(output: Any) -> Any:
+    """Contestants may share a buffer, which the next one overwrites."""
+    if isinstance(output, Mapping):
+        return {name: _copied(part) for name, part in output.items()}
+    if isinstance(output, tuple | list):
+        return tuple(map(_copied, output))
+    if is_array(output) and hasattr(output, "clone"):
+        return output.clone()
+    return output.copy() if is_array(output) and hasattr(output, "copy") else output
+
+
+def _agreement(output: Any, first: Any) -> Comparison:
+    with contextlib.suppress(Exception):  # arrays inside a container have no truth value
+        if not is_array(output) and (output == first) is True:
+            return Comparison()
+    try:
+        return compare(output, first)
+    except Exception as error:
+        return Comparison(problems=(f"they cannot be compared ({one_line(error)})",))
+
+
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
@@ -240,6 +275,13 @@ def _summary(
         detail = f"{1 / ratio:.2f}x faster than {first}"
     else:
         detail = f"inconclusive: {low:.2f} to {high:.2f} times the time of {first}"
+    if (agreement := lane.agreement) is not None:
+        differ = bool(agreement.problems) or not (agreement.ok or agreement.rel_l2 <= SAME_WORK)
+        metrics["outputs_differ"] = Metric(int(differ), better="lower")
+        if differ:
+            detail += f", but their outputs differ: {agreement!r}"
+        elif not agreement.ok:
+            detail += f", with outputs {agreement.rel_l2:.2g} apart in relative L2"
     detail = "; ".join([detail + _what_was_timed(lane, metrics), *warnings])
     return lane.case.result("measured", detail, metrics)
 

@@ -56,6 +56,7 @@ def write_front(out: Path, fresh: Summary | None = None) -> None:
     with (out / ".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         history = read_history(out)
+        history.accepted.save()
         state = front.front_of(history, fresh)
         write_atomically(out / "index.html", rendering.front_page(state))
         write_atomically(out / "summary.md", markdown.to_markdown(state))

@@ -31,21 +31,3 @@ def outputs_of(key: str, states: dict[str, Any]) -> Iterator[dict[str, Any]]:
     others = {other: each for other, each in states.items() if other != key}
     for child in state.get("children", []):
         yield from outputs_of(str(child).removeprefix("IPY_MODEL_"), others)
-
-
-def caught_error(document: Any) -> str | None:
-    """The first exception that a widget of an executed notebook kept from its cell."""
-    states = models(document)
-    expected = [
-        caught
-        for cell in document["cells"]
-        if "raises-exception" in cell["metadata"].get("tags", [])
-        for output in cell.get("outputs", [])
-        if VIEW in output.get("data", {})
-        for caught in outputs_of(output["data"][VIEW]["model_id"], states)
-    ]
-    for output in (output for state in states.values() for output in state.get("outputs", [])):
-        if output.get("output_type") == "error" and output not in expected:
-            message = output["evalue"].strip().partition("\n")[0][:300]
-            return f"An Output widget caught an exception. {output['ename']}: {message}"
-    return None

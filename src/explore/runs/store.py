@@ -16,9 +16,11 @@ import pydantic
 from explore.errors import InputError, nearest, one_line
 from explore.files import write_atomically
 from explore.packages import DISTRIBUTION
-from explore.results import Result, Results
+from explore.results import FINDINGS, Result, Results
+from explore.results.cases import fingerprint
 from explore.results.collection import NewerFormat, require_format
 from explore.runs import privacy
+from explore.runs.patterns import is_case, is_check
 
 FORMAT = 1
 _ENDED = "ended"  # the folder of notebooks that ended after run.json was last written
@@ -73,6 +75,11 @@ class Execution:
     def key_versions_text(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.key_versions.items())
 
+    @property
+    def hardware(self) -> str:
+        """Equal for two executions whose timings can be compared."""
+        return fingerprint([self.host.get("devices"), self.threads])
+
     def ended(self, status: Status, why: str) -> "Execution":
         return replace(self, status=status, failure=Failure(why))
 
@@ -124,6 +131,23 @@ class Known:
     link: str | None
     expires: str  # the last day on which it holds, as YYYY-MM-DD
     borrowed: bool = False  # from another plan, so it need not fit anything in this one
+
+    @property
+    def id(self) -> str:
+        """Renewing a mark keeps its id; a new note says that someone has looked again."""
+        return fingerprint([self.check, self.cause, self.case, self.note])
+
+    def concerns(self, execution: Execution) -> bool:
+        return not self.entries or not {execution.name, execution.family}.isdisjoint(self.entries)
+
+    def fits(self, execution: Execution, result: Result) -> bool:
+        return (
+            result.verdict in FINDINGS
+            and self.concerns(execution)
+            and (self.check is None or is_check(self.check, result.check))
+            and (self.cause is None or self.cause.casefold() == (result.cause or "").casefold())
+            and is_case(self.case, result.case)
+        )
 
 
 @dataclass(frozen=True)

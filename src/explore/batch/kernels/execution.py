@@ -29,7 +29,6 @@ from explore.results import Result, Results
 from explore.results.cases import identity
 from explore.results.recording import MIME_TYPE, read_record
 from explore.results.result import split_duplicates
-from explore.runs.documents import caught_error
 from explore.runs.store import Executed, Execution, Failure, Status
 
 _THREAD_LIMITS = (
@@ -65,7 +64,7 @@ class _Tracker(NotebookExecutionManager):  # type: ignore[misc]
 
 
 class _Client(PapermillNotebookClient):  # type: ignore[misc]
-    """Keeps each record as it arrives, so that a later `clear_output` does not lose it."""
+    """Keeps records and exceptions as they arrive, so that a later `clear_output` loses none."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,13 +73,18 @@ class _Client(PapermillNotebookClient):  # type: ignore[misc]
         self.headlines: list[str] = []
 
     def execute_cell(self, cell: Any, cell_index: int) -> None:
+        self._errors: list[Any] = []
         super().execute_cell(cell, cell_index)
-        # Under %%capture or %run, an exception is displayed and the cell still reports success.
-        for output in cell.get("outputs", []):
-            if output.output_type == "error" and "raises-exception" not in cell.metadata.tags:
-                raise CellExecutionError.from_cell_and_msg(cell, output)
+        # From a widget, a thread, %%capture or %run, an exception is displayed and the cell still
+        # reports success.
+        if self._errors and "raises-exception" not in cell.metadata.tags:
+            if self._errors[0] not in cell.outputs:
+                cell.outputs.append(self._errors[0])
+            raise CellExecutionError.from_cell_and_msg(cell, self._errors[0])
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+        if msg["msg_type"] == "error":
+            self._errors.append(nbformat.v4.output_from_msg(msg))
         if msg["msg_type"] == "display_data" and MIME_TYPE in msg["content"]["data"]:
             results, headline = read_record(msg["content"]["data"][MIME_TYPE])
             self.recorded += results
@@ -133,8 +137,8 @@ def _execute(entry: Entry, pending: Execution, setting: Setting) -> Executed:
     tracker.notebook_complete()
 
     results, duplicate = split_duplicates(client.recorded)
-    if not failure and (fault := duplicate or caught_error(document)):
-        status, failure = "error", Failure(fault)
+    if not failure and duplicate:
+        status, failure = "error", Failure(duplicate)
     if hidden := setting.environment.wrong_version(versions):  # its results would mislead
         status, failure, results, client.headlines = "error", Failure(hidden), [], []
     execution = replace(

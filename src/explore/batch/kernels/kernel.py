@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,21 @@ def main() -> None:
             (scratch / "notes.tmp").write_text(notes)
             (scratch / "notes.tmp").replace(scratch / guard.NOTES_FILE)
 
+    raised_in_threads: list[threading.ExceptHookArgs] = []
+    threading.excepthook = raised_in_threads.append
+
+    def show_what_threads_raised() -> None:  # as the cell's own, which the runner then fails
+        while raised_in_threads:
+            kind, error, trace, _ = raised_in_threads.pop(0)
+            if kind is not SystemExit:
+                app.shell.showtraceback((kind, error, trace), tb_offset=0)
+
     for stream in (sys.stdout, sys.stderr):
         events.register("post_execute", PrintLimit(stream).end_cell)
     events.register("pre_run_cell", seed_python)
     events.register("pre_execute", quiet.give_way)
     events.register("post_execute", leave_notes)
+    events.register("post_execute", show_what_threads_raised)
     app.start()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from explore.report.changes.history import Samples, Trace, hardware_of, is_timed
+from explore.report.changes.history import Samples, Trace, is_timed
 from explore.report.wording import day
 from explore.results import FINDINGS, Metric, Result
 from explore.results.cases import case_id, case_key, identity
@@ -63,7 +63,7 @@ class Rule:
 def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) -> Iterator[Change]:
     """`earlier` are the like executions up to `old`, oldest first: they show how timings wander."""
     before = {identity(result): result for result in old.results}
-    timed_alike = hardware_of(old) == hardware_of(new)
+    timed_alike = old.hardware == new.hardware
     timings = past_ratios(new, earlier)
     old_pace, new_pace = _pacesetters(old.results), _pacesetters(new.results)
     for result in new.results:
@@ -75,6 +75,9 @@ def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) ->
         elif was.verdict != result.verdict:
             kind = _kind_of_move(was, result, new.status == "finished")
             yield from [Change(kind, result, f"{was.verdict} → {result.verdict}")] if kind else []
+        elif result.verdict in FINDINGS and was.cause != result.cause:
+            causes = " → ".join(each.cause or "no cause" for each in (was, result))
+            yield Change("newly wrong", result, f"still {result.verdict}, but {causes}")
         elif was.evidence != result.evidence:
             how = f"its evidence went from {was.evidence} to {result.evidence}"
             yield Change("missing" if was.evidence == "accelerator" else "new", result, how)
@@ -92,8 +95,7 @@ def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) ->
 
 def past_ratios(new: Execution, earlier: Sequence[Trace]) -> Callable[[str], list[float]]:
     """A function from a `case_id` to its timings in the recent runs on the same hardware."""
-    hardware = hardware_of(new)
-    timed = [trace.ratios for trace in earlier if trace.hardware == hardware][-WANDER_RUNS:]
+    timed = [trace.ratios for trace in earlier if trace.hardware == new.hardware][-WANDER_RUNS:]
     return lambda key: [ratios[key] for ratios in timed if 0 < ratios.get(key, 0) < math.inf]
 
 
@@ -142,6 +144,16 @@ def rules_for(result: Result) -> Iterator[Rule]:
             yield Rule(name, better, effect, "accuracy worse" if is_error else "metric worse")
 
 
+def is_judged(result: Result) -> bool:
+    """Whether it was held to an expectation, or has a figure that is held to the last run's."""
+    if result.verdict != "measured":
+        return result.verdict not in UNTRIED
+    # Comparing nothing but NaN leaves errors of zero, and a race's first ratio is always 1.
+    figures = [abs(result.metrics[rule.metric].value) for rule in rules_for(result)]
+    is_raced = is_timed(result) and result.metrics["ratio"].value != 1
+    return is_raced or any(0 < figure < math.inf for figure in figures)
+
+
 def speed_rule(result: Result, past: Sequence[float]) -> list[Rule]:
     """The rule for its speed, given its earlier ratios; or none, if it was not timed."""
     return [Rule("ratio", "lower", _least_effect(past), "slower")] if is_timed(result) else []
@@ -172,6 +184,7 @@ def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
     if not (old.value > 0 and new.value > 0):
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
+    how += ", confirmed in a fresh process" if "processes" in now.metrics else ""
     if _clearly_above(new, old, effect):
         yield Change("slower", now, how, "ratio")
     elif _clearly_above(old, new, effect):
@@ -181,7 +194,7 @@ def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
 def _clearly_above(upper: Metric, lower: Metric, effect: float) -> bool:
     floor = upper.interval[0] if upper.interval else upper.value
     ceiling = lower.interval[1] if lower.interval else lower.value
-    return upper.value > effect * lower.value and floor > ceiling
+    return upper.value > effect * lower.value and floor > lower.value and upper.value > ceiling
 
 
 def _race(result: Result) -> tuple[str, str]:

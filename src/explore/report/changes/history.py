@@ -12,6 +12,7 @@ from typing import Any
 
 from explore.errors import InputError
 from explore.files import write_atomically
+from explore.report.changes.accepted import Accepted, outcome
 from explore.results import FINDINGS, Result, Verdict
 from explore.results.cases import case_id, fingerprint
 from explore.results.verdicts import UNTRIED
@@ -61,7 +62,7 @@ def is_same_path(one: Sequence[str], other: Sequence[str]) -> bool:
 
 
 _DIGEST_FILE, _SAMPLES_FILE = ".digest.json", ".samples.json"
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _CLOCK_SLACK = timedelta(hours=1)
 _MOST_SAMPLED_RUNS = 52
 _MOST_SAMPLES = 500_000  # cases times runs, for one notebook
@@ -78,9 +79,14 @@ class Trace:
     hardware: str
     seconds: float
     counts: dict[Verdict, int]
-    findings: dict[str, str]  # to its verdict
+    findings: dict[str, str]  # to its `outcome`
     untried: list[str]
     ratios: dict[str, float]
+
+    @property
+    def lineage(self) -> list[str]:
+        """What an entry keeps when it is renamed. The file comes last, as it may be renamed too."""
+        return [self.setting.without_paths, self.toolchain, Path(self.source[0]).name]
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,7 @@ class Samples:
 class History:
     runs: list[Digest]  # oldest first
     unreadable: list[Unreadable]
+    accepted: Accepted = field(compare=False)
     samples: Callable[[Path], dict[str, Samples]] = field(
         default_factory=lambda: functools.lru_cache(_MOST_SAMPLED_RUNS + 1)(_samples),
         compare=False,
@@ -190,7 +197,8 @@ def read_history(out: Path) -> History:
         except (InputError, OSError) as error:
             why = str(error).replace(f"{out}{os.sep}", "", 1)
             unreadable.append(Unreadable(folder.name, why, _last_known(folder)))
-    return History(_in_order(runs), unreadable)
+    runs = _in_order(runs)
+    return History(runs, unreadable, Accepted(out, runs))
 
 
 def _in_order(runs: list[Digest]) -> list[Digest]:
@@ -212,13 +220,10 @@ def sampled(runs: list[Digest], execution: Execution) -> list[Digest]:
 
 
 def is_timed(result: Result) -> bool:
+    """Whether it has the ratio of a race against the same work. No other ratio holds steady."""
     ratio = result.metrics.get("ratio")
-    return ratio is not None and (ratio.unit, ratio.better) == ("x", "lower")
-
-
-def hardware_of(execution: Execution) -> str:
-    """Equal for two executions whose timings can be compared."""
-    return fingerprint([execution.host.get("devices"), execution.threads])
+    is_unlike = float(result.metrics.get("outputs_differ", 0))
+    return ratio is not None and (ratio.unit, ratio.better) == ("x", "lower") and not is_unlike
 
 
 def digest_of(run: Run) -> Digest:
@@ -250,10 +255,10 @@ def _trace(run: Run, execution: Execution) -> Trace:
         source=spellings(run, execution.source),
         toolchain=execution.toolchain,
         setting=setting_of(run, execution),
-        hardware=hardware_of(execution),
+        hardware=execution.hardware,
         seconds=execution.seconds,
         counts=results.counts(),
-        findings={case_id(r): r.verdict for r in results if r.verdict in FINDINGS},
+        findings={case_id(r): outcome(r) for r in results if r.verdict in FINDINGS},
         untried=[case_id(r) for r in results if r.verdict in UNTRIED],
         ratios={case_id(r): r.metrics["ratio"].value for r in results if is_timed(r)},
     )

@@ -18,12 +18,12 @@ from explore.report.changes.differences import (
     Kind,
     changes_between,
     drifts,
+    is_judged,
     past_ratios,
 )
-from explore.report.changes.history import Digest, History, hardware_of, sampled
+from explore.report.changes.history import Digest, History, sampled
 from explore.report.changes.lines import WORSE, Line, Sourced, change_lines, finding_lines, link
 from explore.report.wording import day, differences, verdict_sentence, version_changes
-from explore.results import FINDINGS
 from explore.results.cases import identity
 from explore.runs import store
 from explore.runs.store import Execution, Run
@@ -44,6 +44,10 @@ class Card:
     @property
     def known_cases(self) -> int:
         return sum(len(line.results) for line in self.findings if not line.attention)
+
+    @property
+    def is_judged(self) -> bool:
+        return any(map(is_judged, self.execution.results))
 
     @property
     def idle(self) -> list[str]:
@@ -84,6 +88,17 @@ class Summary:
         return any(line.attention and line.label in REGRESSIONS for line in self.changes)
 
     @property
+    def speed_changes(self) -> dict[str, dict[str, str]]:
+        """For each notebook that was executed, "slower" or "faster" by the `identity` of a case."""
+        executed = {each.name for each in self.run.notebooks if not each.included}
+        moved: dict[str, dict[str, str]] = {}
+        for line in self.changes:
+            if line.label in ("slower", "faster") and line.notebook in executed:
+                cases = dict.fromkeys(map(identity, line.results), line.label)
+                moved.setdefault(line.notebook, {}).update(cases)
+        return moved
+
+    @property
     def unfinished(self) -> list[Card]:
         return [card for card in self.cards if not card.execution.ok]
 
@@ -112,6 +127,8 @@ class Summary:
             reasons.append(f"{plural(count, 'notebook')} not compared with the last run")
         if all(execution.status == "skipped" for execution in self.run.notebooks):
             reasons.append("every notebook was skipped")
+        elif not self.unfinished and not any(card.is_judged for card in self.cards):
+            reasons.append("no case was judged" if self.run.results else "no result was recorded")
         return reasons
 
     @property
@@ -140,7 +157,7 @@ def summarize(run: Run, history: History, since: Since = None) -> Summary:
     load = functools.cache(store.load)
     plans = _plans_to_borrow_from(run, past.now, history)
     for execution in run.notebooks:
-        found = findings.open_findings(run, execution, past, plans)
+        found = findings.open_findings(run, execution, past, history.accepted, plans)
         excused = {identity(finding.result) for finding in found if finding.standing == "known"}
         baselines = past.baselines(execution)
         _note_lost_baseline(summary, execution, past, baselines)
@@ -238,7 +255,7 @@ def _drifts(
     baseline: Digest,
     changes: Sequence[Sourced],
 ) -> list[Sourced]:
-    name, hardware = execution.name, hardware_of(execution)
+    name, hardware = execution.name, execution.hardware
     start = past.now.moment - timedelta(seconds=run.series.every_seconds) * (PERIODS + 0.5)
     like = [each for each in past.like(execution) if each.moment <= baseline.moment]
     recent = [r for r in like if r.moment >= start and r.notebooks[name].status == "finished"]
@@ -271,7 +288,7 @@ def _note_left_out(summary: Summary, previous: Digest, load: Callable[[Path], Ru
 def _context(old: Execution, new: Execution, is_like: bool) -> list[str]:
     """What else differs between two executions, and may explain a change."""
     facts = []
-    if is_like and hardware_of(old) != hardware_of(new):
+    if is_like and old.hardware != new.hardware:
         models = [{**each.host.get("devices", {}), "threads": each.threads} for each in (old, new)]
         facts.append(f"Speed not compared: {', '.join(differences(*models))}")
     if old.sha256 != new.sha256 and not new.included:
@@ -312,11 +329,6 @@ def _unused_marks(run: Run) -> list[str]:
         f"The known finding {mark.check or mark.cause!r} fits no finding. Remove it or correct it."
         for mark in run.known
         if not mark.borrowed
-        and all(e.status == "finished" for e in run.notebooks if findings.concerns(mark, e))
-        and not any(
-            findings.fits(mark, execution, result)
-            for execution in run.notebooks
-            for result in execution.results
-            if result.verdict in FINDINGS
-        )
+        and all(e.status == "finished" for e in run.notebooks if mark.concerns(e))
+        and not any(mark.fits(each, result) for each in run.notebooks for result in each.results)
     ]

@@ -1,0 +1,128 @@
+"""The exact findings that each `known:` mark has accepted.
+
+They are written down once, in a file beside the runs, so deleting a run changes nothing in them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pydantic
+
+from explore.errors import InputError
+from explore.files import write_atomically
+from explore.results import Result
+from explore.results.cases import case_id
+from explore.runs import store
+from explore.runs.store import Known, Run
+
+if TYPE_CHECKING:
+    from explore.report.changes.history import Digest
+
+
+def outcome(result: Result) -> str:
+    return f"{result.verdict}: {result.cause}" if result.cause else result.verdict
+
+
+@dataclass
+class _Record:
+    """What one mark accepted of one entry of a plan. Cases are keyed by `case_id`."""
+
+    names: list[str]  # each name that the entry has had
+    setting: list[str]  # its parameters, toolchain and file, by which it is known under a new name
+    findings: dict[str, str] | None = None  # to its `outcome`; None until the notebook has run
+    ended: dict[str, float] = field(default_factory=dict)  # when a case first came out otherwise
+    checked: float = 0.0  # the time of the last run that was taken into account
+
+    def holds(self, key: str, came_out: str, moment: float) -> bool:
+        if self.findings is None:
+            return True
+        return self.findings.get(key) == came_out and self.ended.get(key, moment + 1) > moment
+
+
+_Records = dict[str, dict[str, list[_Record]]]  # by plan, and then by the mark's id
+_FILE = pydantic.TypeAdapter(_Records)
+_ONE_OFF = " (one-off)"
+
+
+class Accepted:
+    """The records of a reports folder, brought up to date with its `runs`, oldest first."""
+
+    def __init__(self, out: Path, runs: Sequence["Digest"]) -> None:
+        self._path, self._stored = out / "accepted.json", b"{}"
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._stored = self._path.read_bytes()
+        try:
+            self._plans = _FILE.validate_json(self._stored)
+        except ValueError:
+            raise InputError(
+                f"{self._path} is damaged, or was not written by explore. Restore it, or move it "
+                "away to accept the known findings anew from the runs that are still stored."
+            ) from None
+        load = functools.lru_cache(1)(store.load)
+        for run in runs:
+            for mark in run.known:
+                marks = self._plans.setdefault(f"{run.series}{_ONE_OFF if run.one_off else ''}", {})
+                _update(marks.setdefault(mark.id, []), mark.id, run, load)
+
+    def save(self) -> None:
+        if (text := _FILE.dump_json(self._plans, indent=1)) != self._stored:
+            write_atomically(self._path, text.decode())
+
+    def covers(
+        self, plan: str | None, mark: Known, run: "Digest", name: str, result: Result
+    ) -> bool:
+        """Whether this mark of `plan` accepts a finding of the notebook `name` in `run`."""
+        marks = (self._plans.get(key, {}) for key in (f"{plan}", f"{plan}{_ONE_OFF}"))
+        records = next((each[mark.id] for each in marks if mark.id in each), [])
+        own = [record for record in records if name in record.names]
+        finding = case_id(result), outcome(result), run.moment.timestamp()
+        settled = [record for record in records if record.findings is not None]
+        return not records or any(record.holds(*finding) for record in own or settled)
+
+
+def _update(
+    records: list[_Record], mark_id: str, run: "Digest", load: Callable[[Path], Run]
+) -> None:
+    is_new, moment = not records, run.moment.timestamp()
+    for name, trace in run.notebooks.items():
+        record = next((each for each in records if name in each.names), None)
+        record = record or _enrol(records, run, name, is_new)
+        is_finished = trace.status == "finished"
+        if record.findings is None and (is_finished or trace.findings):
+            fitting = _fitting(load(run.folder), mark_id, name) if trace.findings else {}
+            record.findings, record.checked = (fitting if is_finished else fitting or None), moment
+        if is_finished and moment > record.checked and not run.one_off:
+            record.setting, record.checked = trace.lineage, moment
+            for key, accepted in (record.findings or {}).items():
+                if trace.findings.get(key) != accepted and key not in trace.untried:
+                    record.ended.setdefault(key, moment)
+
+
+def _enrol(records: list[_Record], run: "Digest", name: str, is_new_mark: bool) -> _Record:
+    """An entry that is younger than the mark is an old one renamed, or shares the others' set."""
+    setting = run.notebooks[name].lineage
+    gone = [each for each in records if run.notebooks.keys().isdisjoint(each.names)]
+    if alike := [each for each in gone if each.setting[:-1] == setting[:-1]]:
+        renamed = max(alike, key=lambda each: each.setting == setting)
+        renamed.names.append(name)
+        return renamed
+    standing = {
+        key: accepted
+        for each in records
+        for key, accepted in (each.findings or {}).items()
+        if key not in each.ended
+    }
+    before = run.moment.timestamp() - 1
+    records.append(_Record([name], setting, None if is_new_mark else standing, checked=before))
+    return records[-1]
+
+
+def _fitting(run: Run, mark_id: str, name: str) -> dict[str, str]:
+    marks = [mark for mark in run.known if mark.id == mark_id]
+    (execution,) = (each for each in run.notebooks if each.name == name)
+    fitting = (r for r in execution.results if any(mark.fits(execution, r) for mark in marks))
+    return {case_id(result): outcome(result) for result in fitting}
