@@ -29,7 +29,7 @@ square, few, words = x.reshape(1000, -1), x[:50_000], [str(n) for n in range(500
 jobs = {
     "double": (lambda: x * 2, lambda: x + x),
     "exp": (lambda: np.exp2(few * 1.442695), lambda: np.exp(few)),
-    "sort": (lambda: -np.sort(-few), lambda: np.sort(few)),
+    "sort": (lambda: -np.sort(-few)[::-1], lambda: np.sort(few)),
     "sum": (lambda: square.sum(1).sum(), x.sum),
     "matmul": (lambda: np.tensordot(m, m, 1), lambda: m @ m),
     "transpose": (lambda: np.ascontiguousarray(square.T), lambda: square.T.copy()),

@@ -145,6 +145,8 @@ def follow_the_report(page, address):
     viewer = page.frame_locator(".jp-HTMLViewer iframe")
     viewer.get_by_role("link", name="my_kernel", exact=True).click()
     viewer.get_by_role("heading", name="Every case").wait_for()
+    viewer.get_by_role("link", name="All runs").click()
+    viewer.get_by_text("viewer cannot follow this link").wait_for()
 
     page.goto(f"{address}files/reports/index.html")
     page.get_by_role("link", name="All runs").click()

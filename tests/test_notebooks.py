@@ -8,6 +8,7 @@ import nbformat
 import pytest
 from conftest import unavailable
 from driving import explore, newest_run, open_page, overflows, stored
+from looking import unseen_verdicts
 from reading_cells import private_names, rebound_names
 
 from explore.batch.plans import notebooks
@@ -106,5 +107,6 @@ def test_it_runs_and_its_page_reads_well(name, tmp_path, browser):
         page, asked = open_page(browser, newest_run(tmp_path) / f"{name}.html", width)
         assert asked == []
         assert not overflows(page)
+    assert unseen_verdicts(page) == {}
     assert page.locator("pre.stderr").all_inner_texts() == []
     assert page.locator("img[alt=Figure]").count() == 0 < page.locator("img").count()

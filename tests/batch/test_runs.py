@@ -32,6 +32,8 @@ ENDINGS = {
     "quits": "import os; os._exit(0)",
     "leaves": "exit(3)",
     "hides": "get_ipython().run_cell_magic('capture', '', '1 / 0')",
+    "clears": "import ipywidgets\nwith (out := ipywidgets.Output()): [][0]\nout.clear_output()",
+    "spawns": "from threading import *\n(t := Thread(target=int, args='x')).start(); t.join()",
     "repeats": RECORD_ONE,
 }
 
@@ -59,7 +61,7 @@ def test_the_others_finish_and_the_exit_status_is_1(mixed):
     assert fine["status"] == "finished"
     assert [result["verdict"] for result in fine["results"]] == ["pass", "crash", "pass"]
     assert not (folder / "reached").exists()
-    assert "7 of 8 notebooks did not finish" in (folder / "reports/index.html").read_text()
+    assert "9 of 10 notebooks did not finish" in (folder / "reports/index.html").read_text()
     assert "Traceback" not in done.stderr
 
 
@@ -71,6 +73,8 @@ def test_the_others_finish_and_the_exit_status_is_1(mixed):
         ("exits", "error", "sys.exit(0)"),
         ("leaves", "error", "sys.exit(3)"),
         ("hides", "error", "ZeroDivisionError"),
+        ("clears", "error", "IndexError"),
+        ("spawns", "error", "ValueError"),
         ("quits", "crash", "exited with status 0"),
     ],
 )

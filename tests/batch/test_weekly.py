@@ -37,7 +37,9 @@ def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):
     second = run("2", "regression")
     assert (second.returncode, "1 newly wrong" in second.stdout) == (1, True)
     assert "[2/2]" in second.stderr
-    link = rf"\*\*Newly wrong\*\*: \[demo/n\]\(runs/{newest_run(tmp_path).name}/n-n_1.html#(.*?)\)"
+    link = (
+        rf"\*\*Newly wrong\*\*: \[demo/n\]\(runs/{newest_run(tmp_path).name}/n-n_1.html\S*#(.*?)\)"
+    )
     anchor = re.search(link, (tmp_path / "reports/summary.md").read_text())[1]
     assert f'id="{anchor}"' in (newest_run(tmp_path) / "n-n_1.html").read_text()
     assert second.stdout.endswith(f"Report: reports/runs/{newest_run(tmp_path).name}/index.html\n")
@@ -53,6 +55,26 @@ def test_a_plan_with_a_matrix_gates_on_a_regression(tmp_path):
     script = f"{absent}; from explore.cli import main; main()"
     subprocess.run([sys.executable, "-c", script, "render"], cwd=tmp_path, check=True)
     assert {path: path.read_text() for path in pages} == pages
+
+
+def test_a_slowdown_is_reported_only_if_a_fresh_process_sees_it_too(tmp_path):
+    source = """
+import explore, pathlib
+queue = pathlib.Path("ratios")
+ratio, *rest = queue.read_text().split()
+queue.write_text(" ".join(rest))
+metrics = {"ratio": explore.Metric(float(ratio), "x", "lower")}
+case = {"contestant": "ours", "api_key": "Zk3vQ9xW7pL2mN8rT5yB4cD6"}
+explore.record(explore.Result("demo/race", case, "python", "cpu", "measured", metrics))
+"""
+    write_notebook(tmp_path / "n.ipynb", source)
+    (tmp_path / "ratios").write_text("2  3 2.02  3.1 3")
+    runs = [explore(tmp_path, "run", "n.ipynb", "--fail-on", "regression") for _ in range(3)]
+    assert [done.returncode for done in runs] == [0, 0, 1], runs[-1].stderr
+    assert (tmp_path / "ratios").read_text() == ""
+    summary = (newest_run(tmp_path) / "summary.md").read_text()
+    assert "2.02 → 3 times its baseline (+49%), confirmed in a fresh process" in summary
+    assert "Zk3vQ9" not in (newest_run(tmp_path) / "run.json").read_text()
 
 
 def test_the_longest_goes_first_and_the_cores_are_shared_out(tmp_path):

@@ -99,6 +99,29 @@ def test_a_contestant_that_raises_does_not_stop_the_others(clock):
     assert "ratio" not in fine.metrics
 
 
+def test_outputs_are_compared_with_the_first_contestants(clock):
+    x, buffer = (
+        torch.randn(32, 100, generator=torch.Generator().manual_seed(0)),
+        torch.empty(32, 100),
+    )
+    contestants = {
+        "softmax": lambda: torch.softmax(x, -1, out=buffer),
+        "by hand": lambda: x.exp() / x.exp().sum(-1, keepdim=True),
+        "in bf16": lambda: x.bfloat16().softmax(-1).float(),
+        "idle": lambda: x,
+        "in the same buffer": lambda: buffer.copy_(x),
+        "returns nothing": lambda: None,
+        "one row": lambda: x[0].softmax(-1),
+    }
+    tick = clock.taking(0.01)
+    _, *rivals = race(
+        {name: lambda fn=fn: tick() or fn() for name, fn in contestants.items()}, rounds=8
+    )
+    assert [r.metrics["outputs_differ"].value for r in rivals] == [0, 0, 1, 1, 1, 1]
+    assert ["outputs differ" in r.detail for r in rivals] == [False] * 2 + [True] * 4
+    assert "apart in relative L2" in rivals[1].detail
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="Pass the function, not its result"):
         race({"a": torch.ones(1)})

@@ -17,11 +17,12 @@ def case(verdict="pass", n=1, check="demo/a", evidence="cpu", cause=None, **metr
     return Result(check, {"n": n}, "python", evidence, verdict, metrics, cause=cause)
 
 
-def timed(ratio, width=0.02, first="base"):
+def timed(ratio, width=0.02, first="base", differ=0):
     def lane(name, value, margin):
         metrics = {
             "time": Metric(value * len(first), "s", "lower"),
             "ratio": Metric(value, "x", "lower", (value * (1 - margin), value * (1 + margin))),
+            "outputs_differ": Metric(differ if margin else 0, better="lower"),
         }
         return Result("demo/race", {"contestant": name}, "python", "cpu", "measured", metrics)
 

@@ -1,6 +1,7 @@
 """The front page and the gate never say that all is well when it is not."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -40,7 +41,7 @@ def test_a_later_run_of_something_else_does_not_hide_a_plans_failure(folder, oth
     folder.publish(notebook(case("wrong")))
     text = folder.publish(notebook(case(), name="other"), after=1, **other)
     assert "**Needs attention: 1 newly wrong.**" in text
-    assert text.count("demo/a") == 1  # it is announced once
+    assert "- Newly wrong in nb: demo/a (1 case)" in text.partition("## ")[0]
     assert f"runs/{folder.last.id}/index.html" in (folder.out / "index.html").read_text()
     folder.publish(notebook(case()), after=6)
     assert headline(folder) == QUIET
@@ -137,6 +138,33 @@ def test_a_crash_week_and_the_week_after(folder):
     whole = notebook(case(), case(n=2))
     assert "Recovered: it finishes again (nb)" in folder.publish(whole)
     assert "Recovered" not in folder.publish(whole)
+
+
+@pytest.mark.parametrize(
+    ("results", "concern"),
+    [
+        ([], "no result was recorded"),
+        (
+            [case("unsupported"), case("skipped", 2), case("measured", 3, size=4)],
+            "no case was judged",
+        ),
+        ([case("measured", rel_l2=0.0), case("measured", 2, rmse=math.nan)], "no case was judged"),
+        (timed(0.5, differ=1), "no case was judged"),
+    ],
+)
+def test_a_run_that_judged_nothing_is_no_all_clear(folder, results, concern):
+    assert folder.add(notebook(*results)).concerns == [concern]
+
+
+def test_a_fix_and_the_shelf_life_open_the_summary_and_changes_precede_one_offs(folder):
+    folder.publish(notebook(case("wrong", cause="a bad lowering")))
+    folder.publish(notebook(case()))
+    opening = folder.publish(notebook(case()), after=1, one_off=True).partition("## ")[0]
+    assert "- Fixed in nb: demo/a (1 case)" in opening
+    assert "out of date after Tuesday 20 January 2026" in opening
+    page = (folder.out / "index.html").read_text()
+    assert '"kind">fixed<' in page.partition("</header>")[0]
+    assert page.index("hanges since") < page.index("One-off runs")
 
 
 def test_an_idle_accelerator_is_named_with_its_fix(folder):

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from datetime import timedelta
 from urllib.parse import unquote, urlparse
 
 import pytest
 from driving import open_page, overflows
-from made_up import Folder, case, known, notebook
+from looking import faint_text
+from made_up import MONDAY, Folder, case, known, notebook
 
 from explore import Result, grid
 
@@ -62,6 +64,7 @@ def test_a_race_with_its_lines_and_its_reproducer_in_two_clicks(browser, folder,
     with page.expect_download() as saved:
         page.get_by_role("button", name="Download").click()
     assert saved.value.path().read_text() == folder.script
+    assert saved.value.suggested_filename == "demo_hazards_d1_1_d2_1_d3_48.py"
 
     page.get_by_label("Search the cases").fill("(4, 4, 32) sum OpenCL")
     (found,) = page.locator(".live .case").all_inner_texts()
@@ -69,6 +72,7 @@ def test_a_race_with_its_lines_and_its_reproducer_in_two_clicks(browser, folder,
     assert not overflows(page)
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (background == "rgb(255, 255, 255)") == (reader == "desk")
+    assert faint_text(page) == []
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -104,8 +108,62 @@ def test_the_runs_link_to_each_other_and_no_link_is_dead(browser, folder):
             assert link.startswith("https") or (path / unquote(urlparse(link).path)).is_file()
     for path in (folder.out / "summary.md", folder.last.folder / "summary.md"):
         assert "](" not in path.read_text().partition("## ")[0]
-        for file, anchor in re.findall(r"\]\((?!https)([^#)]+)#?(.*?)\)", path.read_text()):
+        for file, anchor in re.findall(r"\]\((?!https)([^?#)]+)[^#)]*#?(.*?)\)", path.read_text()):
             assert not anchor or f'id="{anchor}"' in (path.parent / file).read_text()
+
+
+def test_a_change_leads_to_exactly_its_cases_and_the_address_keeps_the_search(browser, tmp_path):
+    def week(wrong):
+        cases = (
+            case("wrong", n, cause='a "bad" cast') if n in wrong else case(n=n) for n in range(20)
+        )
+        return notebook(*cases)
+
+    def found(page):
+        return re.findall(
+            r"n=(\d+)", " ".join(page.locator(".live .case > summary").all_inner_texts())
+        )
+
+    folder = Folder(tmp_path)
+    folder.publish(week(range(14)), marks=[known()])
+    first = folder.last.folder
+    folder.publish(week([*range(13), 15, 16, 17]), marks=[known()])
+    page, _ = open_page(browser, folder.out / "index.html")
+    page.locator("li:has(.kind.urgent) a").first.click()
+    page.locator(".live .case[open]").wait_for()
+    assert found(page) == ["15", "16", "17"]
+    assert page.locator(".live .status").all_inner_texts() == ["new"] * 3
+    for word, expected in {"known": range(13), "fixed": [13]}.items():
+        page.get_by_label("Search the cases").fill(word)
+        assert found(page) == list(map(str, expected))
+    page.locator(".live .case > summary").click()
+    copied = browser.new_page()
+    copied.goto(page.url)
+    assert "n=13" in copied.inner_text(".live .case[open]")
+    assert found(copied) == ["13"]
+    page.go_back()
+    page.go_back()
+    page.locator(".live .case[open]", has_text="n=15").wait_for()
+    assert found(page) == ["15", "16", "17"]
+
+    page.goto((first / "nb.html").as_uri() + "?q=n=16")
+    page.get_by_role("link", name="Next run").click()
+    page.wait_for_url(f"**/{folder.last.id}/nb.html?q=n=16")
+    folder.publish(notebook(*week([]).results[:18]))
+    page.goto((folder.out / "index.html").as_uri())
+    page.locator("li:has(.kind:text-is('missing')) a").first.click()
+    page.locator(".live .case[open]").wait_for()
+    assert found(page) == ["18", "19"]
+
+
+@pytest.mark.parametrize(("days", "said"), [(7.5, "Nothing needs"), (46, "Needs attention")])
+def test_an_overdue_report_says_so_in_its_banner_and_its_tab(browser, tmp_path, days, said):
+    Folder(tmp_path).publish(notebook(case()))
+    page = browser.new_page()
+    page.clock.set_fixed_time(MONDAY + timedelta(days=days))
+    page.goto((tmp_path / "reports/index.html").as_uri())
+    assert page.inner_text("h1").startswith(said)
+    assert page.title().startswith("All quiet") == (days < 8)
 
 
 def test_on_a_phone_every_column_of_a_matrix_is_in_view(browser, folder):

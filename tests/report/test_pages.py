@@ -14,6 +14,7 @@ from driving import (
     stored,
     write_notebook,
 )
+from looking import faint_text
 from PIL import Image
 
 pytestmark = pytest.mark.needs("chromium")
@@ -51,6 +52,7 @@ def site(tmp_path_factory):
         "cases = explore.grid(n=range(3), mode=['a_long_mode_name_%d' % i for i in range(12)])\n"
         "results = explore.sweep(lambda n, mode: explore.compare(n, 1), cases, check='demo/x')\n"
         "explore.record(results, headline=f'{len(results)} cases were tried.')",
+        markdown("<details><summary>Answer</summary>\n\nForty-two.\n\n</details>"),
         "print('x' * 500); plt.plot([1, 2]); plt.show()",
         "pandas.DataFrame({'v': [1, 9]}).style.highlight_max(color='yellow')",
     )
@@ -143,6 +145,14 @@ def test_the_answer_comes_first_and_the_code_is_folded(browser, site, width):
     assert "folded_away" not in page.inner_text("body")
     page.locator(".code > summary:visible").first.click()
     assert "folded_away" in page.inner_text("body")
+
+
+def test_print_unfolds_the_answers_and_dark_text_has_contrast(browser, site):
+    page, _ = open_page(browser, site["plain"], color_scheme="dark")
+    assert faint_text(page) == []
+    assert "Forty-two" not in page.inner_text("main")
+    page.emulate_media(media="print")
+    assert "Forty-two" in page.inner_text("main")
 
 
 def test_contents_math_and_pictures(browser, site):

@@ -63,7 +63,10 @@ def kinds(summary):
         (timed(0.5), timed(0.65), ["slower"]),
         (timed(0.65), timed(0.5), ["faster"]),
         (timed(0.5), timed(0.55), []),
-        (timed(0.5, width=0.2), timed(0.65, width=0.2), []),
+        (timed(0.5, width=0.3), timed(0.65, width=0.3), []),
+        (timed(0.5, differ=1), timed(5, differ=1), []),
+        (timed(0.5), timed(0.1, differ=1), ["metric worse"]),
+        ([case("hazard", cause="a race")], [case("hazard", cause="overrun")], ["newly wrong"]),
         (timed(0.5), timed(5, first="other"), ["missing", "new"]),
     ],
 )

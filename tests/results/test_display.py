@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import random
 import re
 from dataclasses import replace
 from html import unescape
@@ -10,6 +11,7 @@ from html import unescape
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from looking import unseen_verdicts
 
 from explore import Result, Results, grid
 from explore.report.pages.sanitize import clean
@@ -46,8 +48,8 @@ def test_hundreds_of_cases_fit_a_screen_and_can_be_filtered(page):
     assert marked.locator("[title^=wrong]").count() == first.locator("[title^=wrong]").count() == 8
 
     first.get_by_text("Filter and sort").click()
-    first.get_by_label("k", exact=True).select_option("5")
-    first.get_by_label("m", exact=True).select_option("3")
+    first.get_by_label("k", exact=True).select_option("k=5")
+    first.get_by_label("m", exact=True).select_option("m=3")
     assert listed(first) == [
         "wrong demo/a m=3, n=2, k=5",
         *(f"pass demo/a m=3, n={n}, k=5" for n in (0, 1, 3, 4, 5)),
@@ -83,6 +85,60 @@ def test_100_000_cases_can_be_searched_sorted_and_saved(page):
     rows = list(csv.DictReader(io.StringIO(saved.value.path().read_text())))
     assert [float(row["error"]) for row in rows] == list(range(899, 699, -1))
     assert {row["op"] for row in rows} == {"'=Max"}
+
+
+@pytest.mark.needs("chromium")
+def test_the_search_reads_what_a_person_would_type(page):
+    errors = {"float16": 0.9, "bfloat16": math.nan, "float32": 0.1}
+    results = Results(
+        Result("demo/a", each, "python", "cpu", verdict, {"max_abs": errors[each["dtype"]]}, detail)
+        for module, verdict, detail in [
+            ("bare", "hazard", "line 3 (of 7): it is colored 1"),
+            ("bare psum", "hazard", "it is colored with no copy"),
+            ("scaled psum", "pass", "no copy is colored"),
+        ]
+        for each in grid(module=[module], dtype=list(errors))
+    )
+    page.set_content(results._repr_html_())
+    heading = page.locator(".live .case > summary").first.inner_text().replace("\n", " ")
+    for query, expected in {
+        "module=bare psum hazard": results.where(module="bare psum"),
+        "module=bare hazard": results.where(module="bare"),
+        '"with no copy"': results.where(module="bare psum"),
+        heading: results[:1],
+        "float16": results.where(dtype="float16"),
+        "dtype=float16|float32 pass": results.where(dtype=["float16", "float32"], verdict="pass"),
+        "max_abs>0.5": results.where(dtype=["float16", "bfloat16"]),
+        "max_abs<0.5": results.where(dtype="float32"),
+        '") [': [],
+    }.items():
+        page.get_by_label("Search the cases").fill(query)
+        names = [f"module={r.case['module']}, dtype={r.case['dtype']}" for r in expected]
+        assert [text.partition("demo/a ")[2] for text in listed(page)[:6]] == names[:6], query
+        assert page.get_by_role("status").inner_text() == f"{len(expected)} of 9 cases"
+
+
+@pytest.mark.needs("chromium")
+@pytest.mark.parametrize("axes", [1, 2, 3, 4])
+def test_every_verdict_of_any_shape_can_be_seen_in_a_narrow_window_and_in_print(page, axes):
+    draws, outputs = random.Random(axes), []
+    for _ in range(8):
+        sizes = [
+            draws.choice([[6, 14, 40, 300], [2, 5, 14, 25], [2, 4, 7], [2, 3, 4]][axes - 1])
+            for _ in range(axes)
+        ]
+        names = [draws.choice(["{}", "size_{}", "a_long_name_of_a_mode_{}"]) for _ in sizes]
+        values = {f"axis{i}": list(map(names[i].format, range(n))) for i, n in enumerate(sizes)}
+        verdicts = draws.choice([VERDICTS, ["wrong", "timeout", "skipped", "pass"]])
+        cases = (
+            Result("demo/a", c, "python", "cpu", draws.choice(verdicts)) for c in grid(**values)
+        )
+        outputs.append(Results(cases)._repr_html_())
+    page.set_content("".join(outputs))
+    assert page.locator(".matrix").count() >= 4
+    assert unseen_verdicts(page) == {}
+    page.add_style_tag(content=".matrix td { max-width: 0 !important; }")
+    assert unseen_verdicts(page)
 
 
 @pytest.mark.needs("chromium")
@@ -153,16 +209,14 @@ def test_measured_cases_are_shaded_by_their_figure():
 def test_a_flood_of_cases_is_counted_not_drawn():
     html = swept(lambda m, n: m == 1, m=range(4), n=range(2500))._repr_html_()
     assert html.count("<details") < 500
-    table = html.partition('class="matrix heat"')[2]
+    table = html.partition('matrix heat"')[2]
     assert (table.count(">2,500 wrong<"), table.count(">2,500 pass<")) == (1, 3)
 
 
 def test_a_flood_of_several_checks_is_counted_by_check_and_a_clean_map_is_folded():
     first = swept(lambda n: n < 3, n=range(1000))
     second = Results(replace(result, check="demo/b", verdict="pass") for result in first)
-    table = (
-        (first + second)._repr_html_().partition('class="matrix heat"')[2].partition("</table>")[0]
-    )
+    table = (first + second)._repr_html_().partition('matrix heat"')[2].partition("</table>")[0]
     assert re.findall(r">([^<>]*\w[^<>]*)<", table) == [
         "demo/a, python",
         "3 wrong",

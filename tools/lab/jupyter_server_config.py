@@ -2,6 +2,10 @@
 
 from jupyter_server.base.handlers import AuthenticatedFileHandler
 
+USE_A_TAB = """<!doctype html><body style="font: 16px/1.5 sans-serif; margin: 2em">
+<p>JupyterLab's viewer cannot follow this link. In its list of files, right-click
+<code>reports/index.html</code>, and choose <b>Open in New Browser Tab</b>.</p>"""
+
 
 class ReportFiles(AuthenticatedFileHandler):
     """Lets a reader follow the links of the report, and download from it.
@@ -20,6 +24,15 @@ class ReportFiles(AuthenticatedFileHandler):
     def content_security_policy(self):
         policy = super().content_security_policy  # which ends with the sandbox's permissions
         return f"{policy} allow-downloads" if "/files/reports/" in self.request.path else policy
+
+    def redirect(self, url, *args, **kwargs):
+        """From a sandbox inside Lab's viewer, the browser sends no cookie, so no login can help."""
+        is_framed = self.request.headers.get("Sec-Fetch-Dest") == "iframe"
+        if is_framed and self.is_in_report and not self.current_user:
+            self.set_status(403)
+            self.finish(USE_A_TAB)
+        else:
+            super().redirect(url, *args, **kwargs)
 
     def check_xsrf_cookie(self):
         follows_a_link = self.request.headers.get("Sec-Fetch-Mode") == "navigate"

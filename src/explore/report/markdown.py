@@ -21,6 +21,7 @@ from explore.results import display
 from explore.words import plural, some
 
 MAX_LINES = 25  # in each list; the page has them all
+_MOST_NEWS = 10  # changes for the worse in the opening, and again fixes
 _MAX_CHARACTERS = 400
 # An underscore inside a word is no markup, and reads better in chat as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -96,13 +97,27 @@ def _opening(front: Front, style: _Plain) -> Iterator[str]:
     if summary:
         run = summary.run
         known = (
-            f" {summary.known_cases:,} of them are known findings." if summary.known_cases else ""
+            f" The plan marks {plural(count, 'finding')} as known."
+            if (count := summary.known_cases)
+            else ""
         )
         counts = f"{plural(len(run.notebooks), 'notebook')}: {display.counts_text(run.results)}."
-        lines = [counts + known, *map(style.text, summary.idle), *lines]
+        worse = [line for line in summary.changes if line.attention]
+        news = [*worse[:_MOST_NEWS], *summary.fixes[:_MOST_NEWS]]
+        own = [counts + known, *map(_brief, news), *summary.idle]
+        if rest := len(worse) + len(summary.fixes) - len(news):
+            own.insert(1 + len(news), f"The page has {plural(rest, 'more change')}.")
+        if not summary.now.one_off:
+            own.append(summary.shelf_life)
+        lines = [*map(style.text, own), *lines]
         if run.series.url:
             lines.append(style.link("The whole report", f"runs/{quote(run.id)}/index.html"))
     yield "\n".join(f"- {line}" for line in lines)
+
+
+def _brief(line: Line) -> str:
+    cases = plural(len(line.results), "case")
+    return f"{line.label.capitalize()} in {line.notebook}: {line.subject} ({cases})"
 
 
 def _details(summary: Summary, style: _Plain) -> Iterator[str]:

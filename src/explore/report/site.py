@@ -5,6 +5,7 @@ import fcntl
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from explore.errors import InputError
 from explore.files import write_atomically
@@ -57,6 +58,7 @@ def write_front(out: Path, fresh: Summary | None = None) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         history = read_history(out)
         history.accepted.save()
+        _unlink_deleted_runs(out, history)
         state = front.front_of(history, fresh)
         write_atomically(out / "index.html", rendering.front_page(state))
         write_atomically(out / "summary.md", markdown.to_markdown(state))
@@ -77,15 +79,12 @@ def render_all(out: Path, since: Since = None) -> tuple[int, Sequence[str]]:
 
 def _write_run(run: Run, history: History, since: Since) -> Summary:
     summary, now = summarize(run, history, since), history.digest(run)
-    siblings = [r for r in history.runs if r.plan == now.plan and (r is now or r.has_pages)] or [
-        now
-    ]
-    place = next((index for index, each in enumerate(siblings) if each is now), 0)
-    steps = rendering.steps(siblings, place)
+    siblings, place = _siblings(history, now)
     links = rendering.pages_by_file(run)
     for card in summary.cards:
         execution = card.execution
         past = trends.case_history(card, now, history)
+        steps = rendering.steps(siblings, place, execution.name)
         page = rendering.notebook_page(summary, card, past, steps, links)
         write_atomically(run.folder / f"{execution.name}.html", page)
         if execution.results:
@@ -93,17 +92,46 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
     front.remember(summary, since)
     own = Front([State(now.plan, summary)])
     write_atomically(run.folder / "summary.md", markdown.to_markdown(own, "../../"))
-    write_atomically(run.folder / "index.html", rendering.run_page(own, steps))
+    page = rendering.run_page(own, rendering.steps(siblings, place))
+    write_atomically(run.folder / "index.html", page)
     for neighbour in (place - 1, place + 1):
         if 0 <= neighbour < len(siblings):
-            _update_steps(siblings, neighbour)
+            _relink(siblings, neighbour)
     return summary
 
 
-def _update_steps(siblings: Sequence[Digest], place: int) -> None:
-    """Bring the links to the previous and the next run up to date, in one run's pages."""
-    steps = rendering.steps(siblings, place)
-    for path in siblings[place].folder.glob("*.html"):
-        page = path.read_text(encoding="utf-8", errors="replace")
-        if (updated := rendering.with_steps(page, steps)) != page:
+def _siblings(history: History, now: Digest) -> tuple[list[Digest], int]:
+    """The runs of its plan that have pages, and its place among them."""
+    runs = [run for run in history.runs if run.plan == now.plan and (run is now or run.has_pages)]
+    return (runs, runs.index(now)) if now in runs else ([now], 0)
+
+
+def _unlink_deleted_runs(out: Path, history: History) -> None:
+    """Take out every link to a run that was on the last list of runs, and is gone."""
+    listing = out / "runs.html"
+    listed = re.findall(
+        r'href="runs/([^"/]+)/', listing.read_text("utf-8") if listing.exists() else ""
+    )
+    if gone := [name for name in map(unquote, listed) if not (out / "runs" / name).exists()]:
+        for plan in {run.plan for run in history.runs}:
+            siblings = [run for run in history.runs if run.plan == plan and run.has_pages]
+            for place in range(len(siblings)):
+                _relink(siblings, place, gone)
+
+
+def _relink(siblings: Sequence[Digest], place: int, gone: Sequence[str] = ()) -> None:
+    """In one run's pages, renew the links to its neighbours, and drop those to the runs `gone`."""
+    names = "|".join(re.escape(quote(name)) for name in gone)
+    folder = siblings[place].folder
+    for path in [*folder.glob("*.html"), *folder.glob("summary.md")]:
+        page = path.read_bytes().decode(errors="replace")
+        updated = rendering.with_steps(page, rendering.steps(siblings, place, path.stem))
+        if gone:
+            updated = re.sub(rf' href="\.\./(\.\./runs/)?({names})/[^"]*"', "", updated)
+            updated = re.sub(rf'"page":"\.\./({names})/[^"]*"', '"page":null', updated)
+        if gone and path.suffix == ".md":
+            updated = re.sub(
+                rf"\[((?:\\.|[^]\\])*)]\([^ )]*runs/({names})/[^ )]*\)", r"\1", updated
+            )
+        if updated != page:
             write_atomically(path, updated)

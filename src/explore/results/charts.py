@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from html import escape
 from typing import TYPE_CHECKING
@@ -65,16 +65,20 @@ def matrix(results: Sequence[Result], linked: bool) -> str:
     for level, name in enumerate(across):
         runs = [list(run) for _, run in itertools.groupby(columns, key=lambda c: c[: level + 1])]
         cells = "".join(
-            f'<th colspan="{len(run)}"{ruled[run[0]]} style="text-align:center;flex:{len(run)}">'
-            f"{escape(run[0][level])}</th>"
+            f'<th colspan="{len(run)}"{ruled[run[0]]} {_CENTER}>{escape(run[0][level])}</th>'
             for run in runs
         )
         head += f"<tr><th {_RIGHT}><i>{escape(name)}</i></th>{cells}</tr>"
     body = ""
     for label, row in rows.items():
-        cells = "".join(f"<td{ruled[c]} {_CENTER}>{' '.join(row[c])}</td>" for c in columns)
+        cells = "".join(_cell(", ".join(c), f"{_CENTER}{ruled[c]}", row[c]) for c in columns)
         body += f"<tr><th {_LEFT}>{escape(label)}</th>{cells}</tr>"
-    return f'<table class="matrix"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    return f'<table class="stacks matrix"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _cell(column: str, attributes: str, marks: Iterable[str]) -> str:
+    """In a narrow window, viewer.css prints a cell's title above it in place of the header."""
+    return f'<td title="{escape(column)}" {attributes}>{" ".join(marks)}</td>'
 
 
 def _opens(result: Result, mark: str, linked: bool) -> str:
@@ -130,30 +134,34 @@ def heat_map(results: Sequence[Result], linked: bool) -> str:
 
     colour, scale = _colours(results)
 
-    def cell(members: Sequence[Result]) -> str:
+    def cell(column: str, members: Sequence[Result]) -> str:
         if is_counted:
             tally = Counter(result.verdict for result in members)
             counted = (
                 chip(v, f"{tally[v]:,}" + f" {v}" * (not across), v) for v in VERDICTS if tally[v]
             )
-            return f"<td {_LEFT}>{' '.join(counted)}</td>"
-        squares = " ".join(_opens(r, _square(r, colour(r)), linked) for r in members)
-        return f"<td {_OF_SQUARES}>{squares}</td>"
+            return _cell(column, _LEFT, counted)
+        return _cell(
+            column, _OF_SQUARES, (_opens(r, _square(r, colour(r)), linked) for r in members)
+        )
 
     head = ""
     if across:
         names = "".join(f"<th {_OVER_SQUARES}>{escape(column)}</th>" for column in columns)
         head = f"<thead><tr><th {_RIGHT}><i>{escape(across[1])}</i></th>{names}</tr></thead>"
     body = "".join(
-        f"<tr><th {_LEFT}>{escape(label)}</th>{''.join(cell(row[c]) for c in columns)}</tr>"
+        f"<tr><th {_LEFT}>{escape(label)}</th>{''.join(cell(c, row[c]) for c in columns)}</tr>"
         for label, row in rows.items()
     )
     by = f", by {', '.join(name for _, name in within)}" if 0 < len(within) <= 4 else ""
     key = f"One square a case{by}: point at it for more.{scale}"
     if any(result.verdict in UNTRIED for result in results):
         key += " A hollow one did not run."
+    fullest = max(len(members) for row in rows.values() for members in row.values())
+    is_short = fullest <= 2 and max(map(len, columns)) <= 4
+    size = " large" if is_counted or fullest > 12 else " small" if is_short else ""
     drawn = (
-        f'<table class="matrix heat">{head}<tbody>{body}</tbody></table>'
+        f'<table class="stacks{size} matrix heat">{head}<tbody>{body}</tbody></table>'
         f"<p><small>{'Cases by verdict.' if is_counted else escape(key)}</small></p>"
     )
     if scale or any(result.verdict in FINDINGS for result in results):
@@ -227,6 +235,6 @@ def _square(result: Result, colour: str) -> str:
     else:
         style = f"{colour};padding:6px"
     return (
-        f'<span class="square" title="{escape(hint)}" '
+        f'<span class="square {result.verdict}" title="{escape(hint)}" '
         f'style="{style};display:inline-block;vertical-align:middle"></span>'
     )

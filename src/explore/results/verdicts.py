@@ -20,6 +20,7 @@ class Look:
     meaning: str
     fill: str
     ink: str
+    dark_fill: str  # on a dark page, where only `wrong` is bright
 
     @property
     def style(self) -> str:
@@ -30,15 +31,17 @@ class Look:
 
 # Hues from the Okabe-Ito palette, which stay apart under the common kinds of colour blindness.
 VERDICT_LOOKS: dict[Verdict, Look] = {
-    "wrong": Look("differs from a stated expectation", "#b84a00", "#ffffff"),
-    "hazard": Look("a race or the like, whatever the values", "#e69f00", _BLACK),
-    "crash": Look("the process died", _BLACK, "#ffffff"),
-    "timeout": Look("stopped at its time limit", "#f0e442", _BLACK),
-    "error": Look("raised an exception", "#cc79a7", _BLACK),
-    "unsupported": Look("this toolchain lacks the feature (n/a in a matrix)", "#c4c9cf", _BLACK),
-    "skipped": Look("not tried", "#e9ebee", "#454c54"),
-    "measured": Look("a figure with no expectation", "#cdeee3", "#00523c"),
-    "pass": Look("meets its expectation", "#d3e8f7", "#004a75"),
+    "wrong": Look("differs from a stated expectation", "#b84a00", "#ffffff", "#ff8a3d"),
+    "hazard": Look("a race or the like, whatever the values", "#e69f00", _BLACK, "#8a5f00"),
+    "crash": Look("the process died", _BLACK, "#ffffff", "#000000"),
+    "timeout": Look("stopped at its time limit", "#f0e442", _BLACK, "#6b6510"),
+    "error": Look("raised an exception", "#cc79a7", _BLACK, "#8f4a70"),
+    "unsupported": Look(
+        "this toolchain lacks the feature (n/a in a matrix)", "#c4c9cf", _BLACK, "#3a414a"
+    ),
+    "skipped": Look("not tried", "#e9ebee", "#454c54", "#272d35"),
+    "measured": Look("a figure with no expectation", "#cdeee3", "#00523c", "#17453a"),
+    "pass": Look("meets its expectation", "#d3e8f7", "#004a75", "#1d3f58"),
 }
 
 EVIDENCE_MEANINGS: dict[Evidence, str] = {

@@ -40,18 +40,20 @@
     for (const fold of root.querySelectorAll(".artifact")) {
       const [summary, listing] = fold.children;
       if (!listing || summary.textContent !== "reproducer") continue;
+      const check = fold.closest(".case").querySelector("b");
+      const name = `${check.textContent}${check.nextSibling.textContent}`.replace(/[^\p{L}\p{N}]+/gu, "_").slice(0, 150).replace(/^_|_$/g, "");
       summary.append(
-        button("Download", () => download("reproducer.py", listing.textContent)),
+        button("Download", () => download(`${name || "reproducer"}.py`, listing.textContent)),
         button("Copy", (pressed) => copy(listing, pressed)),
       );
     }
   }
 
-  function readRows({ rows, texts }) {
+  function readRows({ rows, texts, statuses }) {
     return rows.map(([key, labels, values, metrics]) => {
       const [verdict, check, backend, evidence, cause, detail, artifacts] = labels.map((i) => texts[i]);
       return {
-        key, verdict, check, backend, evidence, cause, detail, artifacts,
+        key, verdict, check, backend, evidence, cause, detail, artifacts, statuses: statuses[key] ?? [],
         values: new Map(values.map(([name, value]) => [texts[name], texts[value]])),
         metrics: new Map(metrics.map(([name, text, unit, value]) =>
           [texts[name], { text: texts[text], unit: texts[unit], value: Number(value) }])),
@@ -62,42 +64,71 @@
   const caseText = (row) => [...row.values].map((pair) => pair.join("=")).join(", ");
   const metricsText = (row) => [...row.metrics].map(([name, m]) => `${name} ${m.text}`).join(" · ");
   const words = (text) => text.toLowerCase().split(/[\s,()[\]]+/).filter(Boolean);
-  const allText = (row) =>
-    (row.text ??= [...LABELS.map((name) => row[name]), caseText(row), row.detail].join(" ").toLowerCase());
+  const outcome = (row) => row.detail || metricsText(row);
+  const headingText = (row) => `${row.verdict} ${row.statuses.join(" ")} ${row.check} ${caseText(row)} on ${row.backend} ${outcome(row)}`;
+  const allText = (row) => (row.text ??= `${headingText(row)} ${row.evidence} ${row.cause}`.toLowerCase().replace(/\s+/g, " "));
   const isNumber = (text) => text.trim() !== "" && !Number.isNaN(Number(text));
+  const squeezed = (text) => text.toLowerCase().replace(/\s/g, "");
+  const quoted = (text) => (/^[\w.]+$/.test(text) ? text : JSON.stringify(text));
+  const unquoted = (text) => { try { return text[0] === '"' ? JSON.parse(text) : text; } catch { return text.replaceAll('"', ""); } };
 
   // Each column has a name, and gives a row's value.
   function columnsOf(rows) {
     const names = (part) => new Set(rows.flatMap((row) => [...row[part].keys()]));
     return [
       ...LABELS.map((name) => ({ name, kind: "label", of: (row) => row[name] || undefined })),
+      { name: "status", kind: "label", of: (row) => row.statuses[0], all: (row) => row.statuses },
       ...[...names("values")].map((name) => ({ name, kind: "case", of: (row) => row.values.get(name) })),
       ...[...names("metrics")].map((name) => ({ name, kind: "metric", of: (row) => row.metrics.get(name)?.value })),
     ];
   }
 
-  // A row must fit every term. Numbers in a row, as in (4, 4, 32), are case values in that order.
+  // As in `op=sum|max` or `max_abs>1e-3`. A NaN is above every bound, since it is the worst error.
+  function fits(value = "", sign, wanted) {
+    const [ours, bound] = [value, wanted].map((text) => Number(`${text}`.replace(/^(-?)inf$/i, "$1Infinity").trim() || NaN));
+    const isEqual = ours === bound || words(`${value}`).join() === words(wanted).join();
+    return (sign.includes("=") && isEqual) || (sign[0] === "<" && ours < bound) || (sign[0] === ">" && (ours > bound || /^nan$/i.test(value)));
+  }
+
+  // The test for a term such as `module=bare psum` at the start of `text`, and the term's length.
+  function condition(text, rows, columns) {
+    const [term, given, sign, value] = text.match(/^("(?:\\.|[^"])*"|[^\s,()=<>"]+)\s*([<>]=?|=)\s*("(?:\\.|[^"])*"|\([^)]*\)|[^\s,]+)/) ?? [];
+    const named = columns.filter((column) => term && column.name.toLowerCase() === unquoted(given).toLowerCase());
+    if (!named.length) return null;
+    // A value may hold spaces, so take the longest that the column has.
+    const rest = text.slice(term.length - value.length).toLowerCase();
+    const spelled = named.flatMap((column) => rows.map(column.of)).filter((each) =>
+      each?.length > value.length && rest.startsWith(each.toLowerCase()) && /^([\s,]|$)/.test(rest.slice(each.length)));
+    const longest = spelled.reduce((a, b) => (b.length > a.length ? b : a), value);
+    const wanted = longest !== value ? [longest] : value[0] === '"' ? [unquoted(value)] : [value, ...value.split("|").filter(Boolean)];
+    const test = (row) => named.some(({ of, all }) => (all?.(row) ?? [of(row)]).some((has) => wanted.some((each) => fits(has, sign, each))));
+    return [test, term.length - value.length + longest.length];
+  }
+
+  // The test for the words, the quoted phrase or the run of case values at the start of `text`.
+  function phrase(text, rows) {
+    const [numbers] = text.match(/^(?:[-+]?[\d.]+(?:e[-+]?\d+)?(?:[\s,()[\]]+|$))+/i) ?? [];
+    const run = numbers && ` ${words(numbers).join(" ")} `;
+    if (run) return [(row) => (row.run ??= ` ${words([...row.values.values()].join()).join(" ")} `).includes(run), numbers.length];
+    const [term] = text.match(/^"(?:\\.|[^"])*"?|^[^\s,()[\]]+/);
+    const word = unquoted(term).toLowerCase().replace(/\s+/g, " ");
+    if (term[0] !== '"' && rows.some((row) => row.statuses.includes(word))) return [(row) => row.statuses.includes(word), term.length];
+    // It must start a word, so that float16 does not find bfloat16.
+    const pattern = new RegExp(`${/^[a-z\d]/.test(word) ? "(?<![a-z\\d])" : ""}${word.replace(/[^\w ]/g, "\\$&")}`);
+    return [(row) => pattern.test(allText(row)), term.length];
+  }
+
+  // A row must fit every term. Failing that, the query may be a piece of a case's heading.
   function search(rows, query, columns) {
-    const tests = [];
-    const rest = query.toLowerCase().replace(/([^\s,()=<>]+)\s*([<>]=?|=)\s*(\([^)]*\)|[^\s,]+)/g, (term, name, sign, wanted) => {
-      const named = columns.filter((column) => column.name.toLowerCase() === name);
-      if (!named.length) return term;
-      const fits = (value) => value !== undefined && (
-        (sign.includes("=") && (words(`${value}`).join() === words(wanted).join() || (isNumber(wanted) && +value === +wanted)))
-        || (sign[0] === "<" && +value < +wanted) || (sign[0] === ">" && +value > +wanted));
-      tests.push((row) => named.some((column) => fits(column.of(row))));
-      return " ";
-    });
-    let numbers = [];
-    for (const word of [...words(rest), ""]) {
-      if (isNumber(word)) { numbers.push(word); continue; }
-      const run = ` ${numbers.join(" ")} `;
-      if (numbers.length) tests.push((row) => (row.run ??= ` ${words([...row.values.values()].join()).join(" ")} `).includes(run));
-      if (word) tests.push((row) => allText(row).includes(word));
-      numbers = [];
+    const searched = [...columns, { name: "id", of: (row) => row.key }];
+    let [found, rest] = [rows, query];
+    while ((rest = rest.replace(/^[\s,()[\]]+/, ""))) {
+      const [test, length] = condition(rest, rows, searched) ?? phrase(rest, rows);
+      [found, rest] = [found.filter(test), rest.slice(length)];
     }
-    const fitting = rows.filter((row) => tests.every((test) => test(row)));
-    return fitting.length ? fitting : rows.filter((row) => allText(row).includes(query.trim().toLowerCase()));
+    const pasted = squeezed(query);
+    const isHeading = !found.length && / on /.test(query);
+    return isHeading ? rows.filter((row) => squeezed(headingText(row)).includes(pasted)) : found;
   }
 
   function compare(a, b) {
@@ -107,7 +138,7 @@
   }
 
   function csv(rows, columns) {
-    const all = [...columns, { name: "detail", of: (row) => row.detail }];
+    const all = [...columns.filter((column) => !column.all || rows.some(column.of)), { name: "detail", of: (row) => row.detail }];
     const taken = new Set(["detail"]);
     const names = all.map(({ name, kind }) => (kind && taken.has(name) ? `${kind}.${name}` : (taken.add(name), name)));
     const field = (value = "") => { // an apostrophe keeps a spreadsheet from running a formula
@@ -145,11 +176,18 @@
     }
 
     function draw(row) {
-      const outcome = element("span", { className: "outcome" }, row.detail || metricsText(row));
-      const heading = [parsed(data.chips[row.verdict]), " ", element("b", {}, row.check), ` ${caseText(row)} `, element("small", {}, `on ${row.backend}`), outcome];
+      const statuses = row.statuses.flatMap((status) => [element("span", { className: "status" }, status), " "]);
+      const heading = [parsed(data.chips[row.verdict]), " ", ...statuses, element("b", {}, row.check), ` ${caseText(row)} `,
+        element("small", {}, `on ${row.backend}`), element("span", { className: "outcome" }, outcome(row))];
       const fold = element("details", { className: "case" }, element("summary", {}, ...heading));
       fold.ontoggle = () => unfold(fold, row);
+      fold.firstChild.onclick = () => tell(fold.open ? "" : row.key);
       return fold;
+    }
+
+    // A page keeps the search and the open case in its address.
+    function tell(key) {
+      list.dispatchEvent(new CustomEvent("browsed", { detail: { key, text: query.value } }));
     }
 
     function showMore(number) {
@@ -166,9 +204,8 @@
     }
 
     function refresh() {
-      const active = menus.filter(({ select }) => select.selectedIndex);
-      const left = rows.filter((row) => active.every(({ column, select }) => column.of(row) === select.value));
-      const found = search(left, query.value, columns);
+      for (const { select } of menus) if (!query.value.includes(select.value)) select.value = select.term = "";
+      const found = [...search(rows, query.value, columns)];
       const column = columns[order.selectedIndex];
       const sign = direction.selectedIndex ? -1 : 1;
       if (!order.selectedIndex) return show(sign < 0 ? found.reverse() : found); // they come worst first
@@ -181,37 +218,43 @@
       return element("select", { ariaLabel: name, onchange: refresh }, ...options);
     }
 
-    function reset(text = "") {
-      menus.forEach(({ select }) => { select.selectedIndex = 0; });
+    function ask(text) {
       query.value = text;
       refresh();
+      tell("");
     }
 
-    // Shows one case unfolded, above the others of its cause or check.
-    function open(key, metric) {
+    // Shows one case unfolded: above the others that `text` finds, or else those of its cause or check.
+    function open({ key, metric, text = "" }) {
       const row = rows.find((each) => each.key === key);
-      if (!row) return reset(key);
-      reset();
-      const isAlike = (each) => (row.cause ? each.cause === row.cause : each.check === row.check && each.verdict === row.verdict);
-      show([row, ...rows.filter((each) => each !== row && isAlike(each))]);
+      query.value = !row || search(rows, text, columns).includes(row) ? text : "";
+      refresh();
+      if (!row) return;
+      const isAlike = (each) => query.value || (row.cause ? each.cause === row.cause : each.check === row.check && each.verdict === row.verdict);
+      show([row, ...chosen.filter((each) => each !== row && isAlike(each))]);
       const fold = body.firstChild;
       fold.open = true;
       unfold(fold, row, metric);
-      fold.scrollIntoView({ block: data.history ? "start" : "nearest" });
+      (data.history ? live : fold).scrollIntoView({ block: data.history ? "start" : "nearest" });
     }
 
     const menus = columns.filter((column) => column.kind !== "metric").flatMap((column) => {
       const tally = new Map();
       for (const value of rows.map(column.of)) if (value !== undefined) tally.set(value, (tally.get(value) ?? 0) + 1);
       if (!tally.size || tally.size > MOST_CHOICES || [...tally.values()].includes(rows.length)) return [];
-      const options = [...tally].map(([value, n]) => new Option(`${value} (${n.toLocaleString("en")})`, value));
-      return [{ column, select: menu(column.name, new Option("any"), ...options) }];
+      const options = [...tally].map(([value, n]) => new Option(`${value} (${n.toLocaleString("en")})`, `${quoted(column.name)}=${quoted(value)}`));
+      const select = menu(column.name, new Option("any", ""), ...options);
+      select.onchange = () => { // a menu writes its term into the search
+        const others = query.value.replace(select.term ?? "", "");
+        ask(`${others} ${(select.term = select.value)}`.trim());
+      };
+      return [{ column, select }];
     });
     const labelled = (kind) => menus.filter(({ column }) => column.kind === kind)
       .map(({ column, select }) => element("label", {}, `${column.name} `, select));
     const tools = (...children) => element("div", { className: "tools" }, ...children);
     const placeholder = "Search: words, case values as (4, 32), or a name as in max_abs>1e-3";
-    const query = element("input", { type: "search", ariaLabel: "Search the cases", placeholder, oninput: refresh });
+    const query = element("input", { type: "search", ariaLabel: "Search the cases", placeholder, oninput: () => ask(query.value) });
     const order = menu("Sort by", ...columns.map((column) => new Option(column.name)));
     const direction = menu("Direction", new Option("ascending"), new Option("descending"));
     const [count, body] = [element("span", { role: "status" }), element("div", { className: "rows" })];
@@ -219,12 +262,12 @@
     const filters = element("details", {}, element("summary", {}, "Filter and sort"),
       tools(...labelled("label")), tools(...labelled("case")), tools(element("label", {}, "sort by ", order), direction));
     const live = element("div", { className: "live" },
-      tools(query, count, button("Show all", () => reset()), button("CSV", () => download("cases.csv", csv(chosen, columns)))),
+      tools(query, count, button("Show all", () => ask("")), button("CSV", () => download("cases.csv", csv(chosen, columns)))),
       filters, body, more);
     live.dataset.lmSuppressShortcuts = ""; // or typing would run JupyterLab's commands
     list.prepend(live);
     show(rows);
-    list.addEventListener("open-case", ({ detail }) => open(detail.key, detail.metric));
+    list.addEventListener("open-case", ({ detail }) => open(detail));
   }
 
   for (const root of document.querySelectorAll(".explore-results:not([data-started])")) {

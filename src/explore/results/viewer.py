@@ -13,6 +13,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from explore.results.cases import case_id, case_text, metrics_text
@@ -21,18 +22,25 @@ from explore.results.verdicts import EVIDENCE_MEANINGS, FINDINGS, VERDICTS, chip
 if TYPE_CHECKING:
     from explore.results.result import Result
 
-SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+# Every output of a notebook holds both, so they go without their comment lines and indentation.
+SCRIPT, STYLE = (
+    re.sub(r"(?m)^ *((// |/\* ).*\n)?", "", Path(__file__).with_suffix(kind).read_text("utf-8"))
+    for kind in (".js", ".css")
+)
+Statuses = Mapping[str, Sequence[str]]  # by `case_id`: words such as "new", "fixed" and "known"
+_NONE: Statuses = MappingProxyType({})
 _MOST_UNSEARCHED = 6  # a list this short needs no search
 _MOST_PLAIN = 200  # findings, and again other cases, in the plain HTML
 _MOST_UNFOLDED_LINES = 40
 _COLOUR_BUDGET = 1_000_000  # characters in one list; colouring more would take seconds
 
 
-def case_list(results: Sequence[Result], history: Mapping[str, Any] | None = None) -> str:
+def case_list(
+    results: Sequence[Result], history: Mapping[str, Any] | None = None, statuses: Statuses = _NONE
+) -> str:
     """Every one of `results`, which come worst first.
 
-    A report page gives the `history` of its cases, and there each case has an address.
+    A report page gives the `history` and the `statuses` of its cases, which have addresses there.
     """
     evidence, budget = [], _COLOUR_BUDGET
     for result in results:
@@ -41,7 +49,9 @@ def case_list(results: Sequence[Result], history: Mapping[str, Any] | None = Non
 
     def plain(places: Sequence[int]) -> str:
         shown = places[:_MOST_PLAIN]
-        rows = [case_html(results[i], evidence[i], addressed=history is not None) for i in shown]
+        rows = [
+            case_html(results[i], evidence[i], False, history is not None, statuses) for i in shown
+        ]
         for index in shown:
             evidence[index] = ""  # the script copies it from the plain list
         if rest := len(places) - len(shown):
@@ -59,13 +69,24 @@ def case_list(results: Sequence[Result], history: Mapping[str, Any] | None = Non
     if others:
         label = f"{'Other cases' if findings else 'Each case'} ({len(others):,})"
         folds += f"<details><summary>{label}</summary>{plain(others)}</details>"
+    data = _data(results, evidence, history, statuses)
     return (
         f'<div class="case-list"><div class="plain">{folds}</div>'
-        f'<script type="application/json">{_data(results, evidence, history)}</script></div>'
+        f'<script type="application/json">{data}</script></div>'
     )
 
 
-def case_html(result: Result, evidence: str, is_open: bool = False, addressed: bool = False) -> str:
+def news_first(results: Sequence[Result], statuses: Statuses) -> list[Result]:
+    return sorted(results, key=lambda result: "new" not in statuses.get(case_id(result), ()))
+
+
+def case_html(
+    result: Result,
+    evidence: str,
+    is_open: bool = False,
+    addressed: bool = False,
+    statuses: Statuses = _NONE,
+) -> str:
     """One case, which unfolds to its metrics and its `evidence`. viewer.js draws the same."""
     facts = [
         f"Cause: {result.cause}" if result.cause else "",
@@ -77,17 +98,19 @@ def case_html(result: Result, evidence: str, is_open: bool = False, addressed: b
     attributes += " open" if is_open else ""
     kind = "case finding" if result.verdict in FINDINGS else "case"
     return (
-        f'<details class="{kind}" data-key="{key}"{attributes}><summary>{heading(result)}</summary>'
+        f'<details class="{kind}" data-key="{key}"{attributes}>'
+        f"<summary>{heading(result, statuses)}</summary>"
         + "".join(f'<div class="fact">{escape(fact)}</div>' for fact in facts if fact)
         + f"{evidence}</details>"
     )
 
 
-def heading(result: Result) -> str:
+def heading(result: Result, statuses: Statuses) -> str:
     """The verdict, the case, and what happened."""
+    marks = "".join(f'<span class="status">{s}</span> ' for s in statuses.get(case_id(result), ()))
     return (
-        f"{chip(result.verdict)} <b>{escape(result.check)}</b> {escape(case_text(result.case))} "
-        f"<small>on {escape(result.backend)}</small> "
+        f"{chip(result.verdict)} {marks}<b>{escape(result.check)}</b> "
+        f"{escape(case_text(result.case))} <small>on {escape(result.backend)}</small> "
         f'<span class="outcome">{escape(result.detail or metrics_text(result, " · "))}</span>'
     )
 
@@ -107,7 +130,10 @@ def evidence_html(result: Result, coloured: bool = True) -> str:
 
 
 def _data(
-    results: Sequence[Result], evidence: Sequence[str], history: Mapping[str, Any] | None
+    results: Sequence[Result],
+    evidence: Sequence[str],
+    history: Mapping[str, Any] | None,
+    statuses: Statuses,
 ) -> str:
     """Each text is stored once, and a row holds its place in `texts`."""
     places: dict[str, int] = {}
@@ -130,6 +156,7 @@ def _data(
         "chips": {verdict: chip(verdict) for verdict in VERDICTS},
         "meanings": EVIDENCE_MEANINGS,
         "history": history,
+        "statuses": dict(statuses),
     }
     # With no "<" in it, no text can end the script element that holds it.
     return json.dumps(data, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")

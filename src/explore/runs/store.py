@@ -205,7 +205,7 @@ class Run:
             "stamped_later": self.stamped_later,
             "notebooks": list(map(_to_dict, self.notebooks)),
         }
-        write_atomically(self.folder / "run.json", json.dumps(data, indent=1, allow_nan=False))
+        write_atomically(self.folder / "run.json", json.dumps(data, allow_nan=False))
         shutil.rmtree(self.folder / _ENDED, ignore_errors=True)
 
     def save_one(self, execution: Execution) -> None:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 from coloring_samples import RELEASES, SAMPLES, copied, only, proto_file, text_file, verdicts
@@ -80,6 +81,21 @@ def test_a_folder_for_each_rank(tmp_path):
     for rank in ("rank 0", "rank 1"):
         copied("0.10.0", tmp_path / rank)
     assert list(coloring.load_dump(tmp_path)) == ["rank 0/loop", "rank 1/loop"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_bytes(path.read_bytes()[:100]), Path.unlink]
+)
+def test_a_rank_that_cannot_be_read_is_an_error_of_the_audit(tmp_path, damage):
+    for rank in ("rank 0", "rank 1"):
+        copied("0.10.0", tmp_path / rank)
+    (tmp_path / "rank 1/module_0000.loop.before_optimizations.txt").write_text("HloModule loop")
+    for path in list((tmp_path / "rank 1").glob("*after_optimizations*")):
+        damage(path)
+    with pytest.warns(UserWarning, match="rank 1"):
+        results = coloring.audit(coloring.load_dump(tmp_path))
+    (error,) = results.where(verdict="error")
+    assert (error.case, len(results)) == ({"module": "rank 1/module_0000.loop"}, 4)
 
 
 def test_any_file_of_a_module_opens_it():

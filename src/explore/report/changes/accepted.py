@@ -31,11 +31,14 @@ def outcome(result: Result) -> str:
 class _Record:
     """What one mark accepted of one entry of a plan. Cases are keyed by `case_id`."""
 
-    names: list[str]  # each name that the entry has had
+    names: list[tuple[float, str]]  # each name that the entry has had, and since when
     setting: list[str]  # its parameters, toolchain and file, by which it is known under a new name
     findings: dict[str, str] | None = None  # to its `outcome`; None until the notebook has run
     ended: dict[str, float] = field(default_factory=dict)  # when a case first came out otherwise
     checked: float = 0.0  # the time of the last run that was taken into account
+
+    def name_at(self, moment: float) -> str | None:
+        return max((each for each in self.names if each[0] <= moment), default=(0, None))[1]
 
     def holds(self, key: str, came_out: str, moment: float) -> bool:
         if self.findings is None:
@@ -78,8 +81,9 @@ class Accepted:
         """Whether this mark of `plan` accepts a finding of the notebook `name` in `run`."""
         marks = (self._plans.get(key, {}) for key in (f"{plan}", f"{plan}{_ONE_OFF}"))
         records = next((each[mark.id] for each in marks if mark.id in each), [])
-        own = [record for record in records if name in record.names]
-        finding = case_id(result), outcome(result), run.moment.timestamp()
+        moment = run.moment.timestamp()
+        own = [record for record in records if record.name_at(moment) == name]
+        finding = case_id(result), outcome(result), moment
         settled = [record for record in records if record.findings is not None]
         return not records or any(record.holds(*finding) for record in own or settled)
 
@@ -89,7 +93,7 @@ def _update(
 ) -> None:
     is_new, moment = not records, run.moment.timestamp()
     for name, trace in run.notebooks.items():
-        record = next((each for each in records if name in each.names), None)
+        record = next((each for each in records if each.name_at(moment) == name), None)
         record = record or _enrol(records, run, name, is_new)
         is_finished = trace.status == "finished"
         if record.findings is None and (is_finished or trace.findings):
@@ -104,11 +108,11 @@ def _update(
 
 def _enrol(records: list[_Record], run: "Digest", name: str, is_new_mark: bool) -> _Record:
     """An entry that is younger than the mark is an old one renamed, or shares the others' set."""
-    setting = run.notebooks[name].lineage
-    gone = [each for each in records if run.notebooks.keys().isdisjoint(each.names)]
+    setting, moment = run.notebooks[name].lineage, run.moment.timestamp()
+    gone = [each for each in records if each.name_at(moment) not in (None, *run.notebooks)]
     if alike := [each for each in gone if each.setting[:-1] == setting[:-1]]:
         renamed = max(alike, key=lambda each: each.setting == setting)
-        renamed.names.append(name)
+        renamed.names.append((moment, name))
         return renamed
     standing = {
         key: accepted
@@ -116,8 +120,7 @@ def _enrol(records: list[_Record], run: "Digest", name: str, is_new_mark: bool) 
         for key, accepted in (each.findings or {}).items()
         if key not in each.ended
     }
-    before = run.moment.timestamp() - 1
-    records.append(_Record([name], setting, None if is_new_mark else standing, checked=before))
+    records.append(_Record([(moment, name)], setting, None if is_new_mark else standing))
     return records[-1]
 
 

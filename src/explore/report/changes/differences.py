@@ -31,6 +31,7 @@ REGRESSIONS: tuple[Kind, ...] = ("newly wrong", "accuracy worse", "metric worse"
 LOSSES: tuple[Kind, ...] = ("missing", "newly skipped")
 
 SPEED_EFFECT = 1.15
+EARLY_SPEED_EFFECT = 1.2  # until three runs show how far a ratio wanders
 WANDER_FACTOR = 3
 WANDER_RUNS = 26
 METRIC_EFFECT = 1.1
@@ -148,10 +149,10 @@ def is_judged(result: Result) -> bool:
     """Whether it was held to an expectation, or has a figure that is held to the last run's."""
     if result.verdict != "measured":
         return result.verdict not in UNTRIED
-    # Comparing nothing but NaN leaves errors of zero, and a race's first ratio is always 1.
-    figures = [abs(result.metrics[rule.metric].value) for rule in rules_for(result)]
-    is_raced = is_timed(result) and result.metrics["ratio"].value != 1
-    return is_raced or any(0 < figure < math.inf for figure in figures)
+    if is_timed(result) or "outputs_differ" in result.metrics:
+        return is_timed(result) and result.metrics["ratio"].value != 1  # the first one's always is
+    # A comparison of nothing but NaN leaves errors of zero.
+    return any(0 < abs(result.metrics[rule.metric].value) < math.inf for rule in rules_for(result))
 
 
 def speed_rule(result: Result, past: Sequence[float]) -> list[Rule]:
@@ -174,7 +175,7 @@ def _least_effect(past: Sequence[float]) -> float:
     """
     steps = sorted(abs(math.log(b / a)) for a, b in itertools.pairwise(past))
     if len(steps) < 2:
-        return SPEED_EFFECT
+        return EARLY_SPEED_EFFECT
     usual = steps[3 * len(steps) // 4 - 1]  # never the largest, which may have been a real change
     return max(SPEED_EFFECT, math.exp(WANDER_FACTOR * usual))
 

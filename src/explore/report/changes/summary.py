@@ -23,7 +23,7 @@ from explore.report.changes.differences import (
 )
 from explore.report.changes.history import Digest, History, sampled
 from explore.report.changes.lines import WORSE, Line, Sourced, change_lines, finding_lines, link
-from explore.report.wording import day, differences, verdict_sentence, version_changes
+from explore.report.wording import day, differences, verdict_sentence, version_changes, when
 from explore.results.cases import identity
 from explore.runs import store
 from explore.runs.store import Execution, Run
@@ -77,7 +77,16 @@ class Summary:
 
     @property
     def due(self) -> datetime:
-        return self.now.moment + timedelta(seconds=self.run.series.every_seconds)
+        """When the next run is overdue: a period on, and a seventh of one for it to finish."""
+        return self.now.moment + timedelta(seconds=self.run.series.every_seconds * 8 / 7)
+
+    @property
+    def shelf_life(self) -> str:
+        return f"This report is out of date after {when(self.due)}, when the next run is overdue."
+
+    @property
+    def fixes(self) -> list[Line]:
+        return [line for line in self.changes if line.label == "fixed"]
 
     @property
     def tables(self) -> list[versions.Table]:
@@ -144,9 +153,12 @@ class Summary:
         """A sentence on each accelerator that was present and could not be used."""
         return list(dict.fromkeys(sentence for card in self.cards for sentence in card.idle))
 
+    def lines_of(self, card: Card) -> list[Line]:
+        changes = (line for line in self.changes if line.notebook == card.execution.name)
+        return [*changes, *card.findings]
+
     def needs_attention(self, card: Card) -> bool:
-        name = card.execution.name
-        lines = [*card.findings, *(line for line in self.changes if line.notebook == name)]
+        name, lines = card.execution.name, self.lines_of(card)
         is_uncompared = not self.now.one_off and any(name in n for n in self.uncompared.values())
         return not card.execution.ok or is_uncompared or any(line.attention for line in lines)
 
@@ -282,7 +294,7 @@ def _note_left_out(summary: Summary, previous: Digest, load: Callable[[Path], Ru
     for old in (execution for execution in earlier.notebooks if execution.name in names):
         gone = [(Change("missing", r, f"was {r.verdict}"), earlier) for r in old.results]
         why = "the notebook was left out of this run"
-        summary.changes += change_lines(gone, earlier, old, set(), why)
+        summary.changes += change_lines(gone, summary.run, old, set(), why)
 
 
 def _context(old: Execution, new: Execution, is_like: bool) -> list[str]:

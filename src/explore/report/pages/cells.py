@@ -39,7 +39,9 @@ def raw_html(cell: Any) -> Markup:
     return Markup("<pre>{}</pre>").format(cell.source)
 
 
-def outputs_html(outputs: Iterable[Any], prose: Prose, models: dict[str, Any]) -> list[Markup]:
+def outputs_html(
+    outputs: Iterable[Any], prose: Prose, models: dict[str, Any], statuses: viewer.Statuses
+) -> list[Markup]:
     """`models` holds the notebook's widgets. What an Output widget caught is shown after it."""
     unpacked: list[Any] = []
     for output in outputs:
@@ -47,18 +49,20 @@ def outputs_html(outputs: Iterable[Any], prose: Prose, models: dict[str, Any]) -
         caught = list(documents.outputs_of(view["model_id"], models)) if view else []
         is_only_a_frame = caught and "outputs" in models[view["model_id"]]
         unpacked += caught if is_only_a_frame else [output, *caught]
-    return [shown for output in _join_streams(unpacked) if (shown := _output(output, prose))]
+    return list(filter(None, (_output(each, prose, statuses) for each in _join_streams(unpacked))))
 
 
-def _record(embedded: Any) -> Markup:
+def _record(embedded: Any, statuses: viewer.Statuses) -> Markup:
     """What `record` showed. Each case is a link into the page's list of cases."""
     results, headline = read_record(embedded)
-    shown = display.worst_first(results)
+    shown = viewer.news_first(display.worst_first(results), statuses)
     parts = [Markup("<p><b>{}</b></p>").format(headline) if headline else ""]
     parts.append(display.overview(results, linked=True) if results else "")
     if len(shown) > _MOST_CASES_IN_VIEW:
         shown = [result for result in shown[:_FINDINGS_IN_VIEW] if result.verdict in FINDINGS]
-    parts += (f'<a class="case" href="#case-{case_id(r)}">{viewer.heading(r)}</a>' for r in shown)
+    for result in shown:
+        heading = viewer.heading(result, statuses)
+        parts.append(f'<a class="case" href="#case-{case_id(result)}">{heading}</a>')
     if rest := len(results) - len(shown):
         cases = plural(rest, "other case" if shown else "case")
         parts.append(f'<p class="note"><a href="#explore-cases">Search the {cases}</a></p>')
@@ -75,7 +79,7 @@ def _join_streams(outputs: Iterable[Any]) -> list[dict[str, Any]]:
     return joined
 
 
-def _output(output: dict[str, Any], prose: Prose) -> Markup:
+def _output(output: dict[str, Any], prose: Prose, statuses: viewer.Statuses) -> Markup:
     if output["output_type"] == "stream":
         return _terminal(output["text"], output["name"])
     if output["output_type"] == "error":
@@ -84,7 +88,7 @@ def _output(output: dict[str, Any], prose: Prose) -> Markup:
     data = output["data"]
     if MIME_TYPE in data and "text/html" in data:
         with contextlib.suppress(ValueError, LookupError, TypeError):  # then its HTML will do
-            return _record(data[MIME_TYPE])
+            return _record(data[MIME_TYPE], statuses)
     for kind, draw in _drawers(output.get("metadata", {}), prose):
         if isinstance(data.get(kind), str) and (shown := draw(data[kind])):
             return shown

@@ -19,7 +19,7 @@ from explore.report import wording
 from explore.report.changes import versions
 from explore.report.changes.front import Front, concerns_of
 from explore.report.changes.history import Digest, History
-from explore.report.changes.lines import link
+from explore.report.changes.lines import link, statuses
 from explore.report.changes.summary import Card, Summary
 from explore.report.pages import cells, trends
 from explore.report.pages.prose import Heading, Prose
@@ -76,11 +76,15 @@ def runs_page(history: History) -> str:
     return _render("runs.html", history=history, summary=None, root="", steps="")
 
 
-def steps(siblings: Sequence[Digest], place: int) -> Markup:
-    """Links to the runs before and after one of `siblings`. A later run rewrites just this part."""
+def steps(siblings: Sequence[Digest], place: int, name: str = "index") -> Markup:
+    """Links to the page `name` in the runs around one of `siblings`. A later run rewrites them."""
     previous = siblings[place - 1] if place else None
     following = siblings[place + 1] if place + 1 < len(siblings) else None
-    links = _render("steps.html", previous=previous, following=following)
+
+    def address(run: Digest) -> str:
+        return f"../{quote(run.id)}/{quote(name if name in run.notebooks else 'index')}.html"
+
+    links = _render("steps.html", previous=previous, following=following, address=address)
     return Markup(f"<!--steps-->{links}<!--/steps-->")
 
 
@@ -97,10 +101,12 @@ def notebook_page(
 ) -> str:
     """`history` is that of its cases, and `pages` is `pages_by_file` of its run."""
     run, execution, prose = summary.run, card.execution, Prose(pages)
+    marks = statuses(summary.lines_of(card))
+    results = viewer.news_first(display.worst_first(execution.results), marks)
     headings: list[Heading] = []
     try:
         document = nbformat.v4.reads(run.notebook_path(execution).read_text(encoding="utf-8"))
-        blocks = _blocks(document, execution, prose, headings)
+        blocks = _blocks(document, execution, prose, headings, marks)
     except (OSError, ValueError, AttributeError, LookupError, TypeError):  # never run, or damaged
         blocks, headings = [], []
     top = min((heading.level for heading in headings), default=0)
@@ -113,7 +119,8 @@ def notebook_page(
         execution=execution,
         blocks=blocks,
         overview="" if blocks else Markup(display.overview(execution.results, linked=True)),
-        cases=Markup(viewer.case_list(display.worst_first(execution.results), history)),
+        cases=Markup(viewer.case_list(results, history, marks)),
+        new_cases=[key for key, words in marks.items() if "new" in words],
         failed=next((block for block in blocks if block.failed), None),
         contents=[heading for heading in headings if heading.level <= max(top, 2)],
     )
@@ -125,7 +132,11 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _blocks(
-    document: nbformat.NotebookNode, execution: Execution, prose: Prose, headings: list[Heading]
+    document: nbformat.NotebookNode,
+    execution: Execution,
+    prose: Prose,
+    headings: list[Heading],
+    marks: viewer.Statuses,
 ) -> list[_Block]:
     """The cells. The headings of the Markdown cells are appended to `headings`."""
     models = documents.models(document)
@@ -143,7 +154,7 @@ def _blocks(
         elif cell.cell_type == "code" and cell.source.strip():
             number += 1
             block = _Block(
-                content=cells.outputs_html(cell.outputs, prose, models),
+                content=cells.outputs_html(cell.outputs, prose, models, marks),
                 source=cells.source_html(cell.source),
                 unfolded="show-code" in cell.metadata.get("tags", []),
                 index=index,

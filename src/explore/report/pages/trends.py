@@ -38,8 +38,8 @@ def verdict_bars(card: Card, summary: Summary) -> Markup:
         for verdict, count in trace.counts.items():
             height = max(2.0, (_HEIGHT - 8) * count / tallest)  # a single finding stays visible
             top -= height
-            bar = Markup('<rect x="{}" y="{:.1f}" width="{}" height="{:.1f}" fill="{}"/>')
-            shapes.append(bar.format(x, top, _STEP - 2, height, VERDICT_LOOKS[verdict].fill))
+            bar = Markup('<rect class="{}" x="{}" y="{:.1f}" width="6" height="{:.1f}" fill="{}"/>')
+            shapes.append(bar.format(verdict, x, top, height, VERDICT_LOOKS[verdict].fill))
         if trace.status != "finished":
             sign = "–" if trace.status == "skipped" else "×"
             shapes.append(

@@ -58,7 +58,8 @@ def show_lanes(kernel: Kernel) -> Picture:
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     alt = (
-        f"{size} lanes over {len(steps)} shuffles, with arrows from the lane read to its reader. "
+        f"{plural(size, 'lane')} over {plural(len(steps) - 1, 'step')}, with an arrow from the "
+        "lane that is read to its reader. "
         f"Lane 0 ends with the sum of {run.output.flat[0]:g} inputs."
     )
     return Picture(figure, alt)

@@ -85,8 +85,8 @@ def show_costs(results: Iterable[Result]) -> Picture:
             axes.yaxis.get_major_locator().set_params(integer=True)
         panels[0].set_ylabel("executed in one launch")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    most = (f"{name} up to {max(b for _, b, _ in seen)} barriers" for name, seen in counts.items())
-    return Picture(figure, f"Barriers and shuffles against row length: {', '.join(most)}.")
+    most = ", ".join(f"{name} {max(b for _, b, _ in seen)}" for name, seen in counts.items())
+    return Picture(figure, f"Barriers and shuffles against row length. The most barriers: {most}.")
 
 
 def _by_cell(results: Iterable[Result]) -> dict[Cell, list[Result]]:
@@ -117,8 +117,8 @@ def _labelled(labels: Mapping[Cell, str], colours: Mapping[str, str], what: str)
     keys = [Patch(color=colours[name], label=name) for name in used]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     tally = Counter((target, label) for (target, _), label in labels.items())
-    counts = ", ".join(f"{_TITLES[target]} {label} {n}" for (target, label), n in tally.items())
-    return Picture(figure, f"{what} at each shape: {counts}.")
+    counts = "; ".join(f"{_TITLES[t]}, {label}: {n}" for (t, label), n in sorted(tally.items()))
+    return Picture(figure, f"{what} at each shape. Shapes in {counts}.")
 
 
 def _panels(values: Mapping[Cell, float], **colouring: Any) -> tuple[Any, Any]:

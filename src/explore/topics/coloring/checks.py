@@ -1,5 +1,6 @@
 """`audit` and `check`: the hazards in a buffer assignment, as Results."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,8 +11,9 @@ from explore.topics.coloring.assignment import CPU_DUMP, NEEDS_PROTO, Assignment
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.targets import Target
 from explore.topics.coloring.compiler.toolchain import Flags, XlaError
+from explore.topics.coloring.dump.loader import Dump
 from explore.topics.coloring.reasons import describe, explain, named
-from explore.topics.coloring.reproducers import with_reproducer
+from explore.topics.coloring.reproducers import of_dump, with_reproducer
 from explore.topics.coloring.spaces import COLLECTIVE_COLORS, space_name
 from explore.words import listed, plural
 
@@ -31,6 +33,7 @@ def audit(modules: Assignment | Mapping[str, Assignment], **case: Any) -> Result
     it asked for is elsewhere. `coloring/parameters` is a hazard if a parameter or a constant is
     itself colored collective. `coloring/heap` measures the collective bytes. Where no op asks for
     collective memory there is nothing to check, so the verdict is `measured` and not `pass`.
+    A module of a dump that could not be read is an `error` of the check `coloring/dump`.
 
     Args:
         modules: What `compile_hlo`, `compile_jax` or `load_dump` returned.
@@ -41,11 +44,14 @@ def audit(modules: Assignment | Mapping[str, Assignment], **case: Any) -> Result
         isinstance(m, Assignment) for m in by_name.values()
     ):
         raise TypeError("audit takes what compile_hlo, compile_jax or load_dump returns.")
-    return Results(
-        result
-        for name, assignment in by_name.items()
-        for result in _audit(assignment, {"module": name, **case})
-    )
+    results = []
+    for name, (path, why) in modules.unreadable.items() if isinstance(modules, Dump) else ():
+        unread = Case("coloring/dump", {"module": name, **case}, "xla:dump")
+        error = unread.result("error", why, cause="a damaged dump")
+        results.append(with_reproducer(error, functools.partial(of_dump, path.absolute())))
+    for name, assignment in by_name.items():
+        results += _audit(assignment, {"module": name, **case})
+    return Results(results)
 
 
 def check(

@@ -102,14 +102,24 @@
     choice.onchange();
   });
 
-  // An address is #case-KEY, or #case-KEY/METRIC for a chart.
+  // An address is ?q=SEARCH#case-KEY, or #case-KEY/METRIC for a chart. Each part may be absent.
+  const list = document.querySelector(".case-list:has(> script)");
   function follow() {
     const [, key, metric] = location.hash.match(/^#case-(\w+)(?:\/(.*))?$/) ?? [];
-    const detail = { key, metric: metric && decodeURIComponent(metric) };
-    if (key) document.querySelector(".case-list:has(> script)")?.dispatchEvent(new CustomEvent("open-case", { detail }));
+    const text = new URLSearchParams(location.search).get("q") ?? "";
+    list?.dispatchEvent(new CustomEvent("open-case", { detail: { key, text, metric: metric && decodeURIComponent(metric) } }));
+    if (text && !location.hash) list?.scrollIntoView();
   }
-  addEventListener("hashchange", follow);
+  list?.addEventListener("browsed", ({ detail: { key, text } }) => {
+    const address = `${location.pathname}${text && `?q=${encodeURIComponent(text)}`}${key && `#case-${key}`}`;
+    // Typing goes on in one entry of the browser's history, and a case gets one of its own.
+    history[key || location.hash || !location.search ? "pushState" : "replaceState"](null, "", address);
+  });
+  addEventListener("popstate", follow);
   addEventListener("load", follow); // once the figures above it have their height
+  for (const step of document.querySelectorAll(".steps a")) {
+    step.onclick = () => Object.assign(step, { search: location.search, hash: location.hash });
+  }
   document.addEventListener("click", ({ target }) => {
     if (target.closest("a")?.href === location.href) setTimeout(follow);
   });
@@ -129,9 +139,14 @@
     const days = Math.floor((Date.now() - Date.parse(date.dateTime)) / DAY);
     if (days > 1) date.after(make("span", { class: "note" }, ` (${days} days ago)`));
   }
-  for (const due of document.querySelectorAll("[data-after]")) {
-    if (Date.now() < Date.parse(due.dataset.after) + DAY) continue;
+  for (const due of document.querySelectorAll("body:not(:has(.old)) [data-after]")) {
+    if (Date.now() < Date.parse(due.dataset.after)) continue;
+    const box = due.closest("div");
     due.className = "overdue";
-    due.textContent = `Overdue: a newer run was due on ${due.dataset.after.slice(0, 10)}.`;
+    due.textContent = `This report is out of date: a newer run was expected by ${due.dataset.after.slice(0, 10)}.`;
+    box.className = "alarm";
+    box.querySelector("h1, .verdict").textContent = "Needs attention";
+    if (box.querySelector("h1")) document.title = document.title.replace("All quiet", "Needs attention");
   }
+  if (window.top !== window) document.querySelector(".in-a-frame").classList.add("shown");
 })();

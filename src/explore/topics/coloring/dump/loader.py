@@ -37,11 +37,17 @@ _HOW_TO_DUMP = "Run the job with XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_
 Files = Mapping[str, Path]  # one module's, by the end of their names
 
 
-def load_dump(path: str | os.PathLike[str]) -> dict[str, Assignment]:
+class Dump(dict[str, Assignment]):
+    """Modules by name. `unreadable` has each file that could not be read, and why, by module."""
+
+    unreadable: Mapping[str, tuple[Path, str]] = {}
+
+
+def load_dump(path: str | os.PathLike[str]) -> Dump:
     """Read the modules that XLA dumped, as a dict by module name. This needs no compiler.
 
-    Modules that share a name keep their number, as in `module_0007.jit_step`. A damaged file in a
-    folder is only a warning, as long as something else there can be read.
+    Modules that share a name keep their number, as in `module_0007.jit_step`. If only a part
+    of a folder can be read, `audit` gives an `error` for each module that is damaged or cut short.
 
     Args:
         path: An `--xla_dump_to` folder, a folder of such folders, or any one file of a module.
@@ -50,32 +56,39 @@ def load_dump(path: str | os.PathLike[str]) -> dict[str, Assignment]:
     if not os.fspath(path) or not (place.is_dir() or place.is_file()):
         raise InputError(f"There is no file or folder {os.fspath(path)!r}. {_HOW_TO_DUMP}")
     readable, faults = (
-        read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, [])
+        read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, {})
     )
-    for fault in faults:
+    for _, fault in faults.values():
         warnings.warn(fault, stacklevel=2)
     plain = {key: str(Path(key).with_name(each.name or "module")) for key, each in readable.items()}
     taken = Counter(plain.values())
-    return {plain[key] if taken[plain[key]] == 1 else key: each for key, each in readable.items()}
+    dump = Dump({plain[k] if taken[plain[k]] == 1 else k: each for k, each in readable.items()})
+    dump.unreadable = faults
+    return dump
 
 
-def read_folder(folder: Path) -> tuple[dict[str, Assignment], list[str]]:
-    """The readable modules, and what is wrong with the other files."""
+def read_folder(folder: Path) -> tuple[dict[str, Assignment], dict[str, tuple[Path, str]]]:
+    """The readable modules, and for the others a file and what is wrong with it."""
     modules = _modules(folder)
-    if not modules:  # a job of many processes often gives each a folder
+    if not any(map(_assignments, modules.values())):  # a job often gives each process a folder
         for inner in sorted(filter(Path.is_dir, folder.iterdir())):
             modules |= {f"{inner.name}/{name}": files for name, files in _modules(inner).items()}
-    readable, faults = {}, []
+    finished = {Path(name).name for name, files in modules.items() if _assignments(files)}
+    readable = {}
+    faults: dict[str, tuple[Path, str]] = {}
     for name, files in modules.items():
-        for part in filter(files.__contains__, (_PROTO, _TEXT)):
+        for path in _assignments(files):
             try:
-                readable[name] = _read_module(files[part], files)
+                readable[name] = _read_module(path, files)
                 break
             except InputError as error:
-                faults.append(str(error))
+                faults.setdefault(name, (path, str(error)))
+        if not _assignments(files) and Path(name).name in finished:  # it was, in another process
+            path = next(iter(files.values()))
+            faults[name] = path, f"The dump of {folder / name} ends before its buffer assignment."
     if not readable:
         raise InputError(
-            " ".join(faults[:3])
+            " ".join([why for _, why in faults.values()][:3])
             or f"{folder} holds no XLA buffer assignment: no *{_TEXT} or *{_PROTO}. {_HOW_TO_DUMP} "
             "A module that came from the compilation cache is not dumped."
         )
@@ -92,15 +105,18 @@ def _modules(folder: Path) -> dict[str, Files]:
         match = _MODULE_FILE.fullmatch(path.name)
         if match and not path.name.startswith("._") and path.is_file():  # ._ is macOS metadata
             modules[match["module"]][match["part"]] = path
-    return {name: files for name, files in modules.items() if _PROTO in files or _TEXT in files}
+    return dict(modules)
+
+
+def _assignments(files: Files) -> list[Path]:
+    return [files[part] for part in (_PROTO, _TEXT) if part in files]
 
 
 def _read_file(path: Path) -> Assignment:
     """Any file of a module stands for it, and its neighbours add lifetimes and the source."""
     number = re.match(r"module_\d+\.", path.name)
     for name, files in _modules(path.parent).items() if number else ():
-        if path.name.startswith(f"{name}."):
-            assignments = [files[part] for part in (_PROTO, _TEXT) if part in files]
+        if path.name.startswith(f"{name}.") and (assignments := _assignments(files)):
             return _read_module(path if path in assignments else assignments[0], files)
     return _read_module(path, {})
 
