@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from explore import host, packages, validate
-from explore.errors import InputError, one_of
+from explore.errors import InputError
 from explore.results import Case, Result, Verdict
 from explore.running.calls import run_calls
 from explore.running.outcomes import Call, Outcome
@@ -68,15 +68,9 @@ def refusals(cases: Sequence[Case], also_needs: Sequence[str] = ()) -> list[Resu
     return list(map(refusal, cases))
 
 
-def one_case(name: str, mode: str, functionalization: bool, device_type: str) -> Case:
-    """If it cannot run here, that is an error."""
-    if functionalization not in (True, False):
-        raise InputError(f"functionalization is True or False here, not {functionalization!r}.")
-    one_of("mode", mode, MODES)
-    cases = cases_of(name, mode, functionalization, device_type)
-    if refused := refusals(cases)[0]:
-        raise RuntimeError(refused.detail)
-    return cases[0]
+def require_runnable(cases: Sequence[Case]) -> None:
+    for refusal in filter(None, refusals(cases)):
+        raise RuntimeError(refusal.detail)
 
 
 def in_worker(name: str, *args: Any) -> Call:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from explore import validate
+from explore.errors import InputError
 from explore.measure.comparison import require_tolerances
 from explore.measure.jobs import Job, run_jobs
 from explore.measure.reproducers.scripts import attach
@@ -40,7 +41,9 @@ def check(
     """Run `fn(*inputs, **kwargs)` on torch-xla, and compare it with CPU eager.
 
     This compares the outputs, every tensor that is written to, and the gradient of every tensor
-    that requires one. Each case runs in a separate process, on copies of your tensors.
+    that requires one. `fn` may be a whole training step: then the gradients are compared where
+    the optimizer reads them. Both sides get the same random numbers and the same autocast.
+    Each case runs in a separate process, on copies of your tensors.
 
     Args:
         fn: A function or an `nn.Module`.
@@ -117,7 +120,10 @@ def observe(
         device: As for `check`.
     """
     settings = Settings(cases.device_type(device))
-    case = cases.one_case("observe", mode, functionalization, settings.device_type)
+    if functionalization not in (True, False):
+        raise InputError(f"functionalization is True or False here, not {functionalization!r}.")
+    (case,) = cases.cases_of("observe", [mode], functionalization, settings.device_type)
+    cases.require_runnable([case])
     program = capture(*as_call(fn, inputs, None))
     work, where = (
         in_worker("judging.observe", program, case, settings),

@@ -1,7 +1,7 @@
 """`locate` and `locate_all`: from a wrong model to the ops that are at fault."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ _MODES = ("lazy", "compile", "export")
 def locate(
     fn: Callable[..., Any],
     *inputs: Any,
-    functionalization: bool = False,
+    functionalization: bool | Iterable[bool] = (True, False),
     mode: str = "lazy",
     device: str = "auto",
     kwargs: Mapping[str, Any] | None = None,
@@ -37,7 +37,8 @@ def locate(
     Args:
         fn: A function or an `nn.Module`.
         inputs: Its arguments, with their tensors on the CPU.
-        functionalization: True or False.
+        functionalization: True, False, or both in the order to try them. The first that shows a
+            fault counts, and the fault names it.
         mode: "lazy", "compile" or "export".
         device: "auto", "cpu", "tpu" or "neuron".
         kwargs: Keyword arguments for `fn`.
@@ -52,7 +53,7 @@ def locate(
 def locate_all(
     fn: Callable[..., Any],
     *inputs: Any,
-    functionalization: bool = False,
+    functionalization: bool | Iterable[bool] = (True, False),
     mode: str = "lazy",
     device: str = "auto",
     kwargs: Mapping[str, Any] | None = None,
@@ -67,7 +68,8 @@ def locate_all(
     Args:
         fn: A function or an `nn.Module`.
         inputs: Its arguments, with their tensors on the CPU.
-        functionalization: True or False.
+        functionalization: True, False, or both in the order to try them. The first that shows a
+            fault counts, and the fault names it.
         mode: "lazy", "compile" or "export".
         device: "auto", "cpu", "tpu" or "neuron".
         kwargs: Keyword arguments for `fn`.
@@ -82,27 +84,38 @@ def locate_all(
 def _search(
     call: Call,
     mode: str,
-    functionalization: bool,
+    functionalization: bool | Iterable[bool],
     settings: Settings,
     timeout: float | None,
     go_on: bool,
 ) -> list[Fault]:
     one_of("mode", mode, _MODES)
-    name = function_name(call[0])
-    case = cases.one_case(name, mode, functionalization, settings.device_type)
-    (whole,) = checks.check_calls([(call, [case])], settings, timeout)
-    if whole.detail.startswith(NO_REFERENCE) or whole.verdict == "unsupported":
-        raise InputError(f"Nothing to locate: {whole.detail}")
-    walk = _walk(capture(*call), whole, settings, timeout, go_on)
-
-    # A loss of precision is a fault only if the result as a whole suffers from it.
-    matters = whole.verdict == "wrong" if walk.only_imprecise else whole.verdict != "pass"
-    if not (walk.suspects and matters):
-        print(_why_none(walk, whole))
-        return []
-    if walk.cut_short:
-        print(f"The list may be incomplete. The run could not go on past {walk.cut_short}")
-    return [_with_reproducer(suspect, whole, settings, timeout) for suspect in walk.suspects]
+    named = cases.cases_of(function_name(call[0]), mode, functionalization, settings.device_type)
+    cases.require_runnable(named)
+    reasons = []
+    for case in named:
+        flag = bool(case.values["functionalization"])
+        (whole,) = checks.check_calls([(call, [case])], settings, timeout)
+        if whole.detail.startswith(NO_REFERENCE) or whole.verdict == "unsupported":
+            raise InputError(f"Nothing to locate: {whole.detail}")
+        if whole.verdict == "pass" and case is not named[-1]:
+            reasons.append(
+                f"With functionalization {'on' if flag else 'off'}: the result is right."
+            )
+            continue
+        walk = _walk(capture(*call), whole, settings, timeout, go_on)
+        # A loss of precision is a fault only if the result as a whole suffers from it.
+        matters = whole.verdict == "wrong" if walk.only_imprecise else whole.verdict != "pass"
+        if walk.suspects and matters:
+            if go_on and walk.cut_short:
+                print(f"The list may be incomplete. The run could not go on past {walk.cut_short}")
+            faults = [_with_reproducer(each, whole, settings, timeout) for each in walk.suspects]
+            return [replace(fault, functionalization=flag) for fault in faults]
+        reasons.append(
+            f"With functionalization {'on' if flag else 'off'}: {_why_none(walk, whole)}"
+        )
+    print("\n".join(reasons))
+    return []
 
 
 def _walk(

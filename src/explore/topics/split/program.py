@@ -29,12 +29,14 @@ class Slot:
     requires_grad: bool
     is_leaf: bool
     is_parameter: bool
+    grad: torch.Tensor | None  # from earlier steps, which this one may add to
 
-    def leaf(self, device: str, wide: bool = False) -> torch.Tensor:
-        """A copy on `device`; with `wide`, floating point becomes fp64."""
-        copy = (widened(self.value) if wide else self.value).clone().to(device)
+    def leaf(self, device: str) -> torch.Tensor:
+        """A copy on `device`."""
+        copy = self.value.clone().to(device)
         if self.is_parameter:
-            return torch.nn.Parameter(copy, self.requires_grad)
+            copy = torch.nn.Parameter(copy, self.requires_grad)
+        copy.grad = None if self.grad is None else self.grad.clone().to(device)
         return copy.requires_grad_(self.requires_grad)
 
 
@@ -44,11 +46,9 @@ class Program:
     slots: tuple[Slot, ...]
     packages: frozenset[str]  # those that its objects' classes come from
 
-    def tensors(
-        self, device: str, wide: bool = False
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def tensors(self, device: str) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Fresh copies: the leaves that collect gradients, and the tensors to `bind`."""
-        roots = [slot.leaf(device, wide) for slot in self.slots]
+        roots = [slot.leaf(device) for slot in self.slots]
         # An argument that was not a leaf may be written in place, which autograd forbids of a leaf.
         return roots, [
             t if s.is_leaf else t.clone() for t, s in zip(roots, self.slots, strict=True)
@@ -120,6 +120,7 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
             requires_grad=tensor.requires_grad,
             is_leaf=tensor.is_leaf,
             is_parameter=isinstance(tensor, torch.nn.Parameter),
+            grad=tensor.grad.detach().cpu() if tensor.is_leaf and tensor.grad is not None else None,
         )
         for key, (position, tensor) in positions.items()
     )
@@ -144,10 +145,3 @@ def _require_values(name: str, tensor: torch.Tensor) -> None:
         raise InputError(f"{name} is on the meta device and has no values. Load it on the CPU.")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InputError(f"{name} is sparse, nested or quantized, and XLA takes dense tensors.")
-
-
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In double precision, unless it holds integers or booleans."""
-    if tensor.is_complex():
-        return tensor.to(torch.complex128)
-    return tensor.double() if tensor.is_floating_point() else tensor

@@ -53,18 +53,19 @@ class Place:
 class Fault(Place):
     """An op whose result on XLA departs from the CPU's, or that raises on one side only."""
 
-    op: str  # such as "aten::split_with_sizes"
-    position: int  # among the ops that ran on XLA, from 1
+    op: str = ""  # such as "aten::split_with_sizes"; empty for a line that raises outside any op
+    position: int = 0  # among the ops that ran on XLA, from 1
     detail: str
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
+    inputs: tuple[Layout, ...] = ()
+    outputs: tuple[Layout, ...] = ()
+    functionalization: bool = True  # the setting that shows it
     reproducer: str | None = None  # a script that was run, and failed
     data: Mapping[str, Any] = field(default_factory=dict, compare=False)  # that it needed for that
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the reproducer to the file `path`, and beside it any of your data that it needs."""
         if self.reproducer is None:
-            raise ValueError(f"There is no reproducer: {self.op} did not fail by itself.")
+            raise ValueError("There is no reproducer: the op did not fail by itself.")
         save_script(path, self.reproducer, self.data)
 
     def __repr__(self) -> str:
@@ -74,11 +75,14 @@ class Fault(Place):
             ("source", self._where()),
             ("", self.line),
             ("problem", self.detail),
+            ("setting", f"functionalization {'on' if self.functionalization else 'off'}"),
             *_listed("input", self.inputs),
             *_listed("output", self.outputs),
             ("note", "" if self.reproducer else "no reproducer: the op did not fail by itself"),
         ]
         title = f"{self.op} is wrong on XLA (op {self.position:,}, in the {self.phase} pass)"
+        if not self.op:
+            title = "This line raises on one side only"
         return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows if text)])
 
 

@@ -48,7 +48,13 @@ def confirm(
     for task, trial in failures:
         if trial.result.verdict == "crash":
             crashes = functools.partial(_crashes, task.case, settings, timeout)
-            simplest.append((shrink(task.snippet, crashes), trial))
+            forward = replace(task.snippet, tracked=frozenset())
+            if task.snippet.tracked and not crashes(forward):
+                detail = f"in the backward pass: {trial.result.detail}"
+                trial = replace(trial, result=replace(trial.result, detail=detail))
+                simplest.append((shrink(task.snippet, crashes), trial))
+            else:
+                simplest.append((shrink(forward, crashes), trial))
         else:  # it stays as it is if it did not fail again, or a simpler form killed the process
             shrunk = None if _died(trial) else next(answers).value
             simplest.append(shrunk if shrunk and shrunk[1].symptom else (task.snippet, trial))

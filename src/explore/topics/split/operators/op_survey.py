@@ -34,13 +34,14 @@ def survey_ops(
     modes: str | Iterable[str] = "lazy",
     functionalization: bool | Iterable[bool] = (True, False),
     samples: int | None = 4,
+    backward: bool = True,
     device: str = "auto",
     timeout: float = 120.0,
 ) -> Results:
     """Run PyTorch's own test samples of each operator on torch-xla, and compare with the CPU.
 
-    Only the forward pass is run. Each finding is shrunk, and then confirmed by running its
-    reproducer alone in a new process.
+    Each finding is shrunk, and then confirmed by running its reproducer alone in a new process.
+    If only the gradient is wrong, its detail starts with "in the backward pass".
 
     Args:
         ops: One or several OpInfo names, such as "amax", "norm.inf" or "nn.functional.gelu".
@@ -50,6 +51,7 @@ def survey_ops(
         functionalization: True, False or both.
         samples: How many samples of each op to run, or None for all of them. The choice is fixed,
             and takes the different forms of the call first.
+        backward: Whether to compare the gradients too, where the op and the mode have any.
         device: "auto", "cpu", "tpu" or "neuron".
         timeout: Seconds for each sample.
 
@@ -72,7 +74,7 @@ def survey_ops(
         OpSamples(op, "other", dtype, []) for op in names or ["all"] for dtype in dtype_names
     ]
     if not all(cases.refusals(named, ["expecttest"])):
-        work = cases.in_worker("op_samples.snippets", names, dtype_names, most)
+        work = cases.in_worker("op_samples.snippets", names, dtype_names, most, bool(backward))
         (made,) = run_calls("making the samples", [work], cases.isolation(settings, None))
         if isinstance(made.value, InputError):
             raise made.value
@@ -129,7 +131,7 @@ def _cause(snippet: Snippet, trial: Trial) -> str:
     if trial.result.verdict == "error":
         return trial.symptom
     # The overloads and the functionalized variants of an op share its lowering.
-    op = re.sub(r"^aten::_?|(_copy|_legit\w*)?(\.\w+)?$", "", trial.op)
+    op = re.sub(r"^aten::_?|(_copy|_legit\w*|_backward)?(\.\w+)?$", "", trial.op)
     return f"{op or trial.result.case['op']}: {trial.symptom}"
 
 

@@ -23,6 +23,8 @@ class Snippet:
     body: str  # statements, the last of which is a `return`
     inputs: dict[str, Tensor]
     definitions: str = ""  # what the body needs besides torch and torch_xla
+    tracked: frozenset[str] = frozenset()  # the inputs whose gradients are compared
+    is_minimal: bool = False  # written by hand, and not to be shrunk
 
     def __str__(self) -> str:
         function = f"def program({', '.join(self.inputs)}):\n{textwrap.indent(self.body, '    ')}"
@@ -46,6 +48,7 @@ class Trial:
     result: Result
     symptom: str = ""  # how it fails, in words that stay the same for other inputs
     op: str = ""  # the first op that is wrong or raises, where that was looked for
+    is_backward: bool = False  # the forward pass is right, and the backward pass fails
 
 
 def counting(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -56,7 +59,7 @@ def counting(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tens
 def shrink(snippet: Snippet, still_fails: Callable[[Snippet], bool]) -> Snippet:
     """Simplify `snippet` one step at a time, for as long as it `still_fails`."""
     attempts = 0
-    while True:
+    while not snippet.is_minimal:
         before = snippet
         for simpler in (_fewer_statements, _fewer_arguments, _smaller_inputs, _plainer_values):
             improved = True
@@ -70,7 +73,8 @@ def shrink(snippet: Snippet, still_fails: Callable[[Snippet], bool]) -> Snippet:
                         break
         # Smaller inputs can make a statement needless, but only a longer program has one to spare.
         if snippet is before or "\n" not in snippet.body:
-            return snippet
+            break
+    return snippet
 
 
 def _fewer_statements(snippet: Snippet) -> Iterator[Snippet]:

@@ -26,17 +26,17 @@ from explore.topics.split.settings import (
     Observation,
     Settings,
 )
-from explore.topics.split.worker import modes, precision, unspecified, xla
+from explore.topics.split.worker import modes, precision, xla
 from explore.topics.split.worker.modes import Outcome
-from explore.topics.split.worker.verdict import compare_runs
+from explore.topics.split.worker.verdict import Judgement, compare_runs
 
 
 @dataclass(frozen=True)
 class Judged:
-    """A case's result, with what XLA returned if it got that far."""
+    """A case's result, with the judgement behind it if XLA got that far."""
 
     result: Result
-    actual: Outcome | None = None
+    judgement: Judgement | None = None
 
 
 def judge(
@@ -53,9 +53,10 @@ def judge(
             result = _without_reference(program, case, settings, error)
         else:
             result = against(program, expected, case, settings, saved_hlo, shared).result
-        # A comparison with the CPU fails for any random op, so it would not show this fault.
-        is_repeatable = unspecified.EQUAL_DRAWS not in result.detail
-        if script and result.verdict in FINDINGS and is_repeatable and _shows(script, result):
+            # A plain script shares no draws and no autocast, and would differ for that alone.
+            if result.verdict == "wrong" and (expected.drawn or expected.autocast):
+                script = None
+        if script and result.verdict in FINDINGS and _shows(script, result):
             result = attach(result, [script])
     if shared and result.verdict == "error":
         xla.forget_failure()
@@ -92,6 +93,8 @@ def against(
         why = "nothing ran on XLA. Pass the data as tensors, and keep it on their device"
         judgement = replace(judgement, verdict="measured", summary=why)
     notes = [judgement.summary, *actual.notes]
+    if expected.drawn:
+        notes.append(f"XLA was given the CPU's draws of {', '.join(expected.drawn)}")
     if fallbacks:
         notes.append(f"fell back to the CPU, so XLA was not tested on: {', '.join(fallbacks)}")
     metrics = error_metrics(judgement.overall) | {
@@ -105,7 +108,7 @@ def against(
         metrics["matmul_bits"] = Metric(matmuls.bits, "bits")
     artifacts = graph | {"what differs": judgement.differences}
     shown = artifacts if judgement.verdict == "wrong" else {}
-    return Judged(case.result(judgement.verdict, "; ".join(notes), metrics, None, shown), actual)
+    return Judged(case.result(judgement.verdict, "; ".join(notes), metrics, None, shown), judgement)
 
 
 def _without_reference(
@@ -185,4 +188,4 @@ def _graph_folder() -> Path:
 def _run_mode(program: Program, expected: Outcome, case: Case, settings: Settings) -> Outcome:
     if settings.prepare:
         settings.prepare()
-    return modes.RUNNERS[str(case.values["mode"])](program, expected, settings.fullgraph)
+    return modes.run(str(case.values["mode"]), program, expected, settings.fullgraph)

@@ -2,19 +2,20 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from explore.measure.nesting import leaves
 from explore.topics.split import named_tensors
+from explore.topics.split.locating.op_history import identical
 from explore.topics.split.program import Call, Program
-from explore.topics.split.worker import xla
+from explore.topics.split.worker import draws, training, xla
 
 Values = dict[str, Any]
+Context = contextlib.AbstractContextManager[Any]
 
 
 class Unsupported(Exception):
@@ -27,11 +28,16 @@ class Outcome:
 
     outputs: Values
     after: dict[int, torch.Tensor]  # the program's tensors after the call, by slot
-    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    gradients: Values = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     stablehlo: str = ""
     kept: Values = field(default_factory=dict)  # new tensors left on the module or an argument
     on_xla: bool = True  # whether any result came from there
+    is_step: bool = False  # whether the program ran a backward pass or an optimizer itself
+    repeats_draws: bool = False  # see `draws.OnCpu`
+    # Only the reference knows these: a call of each op that drew, and the dtypes of autocast.
+    drawn: dict[str, draws.OpCall] = field(default_factory=dict)
+    autocast: frozenset[torch.dtype] = frozenset()
 
     def by_name(self, program: Program) -> Values:
         names = [slot.name for slot in program.slots]
@@ -39,36 +45,55 @@ class Outcome:
             **self.outputs,
             **{f"{names[slot]} after the call": value for slot, value in self.after.items()},
             **{f"{name} after the call": value for name, value in self.kept.items()},
-            **{f"gradient of {names[slot]}": value for slot, value in self.gradients.items()},
+            **self.gradients,
         }
 
 
-def reference(program: Program, wide: bool = False) -> Outcome:
-    return _call(program, "cpu", wide=wide)
+def reference(
+    program: Program, like: Outcome | None = None, watcher: Context | None = None
+) -> Outcome:
+    """The CPU's run. Given XLA's as `like`, it draws as that did, and steps with its gradients."""
+    autocast: set[torch.dtype] = set()
+    drawing = draws.OnCpu(repeat=bool(like and like.repeats_draws))
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with training.cpu_as_xla(autocast), watcher or contextlib.nullcontext(), drawing:
+            yield
+
+    outcome = _call(program, "cpu", context(), fed=like.gradients if like else {})
+    return replace(outcome, drawn=drawing.calls, autocast=frozenset(autocast))
 
 
-def lazy(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    return _call(program, "xla")
+def run(mode: str, program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+    """XLA's run, with the random numbers that the CPU draws."""
+    repeat = bool(expected.drawn) and mode in ("compile", "export")
+    with draws.on_xla(repeat) if expected.drawn else contextlib.nullcontext():
+        if mode == "compile":
+            outcome = _compiled(program, expected, fullgraph)
+        elif mode in ("trace", "export"):
+            outcome = (_trace if mode == "trace" else _export)(program, expected)
+        else:
+            xla.use_eager_mode(mode == "eager")
+            outcome = _call(program, "xla", contextlib.nullcontext(), fed={})
+    return replace(outcome, repeats_draws=repeat)
 
 
-def eager(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
-    xla.use_eager_mode()
-    return _call(program, "xla")
-
-
-def compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+def _compiled(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
     def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(fn, backend="openxla", fullgraph=fullgraph, dynamic=False)
 
+    if fullgraph and expected.is_step:
+        raise Unsupported("torch.compile breaks the graph at backward(), which fullgraph forbids")
     torch._dynamo.reset()  # or what an earlier case compiled would be used again
-    outcome = _call(program, "xla", wrap)
+    outcome = _call(program, "xla", contextlib.nullcontext(), {}, wrap)
     if not xla.dynamo_graphs():
         note = "torch.compile handed XLA no graph, so this ran lazily"
         return replace(outcome, notes=(*outcome.notes, note))
     return outcome
 
 
-def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+def _trace(program: Program, expected: Outcome) -> Outcome:
     flat = Flattened(program, expected, on_xla=True)
     if xla.device_type() == "NEURON":
         try:
@@ -88,10 +113,10 @@ def trace(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
     return flat.outcome(replay(*flat.inputs()), text, "a lazy trace, replayed as StableHLO")
 
 
-def export(program: Program, expected: Outcome, fullgraph: bool) -> Outcome:
+def _export(program: Program, expected: Outcome) -> Outcome:
     flat = Flattened(program, expected, on_xla=False)
-    run, text = xla.lower(exported_program(flat))
-    return flat.outcome(run(*flat.inputs()), text)
+    lowered, text = xla.lower(exported_program(flat))
+    return flat.outcome(lowered(*flat.inputs()), text)
 
 
 def exported_program(flat: "Flattened") -> torch.export.ExportedProgram:
@@ -106,27 +131,43 @@ def exported_program(flat: "Flattened") -> torch.export.ExportedProgram:
         raise Unsupported(f"torch.export cannot capture the function: {why}") from error
 
 
-RUNNERS = {"lazy": lazy, "eager": eager, "compile": compiled, "trace": trace, "export": export}
-
-
 def _call(
     program: Program,
     device: str,
+    context: Context,
+    fed: Values,
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
-    wide: bool = False,
 ) -> Outcome:
-    roots, tensors = program.tensors(device, wide)
-    outputs, kept, notes = invoke(program.bind(tensors), wrap)
-    gradients = backward(outputs, roots)
+    roots, tensors = program.tensors(device)
+    call = program.bind(tensors)
+    with context:
+        outcome = with_gradients(program, roots, call, fed, wrap)
     if device == "xla":
         xla.sync()
+    return replace(
+        outcome,
+        outputs=_on_cpu(outcome.outputs),
+        after=_on_cpu(dict(enumerate(tensors))),
+        gradients=_on_cpu(outcome.gradients),
+        kept=_on_cpu(outcome.kept),
+        on_xla=any(map(xla.is_xla, outcome.outputs.values())),
+    )
+
+
+def with_gradients(
+    program: Program,
+    roots: list[torch.Tensor],
+    call: Call,
+    fed: Values,
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
+) -> Outcome:
+    """The call and its backward pass. The tensors stay on their device."""
+    gradients = training.Gradients(roots, [slot.name for slot in program.slots], fed)
+    with gradients.watching():
+        outputs, kept, notes = invoke(call, wrap)
+    kept |= gradients.left()
     return Outcome(
-        _on_cpu(outputs),
-        _on_cpu(dict(enumerate(tensors))),
-        _on_cpu(gradients),
-        notes,
-        kept=_on_cpu(kept),
-        on_xla=any(map(xla.is_xla, outputs.values())),
+        outputs, {}, gradients.finish(outputs), notes, kept=kept, is_step=gradients.is_step
     )
 
 
@@ -135,6 +176,7 @@ def invoke(
 ) -> tuple[Values, Values, tuple[str, ...]]:
     """The call's outputs, the new tensors that it left on its objects, and notes."""
     fn, args, kwargs = call
+    draws.seed()
     before = named_tensors.tensors_in(named_tensors.roots(*call))
     outputs, notes = _named(wrap(fn)(*args, **kwargs))
     known = set(map(id, [*before.values(), *outputs.values()]))
@@ -164,25 +206,6 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield place, leaf
 
 
-def backward(outputs: Values, roots: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Gradients of a random weighting of the outputs: equal weights would hide misplaced values."""
-    tracked = [t for t in outputs.values() if isinstance(t, torch.Tensor) and t.requires_grad]
-    wanted = {slot: root for slot, root in enumerate(roots) if root.requires_grad}
-    if tracked and wanted and all(root.grad is None for root in wanted.values()):
-        generator = torch.Generator().manual_seed(0)
-        # Multiples of 1/16, so that every dtype holds the same weights exactly.
-        with _disable_current_modes():  # these ops are not the program's
-            weights = [
-                (torch.randint(8, 32, t.shape, generator=generator) / 16).to(t.dtype).to(t.device)
-                for t in tracked
-            ]
-        torch.autograd.backward(tracked, weights)
-    return {
-        slot: torch.zeros(root.shape, dtype=root.dtype) if root.grad is None else root.grad
-        for slot, root in wanted.items()
-    }
-
-
 def _on_cpu(values: dict[Any, Any]) -> dict[Any, Any]:
     return {k: v.detach().cpu() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
 
@@ -198,8 +221,10 @@ class Flattened:
         program: Program,
         expected: Outcome,
         on_xla: bool,
-        watcher: Callable[[Call], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        watcher: Callable[[Call], Context] = contextlib.nullcontext,
     ) -> None:
+        if expected.is_step:
+            raise Unsupported("this mode is for inference, and cannot express a training step")
         self._watcher = watcher  # makes the context that the call runs in
         self._on_xla = on_xla  # where the tracer runs it; a tensor elsewhere is a constant
         self._program = program
@@ -247,7 +272,3 @@ class Flattened:
             notes += ("inference only, so gradients were not checked",)
         notes += self._notes
         return Outcome(_on_cpu(outputs), _on_cpu(after), {}, notes, stablehlo, _on_cpu(kept))
-
-
-def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())

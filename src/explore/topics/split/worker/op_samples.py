@@ -29,7 +29,7 @@ _TENSOR_NAMES = "xyzuvwabcdefgh"
 
 
 def snippets(
-    names: Sequence[str] | None, dtypes: Sequence[str], most: int | None
+    names: Sequence[str] | None, dtypes: Sequence[str], most: int | None, backward: bool
 ) -> list[OpSamples] | InputError:
     """At most `most` samples for each op and dtype. Sparse ones are left out, as XLA has none.
 
@@ -44,7 +44,8 @@ def snippets(
             return InputError(f"PyTorch has no OpInfo called {name!r}.{nearest(name, known)}")
     chosen = []
     for name, dtype in itertools.product(names or sorted(known), dtypes):
-        own = list(itertools.islice(_of_op(known[name], getattr(torch, dtype), most), most))
+        samples = _of_op(known[name], getattr(torch, dtype), most, backward)
+        own = list(itertools.islice(samples, most))
         if own or names:
             chosen.append(OpSamples(name, _family(known[name]), dtype, own))
     return chosen
@@ -58,13 +59,14 @@ def _family(info: Any) -> str:
     return _FAMILIES.get(type(info).__name__, "other")
 
 
-def _of_op(info: Any, dtype: torch.dtype, most: int | None) -> Iterator[Snippet]:
+def _of_op(info: Any, dtype: torch.dtype, most: int | None, backward: bool) -> Iterator[Snippet]:
     if dtype not in info.supported_dtypes("cpu"):
         return
     source = Source()
     function = _function(info, source)
     limit = None if most is None else max(most, _CANDIDATES)
-    samples = list(itertools.islice(info.sample_inputs("cpu", dtype), limit))
+    backward = backward and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(itertools.islice(info.sample_inputs("cpu", dtype, backward), limit))
     for sample in _varied_first(samples):
         snippet = _snippet(function, source.copy(), sample)
         if all(tensor.layout == torch.strided for tensor in snippet.inputs.values()):
@@ -112,7 +114,7 @@ def _snippet(function: str, source: Source, sample: Any) -> Snippet:
         if not isinstance(value, torch.Tensor):
             return literal(value, write) or _object(value, source)
         name = _TENSOR_NAMES[len(inputs)] if len(inputs) < len(_TENSOR_NAMES) else f"t{len(inputs)}"
-        inputs[name] = value.detach()
+        inputs[name] = value
         stays_on_cpu = function == "torch.tensor_split" and name != "x"  # as PyTorch demands
         return f"{name}.cpu()" if stays_on_cpu else name
 
@@ -123,4 +125,9 @@ def _snippet(function: str, source: Source, sample: Any) -> Snippet:
     if "device" in sample.kwargs:
         given += ", device=x.device"
     definitions = str(source).replace("import torch\n", "").strip()
-    return Snippet(f"return {function}({given})", inputs, definitions.removesuffix("import torch"))
+    return Snippet(
+        f"return {function}({given})",
+        {name: tensor.detach() for name, tensor in inputs.items()},
+        definitions.removesuffix("import torch"),
+        frozenset(name for name, tensor in inputs.items() if tensor.requires_grad),
+    )

@@ -1,31 +1,23 @@
-"""The precision at which a device multiplies fp32 matrices, and the CPU imitating it.
+"""The precision at which a device multiplies fp32 matrices.
 
 A TPU rounds the operands of a matmul or a convolution to bf16 unless it is told otherwise, and so
-does Neuron's compiler under `--auto-cast`. That is no fault, so the CPU's own error, which is the
-yardstick for rounding, is measured with its operands rounded in the same way.
+does Neuron's compiler under `--auto-cast`. That is no fault, so it counts as rounding.
 """
 
-import contextlib
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from explore import packages
-from explore.topics.split.locating.op_history import mapped
 from explore.topics.split.worker import xla
 
 FP32_BITS = 24  # significant bits, with the implicit one
 _TPU_BITS = {"default": 8, "high": 14, "highest": 22}  # as torch_xla.backends documents them
 _NEURON_BITS = {"bf16": 8, "fp16": 11, "tf32": 11, "fp8_e4m3": 4}
 _NEURON_STOPS_CASTING = (2, 22)  # the neuronx-cc of Neuron 2.27
-# The CPU has fused kernels for attention and recurrent layers, whose matmuls cannot be seen.
 _MULTIPLIES = re.compile(
-    r"aten::(_?(add|badd)?b?mm|(add)?mv|v?dot|_trilinear|_addmm_activation)$"
-    r"|convolution|attention|transformer_encoder|rnn_layer"
+    r"aten::(_?(add|badd)?b?mm|(add)?mv|v?dot|_trilinear|_addmm_activation)$|convolution"
 )
 
 
@@ -35,25 +27,10 @@ class Precision:
     setting: str = ""  # in the device's own words; empty on the CPU, which has no such setting
     every_op: bool = False
 
-    def operands(self, op: Any, args: Any) -> Any:
-        """The positional arguments of `op`, rounded as the device would round them."""
-        name = op._schema.name
-        rounds = self.every_op or _MULTIPLIES.search(name)
-        if self.bits == FP32_BITS or not rounds or op.is_view or op._schema.is_mutable:
-            return args
-        addends = 1 if "add" in name and not self.every_op else 0  # a bias is not multiplied
-        return [*args[:addends], *mapped(self._rounded, args[addends:], only=torch.Tensor)]
-
-    def imitated(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside this context, the CPU multiplies at this precision."""
-        return contextlib.nullcontext() if self.bits == FP32_BITS else _RoundingOperands(self)
-
-    def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype != torch.float32:
-            return tensor
-        fraction, exponent = torch.frexp(tensor.double())
-        rounded = (fraction * 2**self.bits).round() / 2**self.bits
-        return torch.mul(rounded, torch.exp2(exponent.double())).float()
+    def eps(self, op: Any) -> float:
+        """The relative spacing of the numbers that `op`'s operands are rounded to, or else zero."""
+        rounds = self.every_op or _MULTIPLIES.search(op._schema.name)
+        return 2.0 ** (1 - self.bits) if rounds and self.bits < FP32_BITS else 0.0
 
 
 def in_force() -> Precision:
@@ -82,12 +59,3 @@ def on_neuron(flags: str, compiler_version: str) -> Precision:
     if dtype not in _NEURON_BITS:
         raise ValueError(f"NEURON_CC_FLAGS has an unknown --auto-cast-type, {dtype!r}")
     return Precision(_NEURON_BITS[dtype], f"--auto-cast={scope} to {dtype}", scope == "all")
-
-
-class _RoundingOperands(TorchDispatchMode):
-    def __init__(self, precision: Precision) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._precision = precision
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*self._precision.operands(op, args), **(kwargs or {}))

@@ -1,17 +1,21 @@
 """The verdict on a run that differs from the CPU's: a bug, rounding, or no way to tell."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from explore.measure.comparison import Comparison, compare_at, merge
 from explore.results import Verdict
+from explore.topics.split.locating.op_history import identical
 from explore.topics.split.program import Program
 from explore.topics.split.settings import Settings
-from explore.topics.split.worker import rounding, unspecified
-from explore.topics.split.worker.modes import Outcome, identical
+from explore.topics.split.worker import draws, modes, sensitivity
+from explore.topics.split.worker.modes import Outcome, Values
+from explore.topics.split.worker.sensitivity import is_inexact, widened
 from explore.words import some
+
+_TRUSTED_ERROR = 0.1  # two results that are further apart, though both may be right, prove nothing
 
 
 @dataclass(frozen=True)
@@ -19,13 +23,18 @@ class Judgement:
     verdict: Verdict
     overall: Comparison
     summary: str
-    differences: str = ""  # a line for each wrong tensor, if there are several
+    # XLA's value and the CPU's, for each that is wrong
+    wrong: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    differences: str = ""  # a line for each of them, if there are several
+    only_imprecise: bool = False  # each of them has half of its digits right
 
 
 def compare_runs(
     program: Program, actual: Outcome, expected: Outcome, settings: Settings
 ) -> Judgement:
     """Compare each output, each tensor that either side wrote to or kept, and each gradient."""
+    if actual.is_step or actual.repeats_draws:
+        expected = modes.reference(program, like=actual)
     written = {
         position: value
         for position, value in actual.after.items()
@@ -36,44 +45,74 @@ def compare_runs(
     kept = {name: value for name, value in actual.kept.items() if name in expected.kept}
     on_xla = replace(actual, after=written, kept=kept).by_name(program)
     on_cpu = expected.by_name(program)
-    parts = {
-        name: _compare(name, on_xla.get(name), on_cpu.get(name), settings)
-        for name in dict.fromkeys([*expected.outputs, *on_xla])
+    pairs = {
+        name: _under_autocast(on_xla.get(name), on_cpu.get(name), expected.autocast)
+        for name in [*expected.outputs, *(expected.gradients if expected.is_step else ()), *on_xla]
     }
+    parts = {name: _compare(name, *pair, settings) for name, pair in pairs.items()}
     overall = merge(list(parts.values()))
+    for call in expected.drawn.values():
+        if stuck := draws.all_equal(*call):
+            return Judgement("wrong", overall, stuck)
     if overall.ok:
         why = _why_vacuous([on_cpu.get(name) for name in parts])
         return Judgement("measured" if why else "pass", overall, why or repr(overall))
 
-    differing = [name for name, part in parts.items() if not part]
-    open_ended, random_calls = unspecified.reasons(program, on_xla, on_cpu, differing)
-    for call in random_calls:
-        if stuck := unspecified.all_equal(*call):
-            return Judgement("wrong", overall, stuck)
-    judged = {name: on_xla.get(name) for name in differing if name not in open_ended}
-    standings: dict[str, rounding.Standing] = dict.fromkeys(judged, "wrong")
-    if judged and settings.rtol is None and settings.atol is None:
-        standings = rounding.standings(program, judged, on_cpu)
+    def again(varied: sensitivity.Varied) -> Values:
+        values = modes.reference(program, actual, varied).by_name(program)
+        return {
+            name: _under_autocast(values.get(name), on_cpu, expected.autocast)[0]
+            for name, (_, on_cpu) in differing.items()
+        }
 
-    def having(wanted: rounding.Standing) -> list[str]:
-        return [name for name, standing in standings.items() if standing == wanted]
-
-    excused = {name: replace(parts[name], mismatches=0) for name in having("rounding")}
-    overall = merge(list((parts | excused).values()))
-    if wrong := having("wrong"):
+    differing = {name: pairs[name] for name, part in parts.items() if not part}
+    is_strict = settings.rtol is not None or settings.atol is not None
+    reach, choices = sensitivity.reaches(differing, again, rounding=not is_strict)
+    excused = [name for name in differing if reach[name].explains]
+    overall = merge([replace(p, mismatches=0) if n in excused else p for n, p in parts.items()])
+    if wrong := [name for name in differing if name not in excused]:
         also = f"; also wrong: {some(wrong[1:], 3)}" if wrong[1:] else ""
-        lines = "\n".join(f"{name}: {parts[name]!r}" for name in wrong) if also else ""
-        return Judgement("wrong", overall, repr(parts[wrong[0]]) + also, lines)
-    doubts = list(open_ended.values())
-    if undecided := having("undecided"):
-        far = f"over {rounding.TRUSTED_ERROR:.0%} from fp64"
-        doubts.append(f"the CPU is itself {far} on {some(undecided, 3)}. Try a wider dtype")
-    if flipped := having("flipped"):
-        doubts.append(f"rounding changes {some(flipped, 3)} on the CPU too. Try a wider dtype")
-    if doubts:
-        return Judgement("measured", overall, f"not comparable: {doubts[0]}")
-    why = f"past the dtype's tolerance, but about as near fp64 as the CPU: {some(excused, 3)}"
+        return Judgement(
+            "wrong",
+            overall,
+            repr(parts[wrong[0]]) + also,
+            {name: pairs[name] for name in wrong},
+            "\n".join(f"{name}: {parts[name]!r}" for name in wrong) if also else "",
+            all(reach[name].keeps_half_the_digits for name in wrong),
+        )
+    excuse = " or ".join(choices if is_strict else [*choices, "rounding"])
+    # The gradients count as one, since some are zero but for rounding, as a key's bias has it.
+    gradients = [name for name in pairs if name.startswith("gradient of ")]
+    for name in excused:
+        together = [pairs[other] for other in (gradients if name in gradients else [name])]
+        if is_strict or not reach[name].is_inexact or _far_apart(together):
+            advice = "" if choices else ". Try a wider dtype"
+            why = f"not comparable: {excuse} changes {name} as much on the CPU too{advice}"
+            return Judgement("measured", merge(list(parts.values())), why)
+    why = f"past the dtype's tolerance, but {excuse} moves them as far: {some(excused, 3)}"
     return Judgement("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
+
+
+def _under_autocast(actual: Any, expected: Any, dtypes: frozenset[torch.dtype]) -> tuple[Any, Any]:
+    """Each device has its own list of the ops that autocast lowers, so either dtype is right."""
+    if torch.is_tensor(actual) and torch.is_tensor(expected):
+        for dtype in dtypes:
+            if {actual.dtype, expected.dtype} == {dtype, torch.float32}:
+                return actual.to(dtype), expected.to(dtype)
+    return actual, expected
+
+
+def _far_apart(pairs: list[tuple[Any, Any]]) -> bool:
+    error = size = 0.0
+    for pair in pairs:
+        if pair[0] is not None:
+            actual, expected = (widened(torch.as_tensor(value)) for value in pair)
+            if not is_inexact(actual) or actual.shape != expected.shape:
+                return True
+            differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+            error += float((actual - expected)[differs].norm()) ** 2
+            size += float(expected[expected.isfinite()].norm()) ** 2
+    return not error <= _TRUSTED_ERROR**2 * size
 
 
 def _compare(name: str, actual: Any, expected: Any, settings: Settings) -> Comparison:

@@ -15,6 +15,7 @@ import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -99,12 +100,23 @@ def is_xla(value: object) -> bool:
     return isinstance(device, torch.device) and device.type == "xla"
 
 
+def cpu_for_xla(value: Any) -> Any:
+    """The CPU, if this is the XLA device or its name. Anything else comes back as it is."""
+    names_xla = isinstance(value, str | torch.device) and re.fullmatch(r"xla(:\d+)?", str(value))
+    return torch.device("cpu") if names_xla else value
+
+
+def without_barriers() -> contextlib.AbstractContextManager[Any]:
+    """torch-xla's checkpointing puts up barriers, which change no value and refuse CPU tensors."""
+    return mock.patch.object(xla_model, "optimization_barrier_", lambda tensors: None)
+
+
 def evidence() -> Evidence:
     return "cpu" if device_type() == "CPU" else "accelerator"
 
 
-def use_eager_mode() -> None:
-    torch_xla.experimental.eager_mode(True)
+def use_eager_mode(enable: bool) -> None:
+    torch_xla.experimental.eager_mode(enable)
 
 
 def sync() -> None:
@@ -119,6 +131,13 @@ def peek(tensor: torch.Tensor) -> torch.Tensor:
     """The values. Unlike `.cpu()`, this leaves a view tied to its base."""
     value: torch.Tensor = torch_xla._XLAC._xla_get_cpu_tensors([tensor])[0]
     return value.detach()
+
+
+def read(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the CPU of a tensor that a program holds, on either device."""
+    if is_xla(tensor) and not torch._is_functional_tensor(tensor):
+        return peek(tensor)
+    return tensor.detach().cpu().clone()
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

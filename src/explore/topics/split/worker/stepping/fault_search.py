@@ -14,10 +14,11 @@ from explore.topics.split.locating.op_history import Ref, Step, leading_to
 from explore.topics.split.program import Program
 from explore.topics.split.reproducers import op_script
 from explore.topics.split.settings import ONLY_XLA_ACCEPTS, Search, Settings
-from explore.topics.split.worker import judging, modes, xla
+from explore.topics.split.worker import judging, modes, training, xla
 from explore.topics.split.worker.stepping import graphs, writes
 from explore.topics.split.worker.stepping.source_lines import Places
 from explore.topics.split.worker.stepping.stepper import Finding, Found, Stepper
+from explore.topics.split.worker.stepping.wholes import Wholes
 
 _MOST_BYTES = 64 << 20  # of an op's own inputs, for a reproducer to be tried on them
 
@@ -28,7 +29,7 @@ def walk(program: Program, whole: Result, settings: Settings, search: Search) ->
         if settings.prepare:
             settings.prepare()
         if whole.detail.startswith(ONLY_XLA_ACCEPTS):
-            refused = writes.refused_call(program)
+            refused = _refused_line(program)
             return Walk(0, (), (Suspect(refused),) if refused else ())
         stepper = _step_through(
             program, str(whole.case["mode"]), search, whole.verdict in ("error", "crash")
@@ -40,16 +41,18 @@ def walk(program: Program, whole: Result, settings: Settings, search: Search) ->
             for f in findings
         ]
         only_imprecise = bool(findings) and not stepper.findings
+        extra = None
+        if stepper.raising_line and whole.detail.endswith(stepper.cut_short):
+            extra = stepper.raising_line
         if (
             whole.verdict == "wrong"
             and stepper.mode == "lazy"
             and (search.go_on or not stepper.findings)
         ):
-            known = {(f.step.place.filename, f.step.place.lineno) for f in stepper.findings}
-            write = writes.misdirected_write(program)
-            if write and (write.filename, write.lineno) not in known:
-                suspects = [*suspects[: len(stepper.findings)], Suspect(write)]
-                only_imprecise = False
+            extra = writes.misdirected_write(program)
+        known = {(f.step.place.filename, f.step.place.lineno) for f in stepper.findings}
+        if extra and (extra.filename, extra.lineno) not in known:
+            suspects, only_imprecise = [*suspects[: len(stepper.findings)], Suspect(extra)], False
         uncompared = tuple(stepper.uncompared)
         return Walk(stepper.ops, uncompared, tuple(suspects), only_imprecise, stepper.cut_short)
 
@@ -79,21 +82,37 @@ def _step_through(program: Program, mode: str, search: Search, may_raise: bool) 
             stepper.note(stepper.raised[1])
         if not stepper.findings and not may_raise:
             raise
-        stepper.cut_short = one_line(error) if search.go_on else ""
+        stepper.cut_short = "" if isinstance(error, Found) else one_line(error)
     return stepper
 
 
 def _step_lazily(program: Program, stepper: Stepper) -> None:
     roots, tensors = program.tensors("xla")
     call = program.bind(tensors)
-    stepper.here = Places(call).here
-    with stepper:
-        outputs, kept, _ = modes.invoke(call)
-        gradients = modes.backward(outputs, roots)
+    places = Places(call)
+    stepper.here = places.here
+    try:
+        with stepper, Wholes(stepper):
+            left = modes.with_gradients(program, roots, call, fed={})
+    except Exception as error:
+        if stepper.is_searching and not (stepper.raised and stepper.raised[0] is error):
+            stepper.raising_line = places.of_error(error, "only XLA raises")
+        raise
     if stepper.is_searching:
-        results = [*outputs.values(), *tensors, *kept.values(), *gradients.values()]
+        results = [*left.outputs.values(), *tensors, *left.kept.values(), *left.gradients.values()]
         with contextlib.suppress(Found):
             stepper.finish(filter(torch.is_tensor, results))
+
+
+def _refused_line(program: Program) -> Fault | None:
+    roots, tensors = program.tensors("cpu")
+    places = Places(call := program.bind(tensors))
+    try:
+        with training.cpu_as_xla(set()):
+            modes.with_gradients(program, roots, call, fed={})
+    except Exception as error:
+        return places.of_error(error, "the CPU refuses this call, and XLA accepts it:")
+    return None
 
 
 def _fault(finding: Finding) -> Fault:

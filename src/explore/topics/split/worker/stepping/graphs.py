@@ -4,6 +4,7 @@ Both rewrite a program before XLA sees it, so their ops are not those of a lazy 
 seen on torch 2.9: `aot_autograd`, `_graph_module_flat_inputs` and `fx.traceback.current_meta`.
 """
 
+import functools
 import linecache
 import re
 from collections.abc import Callable
@@ -42,10 +43,8 @@ def step_compiled(program: Program, stepper: Stepper) -> None:
 
     backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
     roots, tensors = program.tensors("xla")
-    outputs, _, _ = modes.invoke(
-        program.bind(tensors), lambda fn: torch.compile(fn, backend=backend, dynamic=False)
-    )
-    modes.backward(outputs, roots)
+    compiled = functools.partial(torch.compile, backend=backend, dynamic=False)
+    modes.with_gradients(program, roots, program.bind(tensors), {}, compiled)
 
 
 class _Labeller(TorchFunctionMode):

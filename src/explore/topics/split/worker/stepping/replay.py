@@ -1,8 +1,6 @@
-"""One op again on the CPU: what it should have given, in its own dtype and in fp64."""
+"""One op again on the CPU: what it should have given, and whether XLA's result is as good."""
 
 import contextlib
-import functools
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,92 +9,47 @@ import torch
 from torch import Tensor
 
 from explore.measure.comparison import compare_at
-from explore.topics.split.locating.op_history import flattened, mapped, named_arguments
-from explore.topics.split.program import widened
-from explore.topics.split.worker import unspecified
-from explore.topics.split.worker.modes import identical
-from explore.topics.split.worker.precision import Precision
-from explore.topics.split.worker.rounding import ROUNDING_FACTOR, nudged, worth_judging
-from explore.topics.split.worker.unspecified import EMPTIES, RANKINGS, SIGNED_FACTORS
-from explore.topics.split.worker.xla import is_xla
-
-# The op in fp64: on its inputs, and on inputs nudged by a rounding.
-Exact = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+from explore.topics.split.locating.op_history import identical, mapped, results_of, written_by
+from explore.topics.split.worker import draws, sensitivity, xla
+from explore.topics.split.worker.sensitivity import is_inexact, wide_dtype, widened
 
 
 @dataclass(frozen=True)
 class Difference:
     detail: str
     max_abs: float
-    excess: float = math.inf  # the error in roundings of the inputs; inf if none is to blame
+    excess: float = 0.0  # for a mere loss of precision, the error in roundings
 
     @property
     def plain(self) -> bool:
-        return self.excess == math.inf
+        return not self.excess
 
 
-def difference(
-    name: str, actual: torch.Tensor, expected: torch.Tensor, in_fp64: Exact | None
-) -> Difference | None:
-    """None if `actual` is right. Without `in_fp64` the op only moves values, and must be exact."""
+def difference(name: str, actual: Tensor, expected: Tensor, exact: bool) -> Difference | None:
+    """None if `actual` is within the dtype's tolerance, or with `exact`, if it is the same."""
     if actual.dtype != expected.dtype:
         dtypes = f"{actual.dtype}, expected {expected.dtype}".replace("torch.", "")
         return Difference(f"{name} is {dtypes}", 0.0)
     if identical(actual, expected):
         return None
-    inexact = actual.is_floating_point() or actual.is_complex()
     # XLA flushes subnormal numbers to zero.
-    exactly = (0.0, torch.finfo(actual.dtype).tiny if inexact else 0.0)
-    comparison = compare_at(name, actual, expected, *((None, None) if in_fp64 else exactly))
-    if comparison.ok:
-        return None
-    plainly = Difference(repr(comparison), comparison.max_abs)
-    if not in_fp64 or not inexact or not math.isfinite(comparison.max_abs):
-        return plainly
-    eps = torch.finfo(actual.dtype).eps
-    actual, expected = widened(actual), widened(expected)
-    try:
-        exact, nearby = map(widened, in_fp64())
-        judged = worth_judging(actual, expected, exact)
-        xla_error, cpu_error, moved = (
-            (values - exact)[judged].abs().nan_to_num(0, 0).norm().item()
-            for values in (actual, expected, nearby)
-        )
-    except Exception:  # no fp64 kernel, so the dtype's tolerance has the last word
-        return plainly
-    # Where terms cancel, one rounding of the inputs moves the result by far more than eps.
-    noise = max(cpu_error, moved, eps / 2 * exact[judged].norm().item())
-    if xla_error <= max(ROUNDING_FACTOR * cpu_error, noise):
-        return None
-    if xla_error > noise / math.sqrt(eps):  # half of the digits are gone
-        return plainly
-    how = (
-        f"{xla_error / cpu_error:,.0f} times as far from fp64 as the CPU"
-        if cpu_error
-        else "inexact"
-    )
-    detail = f"it loses precision, and is {how}: {comparison!r}"
-    return Difference(detail, comparison.max_abs, xla_error / noise)
+    exactly = (0.0, torch.finfo(actual.dtype).tiny if is_inexact(actual) else 0.0)
+    comparison = compare_at(name, actual, expected, *(exactly if exact else (None, None)))
+    return None if comparison.ok else Difference(repr(comparison), comparison.max_abs)
 
 
 class Replay:
     """Runs `op` on `twins`, which has a CPU tensor for the id of each tensor argument.
 
-    An op's results are the tensors that it writes to, and then whatever else it returns.
+    `op` is one of PyTorch's, or else a function that writes to nothing.
     """
 
-    def __init__(
-        self, op: Any, args: Any, kwargs: Any, twins: Mapping[int, Tensor], precision: Precision
-    ) -> None:
-        self._op, self._arguments, self._precision = op, (args, kwargs), precision
-        self._named = named_arguments(op, args, kwargs)
-        names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-        if op.name() == "aten::native_batch_norm" and self._named["training"]:
-            names += ["running_mean", "running_var"]  # which its schema does not declare
-        targets = [(n, t) for n in names for t in flattened(self._named[n]) if torch.is_tensor(t)]
+    def __init__(self, op: Any, args: Any, kwargs: Any, twins: Mapping[int, Tensor]) -> None:
+        self._op, self._arguments = op, (args, kwargs)
+        targets = written_by(op, args, kwargs) if hasattr(op, "_schema") else []
         self._labels, self.written = [name for name, _ in targets], [t for _, t in targets]
         self.before = {**twins, **{id(t): twins[id(t)].clone() for t in self.written}}
-        unshared = {id(t): t.clone() for t in self.written if not is_xla(t)}
+        unshared = {id(t): t.clone() for t in self.written if not xla.is_xla(t)}
 
         self.expected: list[Any] | None  # None if the op is random, or the CPU cannot run it
         state = torch.get_rng_state()
@@ -109,13 +62,10 @@ class Replay:
             self.expected = None
             torch.set_rng_state(state)
 
-    def results(self, returned: Any) -> list[Any]:
-        return _results(self.written, returned)
-
     def equal_draws(self) -> str | None:
         """For a random op: what is wrong, if it draws one number for all of its values on XLA."""
         args, kwargs = mapped(lambda t: self.before[id(t)], self._arguments, only=Tensor)
-        return unspecified.all_equal(self._op, args, kwargs)
+        return draws.all_equal(self._op, args, kwargs)
 
     def substitute(self) -> list[Any] | None:
         """Results to go on with in place of XLA's, or None if the CPU cannot give any."""
@@ -130,58 +80,57 @@ class Replay:
 
     def differences(self, actual: list[Any]) -> dict[int, Difference]:
         """Those of XLA's results that are not right, by position."""
-        if self.expected is None or self._op.overloadpacket in EMPTIES:
-            return {}
-        pairs: list[tuple[Any, ...]] = list(zip(actual, self.expected, strict=False))
-        if self._op.overloadpacket in RANKINGS and self._picks(*actual[:2]):
-            # Ties may come in any order, and so may everything that is not asked to be sorted.
-            del pairs[1:]
-            if not self._named.get("sorted", True):
-                pairs = [tuple(values.sort(self._named["dim"]).values for values in pairs[0])]
         returned = len(actual) - len(self._labels)
         labels = self._labels + [
             f"output[{n}]" if returned > 1 else "output" for n in range(returned)
         ]
-        differences = {}
-        for index, (on_xla, on_cpu) in enumerate(pairs):
-            if index in SIGNED_FACTORS.get(self._op.overloadpacket, ()):
-                continue
-            if torch.is_tensor(on_xla) and torch.is_tensor(on_cpu):
-                exact = None if self._op.is_view else functools.partial(self._exact, index)
-                differences[index] = difference(labels[index], on_xla, on_cpu, exact)
-        return {index: what for index, what in differences.items() if what}
+        is_view = getattr(self._op, "is_view", False)
+        pairs = dict(enumerate(zip(actual, self.expected or (), strict=False)))
+        differences = {
+            index: mismatch
+            for index, pair in pairs.items()
+            if all(map(torch.is_tensor, pair))
+            if (mismatch := difference(labels[index], *pair, exact=is_view))
+        }
+        if is_view or not differences:
+            return differences
 
-    def _picks(self, values: Tensor, indices: Tensor) -> bool:
-        """Whether a ranking's `indices` pick its `values`, each from another place."""
-        x, dim = self.before[id(self._named["self"])], self._named["dim"]
-        if not x.ndim or not ((indices >= 0) & (indices < x.size(dim))).all():
-            return False
-        distinct = bool(indices.sort(dim).values.diff(dim=dim).all())
-        return distinct and not difference("", x.gather(dim, indices), values, None)
+        def again(varied: sensitivity.Varied) -> dict[int, Any]:
+            operands = {key: tensor.clone() for key, tensor in self.before.items()}
+            with varied:
+                return dict(enumerate(self._run(operands)))
 
-    def _exact(self, index: int) -> tuple[Tensor, Tensor]:
-        exact, nearby = self._in_fp64
-        return exact[index], nearby[index]
+        reaches, _ = sensitivity.reaches({index: pairs[index] for index in differences}, again)
+        for index, reach in reaches.items():
+            seen = differences[index]
+            if reach.explains:
+                del differences[index]
+            elif reach.keeps_half_the_digits and not self._is_wrong_in_fp64(index, *pairs[index]):
+                detail = f"it loses precision, {reach.excess:,.1f} times what rounding explains"
+                differences[index] = Difference(
+                    f"{detail}: {seen.detail}", seen.max_abs, reach.excess
+                )
+        return differences
 
-    @functools.cached_property
-    def _in_fp64(self) -> list[list[Any]]:
-        generator = torch.Generator().manual_seed(0)
-        nearby = {key: nudged(t, generator) for key, t in self.before.items()}
-        return [
-            self._run({key: widened(t).clone() for key, t in inputs.items()}, wide=True)
-            for inputs in (self.before, nearby)
-        ]
+    def _is_wrong_in_fp64(self, index: int, actual: Tensor, expected: Tensor) -> bool:
+        """A loss of precision goes away in a wider dtype. A wrong formula is as wrong there."""
+        wide = {key: widened(tensor).clone() for key, tensor in self.before.items()}
+        moved = {key: tensor.to("xla") for key, tensor in wide.items()}
+        try:
+            on_xla = self._run(moved, wide_dtype)[index].cpu()
+            on_cpu = self._run(wide, lambda value: xla.cpu_for_xla(wide_dtype(value)))[index]
+        except Exception:  # no fp64 kernel, so nothing shows that precision is to blame
+            return True
+        error = (widened(actual) - widened(expected)).nan_to_num(0, 0, 0).norm()
+        return bool((on_xla - on_cpu).nan_to_num(0, 0, 0).norm() > error / 10)
 
-    def _run(self, twins: Mapping[int, Tensor], wide: bool = False) -> list[Any]:
-        def moved(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return twins[id(value)]
-            if wide and isinstance(value, torch.dtype) and value.is_floating_point:
-                return torch.float64
-            return torch.device("cpu") if is_xla(value) else value
-
-        args, kwargs = mapped(moved, self._arguments)
-        args = self._precision.operands(self._op, args)
+    def _run(
+        self, tensors: Mapping[int, Tensor], other: Callable[[Any], Any] = xla.cpu_for_xla
+    ) -> list[Any]:
+        """The results on these `tensors`. Each other argument goes through `other`."""
+        args, kwargs = mapped(
+            lambda v: tensors[id(v)] if torch.is_tensor(v) else other(v), self._arguments
+        )
         try:
             returned = self._op(*args, **kwargs)
         except RuntimeError:
@@ -189,9 +138,4 @@ class Replay:
                 raise
             # Every XLA tensor claims to be contiguous, so `reshape` has asked for a `view`.
             returned = self._op(*mapped(Tensor.contiguous, args, only=Tensor), **kwargs)
-        return _results([twins[id(t)] for t in self.written], returned)
-
-
-def _results(written: list[Tensor], returned: Any) -> list[Any]:
-    known = set(map(id, written))
-    return [*written, *(leaf for leaf in flattened(returned) if id(leaf) not in known)]
+        return results_of([tensors[id(t)] for t in self.written], returned)

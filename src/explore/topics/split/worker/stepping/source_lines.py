@@ -7,7 +7,8 @@ import functools
 import inspect
 import linecache
 import sysconfig
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -15,8 +16,9 @@ from typing import Any
 
 import torch
 
+from explore.errors import one_line
 from explore.topics.split import named_tensors, probes
-from explore.topics.split.locating.fault import Place
+from explore.topics.split.locating.fault import Fault, Place
 from explore.topics.split.program import Call
 
 _TORCH = Path(torch.__file__).parent
@@ -49,28 +51,36 @@ class Places:
         return place
 
     def from_stack(self) -> Place:
+        return self._innermost((frame, frame.f_lineno) for frame in _frames())
+
+    def of_error(self, error: Exception, detail: str) -> Fault | None:
+        """The program's line that has raised, as a fault that names no op."""
+        place = self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        if not place.filename:
+            return None
+        return Fault(**vars(place), detail=f"{detail} {one_line(error)}")
+
+    def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
         source = in_torch = module = None
-        for frame in _frames():
+        for frame, lineno in frames:
             code = frame.f_code
             if module is None and code.co_filename.startswith(_TORCH_NN):
-                in_torch = frame
+                in_torch = code.co_filename, lineno
             if code.co_varnames[:1] == ("self",) and module is None:
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, torch.nn.Module):
                     module = owner
             if source is None and is_users(code.co_filename):
-                source = frame
+                source = code.co_filename, lineno
             if source and module is not None:
                 break
         if not (shown := source or in_torch):  # with only torch's own layers, their line it is
             return Place()
-        filename = shown.f_code.co_filename
         return Place(
             self._modules.get(id(module), ("",))[0],
             "" if module is None else type(module).__name__,
-            filename,
-            shown.f_lineno,
-            linecache.getline(filename, shown.f_lineno).strip(),
+            *shown,
+            linecache.getline(*shown).strip(),
         )
 
 

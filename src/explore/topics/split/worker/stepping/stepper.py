@@ -13,11 +13,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore.errors import one_line
-from explore.topics.split.locating.fault import Place
-from explore.topics.split.locating.op_history import Ref, Step, describe, flattened, mapped
+from explore.topics.split.locating.fault import Fault, Place
+from explore.topics.split.locating.op_history import (
+    Ref,
+    Step,
+    describe,
+    flattened,
+    identical,
+    mapped,
+    results_of,
+)
 from explore.topics.split.settings import Search
-from explore.topics.split.worker import precision, xla
-from explore.topics.split.worker.modes import identical
+from explore.topics.split.worker import xla
 from explore.topics.split.worker.stepping.replay import Difference, Replay, difference
 from explore.topics.split.worker.stepping.twins import Twin, Twins, lost_write
 from explore.topics.split.worker.xla import is_xla
@@ -29,7 +36,7 @@ class Finding:
     difference: Difference
     shown: list[Ref]  # the tensors that show it
     values: dict[Ref, Tensor] = field(default_factory=dict)  # the op's inputs, if they matter
-    is_repeatable: bool = True  # a random op differs from the CPU even when it is right
+    is_repeatable: bool = True  # as a script of single ops
 
 
 class Found(Exception):
@@ -48,13 +55,14 @@ class Stepper(TorchDispatchMode):
         self.mode, self._search = mode, search
         self.here: Callable[[], Place] = Place  # tells where the op now running comes from
         self.cut_short = ""
+        self.raising_line: Fault | None = None  # where the program raised, if not inside an op
         self.history: list[Step] = []
         self.ops = 0
         self.uncompared: dict[str, None] = {}
         self.findings: list[Finding] = []
         self.least_precise: Finding | None = None
         self.raised: tuple[Exception, Finding] | None = None
-        self._twins, self._precision = Twins(), precision.in_force()
+        self._twins = Twins()
         self._syncs = xla.syncs()
         self._last_write: Step | None = None
 
@@ -86,7 +94,7 @@ class Stepper(TorchDispatchMode):
             if twin := self._twins.get(tensor):
                 self._verify(tensor, twin)
                 if twin.doubt:
-                    self._report(twin.doubt)
+                    self.report(twin.doubt)
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = {id(t): t for t in flattened((args, kwargs)) if isinstance(t, Tensor)}
@@ -95,7 +103,7 @@ class Stepper(TorchDispatchMode):
             k: inputs[k].ref if is_xla(t) else describe(t, on_xla=False) for k, t in tensors.items()
         }
         on_cpu = tensors | {key: twin.value for key, twin in inputs.items()}
-        replay = Replay(op, args, kwargs, on_cpu, self._precision)
+        replay = Replay(op, args, kwargs, on_cpu)
         values = {refs[key]: value for key, value in replay.before.items()}
         described = mapped(lambda t: refs[id(t)], (args, kwargs), only=Tensor)
         self.ops += 1
@@ -114,7 +122,7 @@ class Stepper(TorchDispatchMode):
             if step.site in self._search.crashes:
                 raise _Crashes(f"it crashes: {self._search.crashes[step.site]}")
             returned = op(*args, **kwargs)
-            results = replay.results(returned)
+            results = results_of(replay.written, returned)
             if op.is_view:
                 self._add_views(step, results, replay.expected, inputs.get(id(args[0])))
             actual = [self._twins.read(t) if is_xla(t) else t for t in results]
@@ -134,8 +142,9 @@ class Stepper(TorchDispatchMode):
         made = self._adopt(step, results, actual)
         if replay.expected is None:
             if replay.is_random and (stuck := replay.equal_draws()):
-                self._report(Finding(step, Difference(stuck, 0.0), [], is_repeatable=False))
-            self.uncompared[op.name()] = None
+                self.report(Finding(step, Difference(stuck, 0.0), [], is_repeatable=False))
+            if not op.name().startswith("xla::max_pool"):  # `Wholes` compares that
+                self.uncompared[op.name()] = None
             return returned
         doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
         for index, mismatch in differences.items():
@@ -144,12 +153,11 @@ class Stepper(TorchDispatchMode):
             # A side result, such as saved statistics, may follow the backend's own convention.
             aside = index > len(step.written) and len(op._schema.returns) > 1
             if not mismatch.plain:
-                if not self.least_precise or mismatch.excess > self.least_precise.difference.excess:
-                    self.least_precise = finding
+                self.report(finding)
             elif twin and (aside or (doubt and op.is_view)):
                 twin.value, twin.doubt = replay.expected[index], finding if aside else doubt
             else:
-                self._report(doubt or finding)
+                self.report(doubt or finding)
                 return self._substituted(op, replay.written, right or [])
         return returned
 
@@ -181,7 +189,7 @@ class Stepper(TorchDispatchMode):
         if twin.doubt or not self._last_write or self._last_write.position <= twin.agreed_at:
             return
         actual = self._twins.read(tensor)
-        if mismatch := difference("alias", actual, twin.value, None):
+        if mismatch := difference("alias", actual, twin.value, exact=True):
             write = lost_write(twin, actual)
             origin = twin.origin
             other = f"the result of {origin.op.name()} ({origin.place._where()})" if origin else ""
@@ -192,7 +200,7 @@ class Stepper(TorchDispatchMode):
             )
             aliasing = Difference(detail, mismatch.max_abs)
             twin.doubt = Finding(write or self._last_write, aliasing, [twin.ref])
-            self._report(twin.doubt)
+            self.report(twin.doubt)
         twin.agreed_at = self.ops
 
     def _add_views(
@@ -226,7 +234,12 @@ class Stepper(TorchDispatchMode):
             step.kind = "read"
         return made
 
-    def _report(self, finding: Finding) -> None:
+    def report(self, finding: Finding) -> None:
+        """Keep a plain fault, and end the search at it. Of the imprecise ops, keep the worst."""
+        if excess := finding.difference.excess:
+            if not self.least_precise or excess > self.least_precise.difference.excess:
+                self.least_precise = finding
+            return
         self.note(finding)
         if not self._search.go_on:
             raise Found

@@ -1,0 +1,154 @@
+"""What a training step needs: its gradients caught on their way, and XLA's autocast on the CPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from explore.topics.split.worker import xla
+
+_autocast: dict[str, torch.dtype] = {}  # by device, while it is on. A dispatch mode cannot ask.
+
+
+class Gradients:
+    """The gradients of a program's `roots`, under names such as "gradient of weight".
+
+    Each is caught where an optimizer reads it, or else where `backward` leaves it. An optimizer
+    is then `fed` the gradient of that name from XLA's run. So both sides update from the same bits,
+    and Adam's division cannot make a fault of their rounding.
+    """
+
+    def __init__(
+        self, roots: Sequence[Tensor], names: Sequence[str], fed: Mapping[str, Any]
+    ) -> None:
+        self.read: dict[str, Tensor | None] = {}  # by an optimizer
+        self.is_step = False  # whether the program runs a backward pass or an optimizer itself
+        self._unread: dict[str, Tensor] = {}
+        self._roots = {name: t for name, t in zip(names, roots, strict=True) if t.requires_grad}
+        self._names = {id(root): name for name, root in self._roots.items()}
+        self._fed, self._steps = fed, 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            for root in self._roots.values():
+                hooks.enter_context(root.register_post_accumulate_grad_hook(self._accumulated))
+            yield
+
+    def left(self) -> dict[str, Tensor]:
+        """What a step has left in `.grad`."""
+        held = {f"{name}.grad": root.grad for name, root in self._roots.items()}
+        return {name: grad for name, grad in held.items() if self.is_step and grad is not None}
+
+    def finish(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """All of them. For a program that is no step, those of a random weighting of `outputs`.
+
+        Equal weights would hide misplaced values.
+        """
+        if self.is_step:
+            return self.read | {f"gradient of {n}": grad for n, grad in self._unread.items()}
+        tracked = [t for t in outputs.values() if isinstance(t, Tensor) and t.requires_grad]
+        for root in self._roots.values():
+            root.grad = None
+        if tracked and self._roots:
+            generator = torch.Generator().manual_seed(0)
+            with _disable_current_modes():  # these ops are not the program's
+                # Multiples of 1/16, so that every dtype holds the same weights exactly.
+                weights = [torch.randint(8, 32, t.shape, generator=generator) / 16 for t in tracked]
+                weights = [
+                    w.to(t.dtype).to(t.device) for w, t in zip(weights, tracked, strict=True)
+                ]
+            try:
+                torch.autograd.backward(tracked, weights)
+            except RuntimeError as error:
+                if "a second time" not in str(error):  # the program's `autograd.grad` was the first
+                    raise
+                return {}
+        return {
+            f"gradient of {name}": torch.zeros(t.shape, dtype=t.dtype) if t.grad is None else t.grad
+            for name, t in self._roots.items()
+        }
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _accumulated(self, root: Tensor) -> None:
+        self.is_step = True
+        if root.grad is not None:
+            self._unread[self._names[id(root)]] = _copy(root.grad)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        self.is_step = True
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not callable(closure):
+            return self._read(optimizer)
+
+        def evaluate() -> Any:
+            loss = closure()
+            self._read(optimizer)
+            return loss
+
+        return (args[:1], kwargs | {"closure": evaluate})
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read(self, optimizer: Any) -> None:
+        self._steps += 1
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        for number, parameter in enumerate(parameters):
+            name = self._names.get(id(parameter), f"the optimizer's parameter {number}")
+            self._unread.pop(name, None)
+            name = f"gradient of {name}"
+            if name in self.read:
+                name += f" at step {self._steps}"
+            own, fed = parameter.grad, self._fed.get(name)
+            self.read[name] = None if own is None else _copy(own)
+            if own is not None and fed is not None:
+                parameter.grad = _copy(fed)
+
+
+def _copy(gradient: Tensor) -> Tensor:
+    with _disable_current_modes():
+        return gradient.detach().clone()
+
+
+@contextlib.contextmanager
+def cpu_as_xla(used: set[torch.dtype]) -> Iterator[None]:
+    """Inside this context, what a program asks of XLA applies to the CPU: a device, or autocast.
+
+    Each dtype that autocast is turned on with is added to `used`.
+    """
+
+    def redirected(fn: Callable[..., Any], *args: Any) -> Any:
+        return fn(*("cpu" if argument == "xla" else argument for argument in args))
+
+    def set_dtype(device: str, dtype: torch.dtype) -> None:  # the last call of entering or leaving
+        set_autocast_dtype("cpu" if device == "xla" else device, dtype)
+        _autocast.clear()
+        if torch.is_autocast_enabled("cpu"):
+            _autocast["cpu"] = torch.get_autocast_dtype("cpu")
+            used.add(_autocast["cpu"])
+
+    set_autocast_dtype = torch.set_autocast_dtype
+    names = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype")
+    stand_ins: Any = {name: functools.partial(redirected, getattr(torch, name)) for name in names}
+    redirects = mock.patch.multiple(torch, set_autocast_dtype=set_dtype, **stand_ins)
+    with redirects, xla.without_barriers(), _CpuForXla():
+        yield
+
+
+def autocast_dtypes() -> list[torch.dtype]:
+    """That of the region now running, if any. A device may run any op of the region in it."""
+    return list(_autocast.values())
+
+
+class _CpuForXla(TorchFunctionMode):
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: xla.cpu_for_xla(value) for name, value in (kwargs or {}).items()}
+        return fn(*(map(xla.cpu_for_xla, args) if fn is Tensor.to else args), **named)
