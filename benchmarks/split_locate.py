@@ -26,7 +26,8 @@ def cache_writes(x: torch.Tensor, weight: torch.Tensor, ops: int) -> tuple[torch
 
 def locate(program, ops: int) -> None:
     torch.manual_seed(0)
-    fault = split.locate(program, torch.randn(8, 32), torch.randn(32, 32) / 64, ops, device="cpu")
+    inputs = torch.randn(8, 32), torch.randn(32, 32) / 64, ops
+    fault = split.locate(program, *inputs, device="cpu", functionalization=False)
     if not fault or (fault.op, fault.position) != ("aten::split_with_sizes", ops + 1):
         sys.exit(f"Expected the split after {ops} ops, and found: {fault}")
 

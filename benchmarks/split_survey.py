@@ -1,8 +1,8 @@
 """What `split.survey_ops` costs for a sample, beside a bare loop over the same samples.
 
-The bare loop runs each sample on the CPU and on XLA in one process, and compares the two. It has
-one process for each setting of functionalization, and it shrinks and confirms nothing. Both sides
-get one core, their imports are not counted, and neither is making the samples.
+The bare loop runs each sample, forward and backward, on the CPU and on XLA, and compares the two.
+It has one process for each setting of functionalization, and it shrinks and confirms nothing. Both
+sides get one core, their imports are not counted, and neither is making the samples.
 """
 
 import functools
@@ -11,6 +11,7 @@ import sys
 import time
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from explore.running.calls import run_one
 from explore.topics.split import cases
@@ -19,17 +20,33 @@ from explore.topics.split.settings import Settings
 
 TARGET = 1.5
 EVERY = int(sys.argv[1]) if sys.argv[1:] else 3  # of the ops, in alphabetical order
+KILL_THE_BARE_LOOP = ("roll", "nn.functional.nll_loss", "sgn")
 CPU = Settings("CPU")
 APART = cases.isolation(CPU, None)
 
 
+def run(program, snippet, device):
+    inputs = [
+        t.clone().to(device).requires_grad_(name in snippet.tracked)
+        for name, t in snippet.inputs.items()
+    ]
+    outputs = tree_leaves(program(*inputs))
+    if tracked := [t for t in outputs if getattr(t, "requires_grad", False)]:
+        torch.autograd.backward(tracked, [torch.rand(t.shape).to(t) for t in tracked])
+    sys.modules["torch_xla"].sync()
+    return [*outputs, *(t.grad for t in inputs)]
+
+
 def bare_loop(snippets, functionalization):
     os.environ["XLA_DISABLE_FUNCTIONALIZATION"] = str(int(not functionalization))
+    torch.zeros(1).to("xla")  # before the first backward pass
     for snippet in snippets:
         exec(str(snippet), variables := {"torch": torch})
         try:
-            expected = variables["program"](*(t.clone() for t in snippet.inputs.values()))
-            actual = variables["program"](*(t.to("xla") for t in snippet.inputs.values()))
+            torch.default_generator.manual_seed(0)
+            expected = run(variables["program"], snippet, "cpu")
+            torch.default_generator.manual_seed(0)
+            actual = run(variables["program"], snippet, "xla")
             torch.testing.assert_close(actual, expected, check_device=False, equal_nan=True)
         except Exception:
             continue
@@ -51,8 +68,9 @@ def seconds(work, flags):
 
 
 os.environ["EXPLORE_CORES"] = "1"
-listing = cases.in_worker("op_samples.snippets", None, ["float32"], 1)
+listing = cases.in_worker("op_samples.snippets", None, ["float32"], 1, True)
 samples = run_one("samples", listing, APART).returned()[::EVERY]
+samples = [of_op for of_op in samples if of_op.op not in KILL_THE_BARE_LOOP]
 snippets = [snippet for of_op in samples for snippet in of_op.snippets]
 for label, flags in (("on and off (the default)", (True, False)), ("on only", (True,))):
     before, ours, after = (seconds(work, flags) for work in (bare, survey, bare))

@@ -149,7 +149,9 @@ def wrong_steps(setups):
         print(label(*setup), op, outcome, fault.op if fault else result.detail, flush=True)
         total[outcome] += 1
     is_met = total["located"] >= TARGET * len(sample) and not total["blamed on another"]
-    print(f"{len(sample)} of {len(mutants)} mutants: {dict(total)}; {'met' if is_met else 'MISSED'}")
+    print(
+        f"{len(sample)} of {len(mutants)} mutants: {dict(total)}; {'met' if is_met else 'MISSED'}"
+    )
 
 
 def label(build, precision, kind):

@@ -95,10 +95,9 @@ def test_a_reference_that_is_itself_far_off_proves_nothing():
     assert (result.verdict, "Try a wider dtype" in result.detail) == ("measured", True)
 
 
-def test_random_functions_are_named_and_never_called_wrong_or_right():
-    dropped = one(torch.nn.Dropout(0.5), data(64))
-    assert (dropped.verdict, "bernoulli" in dropped.detail) == ("measured", True)
-    assert one(lambda x: x + random.random(), data(4)).verdict == "measured"
+def test_both_sides_get_the_same_draws_and_a_pass_says_so():
+    result = one(lambda x: x + torch.rand_like(x) + random.random(), data(4))
+    assert (result.verdict, "the CPU's draws of aten::rand_like" in result.detail) == ("pass", True)
 
 
 def test_parameters_of_a_captured_module_are_named():

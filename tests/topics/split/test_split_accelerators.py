@@ -59,7 +59,9 @@ def test_locate_looks_past_a_matmul_at_that_precision():
     def fn(a, b):
         return (a @ b).split([60, 4], -1)
 
-    faults = split.locate_all(fn, A, B, device="cpu", prepare=pretend("TPU"))
+    faults = split.locate_all(
+        fn, A, B, device="cpu", functionalization=False, prepare=pretend("TPU")
+    )
     assert [fault.op for fault in faults] == ["aten::split_with_sizes"]
 
 

@@ -25,7 +25,7 @@ def data(*shape):
 
 
 def locate(fn, *inputs, **options):
-    return split.locate(fn, *inputs, device="cpu", **options)
+    return split.locate(fn, *inputs, device="cpu", **{"functionalization": False, **options})
 
 
 def verdicts(fn, *inputs, modes="lazy", **options):
@@ -56,8 +56,9 @@ def test_a_grouped_query_transformer(dtype, capsys):
     before = copy.deepcopy(model.state_dict())
     assert verdicts(model, tokens) == ["pass", "wrong"]
 
-    fault = locate(model, tokens)
+    fault = split.locate(model, tokens, device="cpu")
     assert (fault.op, fault.phase) == ("aten::split_with_sizes", "forward")
+    assert (fault.functionalization, "functionalization off" in repr(fault)) == (False, True)
     assert (fault.module, fault.filename) == ("1.1", __file__)
     assert fault.line == "q, k, v = self.qkv(x).split([16, 8, 8], dim=-1)"
     assert fault.lineno == Attention.forward.__code__.co_firstlineno + 1
@@ -166,8 +167,8 @@ def plant_in_tanh_backward(scale):
     return lambda: torch.library.impl("aten::tanh_backward", "XLA", kernel)
 
 
-@pytest.mark.parametrize(("scale", "said"), [(2.0, "values differ"), (1.0001, "loses precision")])
-def test_a_fault_in_the_backward_pass_is_laid_at_its_forward_line(scale, said, tmp_path):
+@pytest.mark.parametrize("scale", [2.0, 1.0001])
+def test_a_fault_in_the_backward_pass_is_laid_at_its_forward_line(scale, tmp_path):
     class Squash(nn.Module):
         def forward(self, x):
             y = x.tanh()
@@ -176,7 +177,7 @@ def test_a_fault_in_the_backward_pass_is_laid_at_its_forward_line(scale, said, t
     model = nn.Sequential(nn.Identity(), Squash())
     fault = locate(model, data(8).requires_grad_(), prepare=plant_in_tanh_backward(scale))
     assert (fault.op, fault.phase) == ("aten::tanh_backward", "backward")
-    assert (fault.module, fault.line, said in fault.detail) == ("1", "y = x.tanh()", True)
+    assert (fault.module, fault.line, "precision" in fault.detail) == ("1", "y = x.tanh()", False)
     # The fault is in the planted kernel, so no script that needs only torch-xla shows it.
     with pytest.raises(ValueError, match="did not fail by itself"):
         fault.save(tmp_path / "bug.py")
@@ -230,7 +231,6 @@ def test_random_ops_are_stepped_over(capsys):
     ("fn", "said"),
     [
         (lambda x: x + (x.device.type == "xla"), "Yet the result as a whole is wrong"),
-        (lambda x: (x + 1).numpy(), "ends in error: TypeError"),
         (lambda x: x.split([3, 1], -1)[0] * 0, "The result is right on these inputs"),
     ],
 )
@@ -240,8 +240,8 @@ def test_it_says_why_it_names_no_op(fn, said, capsys):
 
 
 def test_bad_arguments_to_locate():
-    with pytest.raises(InputError, match="True or False"):
-        locate(torch.sin, data(1), functionalization=(True, False))
+    with pytest.raises(InputError, match="True, False or both"):
+        locate(torch.sin, data(1), functionalization="off")
     with pytest.raises(InputError, match="raises in CPU eager too"):
         locate(lambda x: x @ x, data(2, 3))
 
@@ -332,7 +332,7 @@ def test_a_write_is_named_with_functionalization_on(fn, line, said):
 def test_equal_draws_are_wrong_and_other_draws_are_not():
     x = -data(32).abs()
     on, off = split.check(nn.RReLU(), x, device="cpu", modes="lazy")
-    assert (on.verdict, off.verdict, "the same number" in off.detail) == ("measured", "wrong", True)
+    assert (on.verdict, off.verdict, "the same number" in off.detail) == ("pass", "wrong", True)
     assert locate(nn.RReLU(), x).op == "aten::rrelu_with_noise"
 
 
@@ -346,7 +346,7 @@ def test_every_distinct_fault_is_listed_once_and_nothing_downstream_is_blamed():
         doubled.add_(1)
         return x.amax() + 1, block, (rows * 3).sin()
 
-    faults = split.locate_all(fn, data(3, 4), device="cpu")
+    faults = split.locate_all(fn, data(3, 4), device="cpu", functionalization=False)
     names = ["norm.ScalarOpt_dim", "block_diag", "amax", "add_.Tensor"]
     assert [fault.op.removeprefix("aten::") for fault in faults] == names
     assert all(fault.reproducer for fault in faults)

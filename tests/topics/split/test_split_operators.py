@@ -18,6 +18,7 @@ from explore.running.calls import run_calls
 from explore.topics import split
 from explore.topics.split import cases
 from explore.topics.split.operators import findings, fuzzer, op_survey
+from explore.topics.split.operators.known_bugs import KNOWN_BUGS
 from explore.topics.split.operators.snippets import Snippet, counting, shrink
 from explore.topics.split.settings import Settings
 
@@ -27,7 +28,8 @@ CPU = Settings("CPU")
 # Verdicts with functionalization on. After an upgrade, a difference may be an upstream fix.
 EXPECTED = {
     "amax": "wrong",
-    "amin": "wrong",
+    "nn.functional.elu": "wrong",
+    "diagonal": "wrong",  # only in the sample of its known bug
     "norm.inf": "wrong",
     "count_nonzero": "wrong",
     "repeat": "error",
@@ -35,7 +37,7 @@ EXPECTED = {
     "eye": "pass",  # a factory, which has to be told the device
     "tensor_split": "pass",  # its indices have to stay on the CPU
     "topk": "pass",
-    "linalg.svd": "measured",  # the signs of singular vectors are arbitrary
+    "svd": "measured",  # the signs of singular vectors are arbitrary
     "randn": "measured",
     "lgamma": "unsupported",  # it falls back to the CPU
     "bitwise_and": "skipped",  # not for floats
@@ -102,39 +104,31 @@ def confirmed(*snippets):
     return trials, findings.confirm(failures, lambda snippet, trial: trial.symptom, CPU, 60)
 
 
-# For a float tensor x of shape [2, 2, 3]: what is wrong, and the workaround that is advised.
-WORKAROUNDS = {
-    "x.norm(float('inf'))": "x.abs().max()",
-    "x.abs().amax()": "x.abs().max()",
-    "(v := x.new_ones(2), F.batch_norm(x, v * 0, v, training=True))[0]": (
-        "0.9 + 0.1 * x.var((0, 2))"
-    ),
-    "x.count_nonzero()": "(x != 0).sum()",
-    "F.avg_pool2d(x, 2, 1, 1, False, False, 1)": "F.avg_pool2d(x, 2, 1, 1) * 4",
-    "F.interpolate(x[None], None, 1.7, 'bilinear')": (
-        "F.interpolate(x[None].cpu(), None, 1.7, 'bilinear')"
-    ),
-    "(x - 2).sqrt().amax(-1)": "(x - 2).sqrt().amax(-1) + 0 * (x - 2).sqrt().sum(-1)",
-    "x.diagonal()": "x.permute(2, 0, 1).diagonal(0, 1, 2)",
-    "torch._chunk_cat([x[0, 0]], 0, 2)": "F.pad(x[0, 0], (0, 1)).view(2, 2)",
-    "(x.transpose(0, 2).contiguous().zero_(), x)[1]": "(x.transpose(0, 2).clone().zero_(), x)[1]",
-    "x.split([2, 1], -1)": "x.tensor_split([2], -1)",
-    "(x.unfold(2, 2, 2).fill_(0), x)[1]": "(x[..., :2].fill_(0), x)[1]",
-    "(x[0].expand(3, 2, 3).fill_(1), x)[1]": "(x[0].fill_(1), x)[1]",
-    "x.amin()": "x.min()",
-    "torch.linalg.inv_ex(x[0, :, :2])[1]": "torch.linalg.inv_ex(x[0, :, :2].cpu())[1]",
-}
+def test_each_known_bug_fails_and_each_workaround_is_right():
+    (on, off) = cases.cases_of("known", "lazy", (True, False), "CPU")
+    only_off = ("split", "as_strided", "nn.functional.rrelu", "quantile")
+    work, wanted = [], []
+    for bug in KNOWN_BUGS:
+        case = off if bug.where.startswith(only_off) and "scatter" not in bug.where else on
+        work += [findings.Task(bug.sample(), case)]
+        wanted += [(bug.call, "crash" if "roll" in bug.call or "nll" in bug.call else "wrong")]
+        if bug.instead:
+            work += [findings.Task(bug.workaround(), case)]
+            wanted += [(bug.call, "pass")]
+    trials = findings.judge("", work, CPU, 60)
+    assert [
+        (w, t.result.detail)
+        for w, t in zip(wanted, trials, strict=True)
+        if w[1] != t.result.verdict
+    ] == []
 
 
-def test_each_known_bug_is_wrong_and_its_workaround_is_right():
-    x, work = {"x": counting((2, 2, 3))}, []
-    for broken, workaround in WORKAROUNDS.items():
-        (case,) = cases.cases_of("advice", "lazy", "split" not in broken, "CPU")
-        for body in (f"return {broken}", f"return ({workaround}) if x.is_xla else ({broken})"):
-            work.append(findings.Task(Snippet(body, x, "F = torch.nn.functional"), case))
-    verdicts = iter(trial.result.verdict for trial in findings.judge("", work, CPU, 60))
-    seen = {broken: (next(verdicts), next(verdicts)) for broken in WORKAROUNDS}
-    assert seen == dict.fromkeys(seen, ("wrong", "pass"))
+@pytest.mark.needs("expecttest")
+def test_a_wrong_gradient_is_a_finding_of_the_backward_pass(survey):
+    (elu,) = survey.where(op="nn.functional.elu")
+    assert (elu.cause, elu.detail[:20]) == ("elu: wrong gradient", "in the backward pass")
+    assert "backward(" in elu.artifacts["reproducer"] and "expm1" in elu.artifacts["workaround"]
+    assert "x.abs().min()" in survey.where(op="norm.inf")[0].artifacts["workaround"]
 
 
 @pytest.mark.needs("expecttest")
@@ -142,9 +136,9 @@ def test_the_bugs_are_shown_once_each_and_their_text_stays_text(survey):
     (amax,) = survey.where(op="amax")
     marked_up = replace(amax, case=amax.case | {"op": "<script>"})
     shown = split.show_bugs([*survey, marked_up])
-    assert repr(shown).splitlines()[0] == "amax: wrong shape (amax, <script>)"
-    assert len(repr(shown).splitlines()) == 5
-    assert "<script>" not in shown._repr_html_() and "Write x.max()" in shown._repr_html_()
+    assert repr(shown).startswith("elu: wrong gradient")
+    assert repr(shown).splitlines().count("amax: wrong shape (amax, <script>)") == 1
+    assert "<script>" not in shown._repr_html_() and "x.max()  # in place of" in shown._repr_html_()
 
 
 def test_a_crash_is_one_cases_verdict_and_is_shrunk():

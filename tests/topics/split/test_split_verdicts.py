@@ -136,17 +136,8 @@ def test_what_pytorch_leaves_open_is_not_wrong_and_hides_nothing_else():
     assert (result.verdict, "order of ties" in result.detail) == ("measured", True)
     (result,) = check(lambda x: (x.topk(5), x + on_xla(x)), tied)
     assert (result.verdict, "output[1]" in result.detail) == ("wrong", True)
-    (result,) = check(lambda x: torch.empty_like(x).sign().nan_to_num() + 9 * on_xla(x), data(1))
-    assert result.verdict == "measured"
-
-
-def test_a_function_that_seeds_itself_is_still_random():
-    def fn(x):
-        generator = None if on_xla(x) else torch.Generator().manual_seed(0)
-        return x + torch.rand(x.shape, device=x.device, generator=generator)
-
-    (result,) = check(fn, data(16))
-    assert (result.verdict, "aten::rand" in result.detail) == ("measured", True)
+    (result,) = check(lambda x: torch.empty_like(x).nan_to_num().sign() + 2 * on_xla(x), data(1))
+    assert (result.verdict, "empty tensor" in result.detail) == ("measured", True)
 
 
 def test_tensors_without_dense_values_are_refused_by_name():

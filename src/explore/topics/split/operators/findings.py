@@ -11,6 +11,7 @@ from explore.running.calls import run_calls
 from explore.running.outcomes import Outcome
 from explore.topics.split.cases import in_worker, isolation, try_scripts
 from explore.topics.split.operators import snippet_script
+from explore.topics.split.operators.known_bugs import known_at
 from explore.topics.split.operators.snippets import Snippet, Trial, shrink
 from explore.topics.split.settings import Settings
 
@@ -42,6 +43,7 @@ def confirm(
 
     A failure that does not come back is no finding, and is `measured`.
     """
+    failures = [(_needed(*failure), failure[1]) for failure in failures]
     survivors = [task for task, trial in failures if not _died(trial)]
     answers = iter(_run_shared("shrinking", "trials.simplest", survivors, settings, timeout))
     simplest: list[tuple[Snippet, Trial]] = []
@@ -49,12 +51,9 @@ def confirm(
         if trial.result.verdict == "crash":
             crashes = functools.partial(_crashes, task.case, settings, timeout)
             forward = replace(task.snippet, tracked=frozenset())
-            if task.snippet.tracked and not crashes(forward):
-                detail = f"in the backward pass: {trial.result.detail}"
-                trial = replace(trial, result=replace(trial.result, detail=detail))
-                simplest.append((shrink(task.snippet, crashes), trial))
-            else:
-                simplest.append((shrink(forward, crashes), trial))
+            is_backward = bool(task.snippet.tracked) and not crashes(forward)
+            smallest = shrink(task.snippet if is_backward else forward, crashes)
+            simplest.append((smallest, trial.in_backward() if is_backward else trial))
         else:  # it stays as it is if it did not fail again, or a simpler form killed the process
             shrunk = None if _died(trial) else next(answers).value
             simplest.append(shrunk if shrunk and shrunk[1].symptom else (task.snippet, trial))
@@ -70,6 +69,26 @@ def confirm(
         misled, _run_alone(originals, cause_of, settings, timeout), strict=True
     ):
         results[index] = result
+    return _with_workarounds(results, [task.case for task, _ in failures], settings, timeout)
+
+
+def _with_workarounds(
+    results: list[Result], named: list[Case], settings: Settings, timeout: float
+) -> list[Result]:
+    """Give each finding those of its known workarounds that are right in its own case."""
+    tried = [
+        (index, bug)
+        for index, result in enumerate(results)
+        for bug in known_at(result.case.get("op", result.cause))
+        if bug.instead and result.cause
+    ]
+    tasks = [Task(bug.workaround(), named[index]) for index, bug in tried]
+    trials = judge("trying workarounds", tasks, settings, timeout)
+    for (index, bug), trial in zip(tried, trials, strict=True):
+        if trial.result.verdict == "pass":
+            artifacts = results[index].artifacts
+            text = artifacts.get("workaround", "") + f"{bug.instead}  # in place of {bug.call}\n"
+            results[index] = replace(results[index], artifacts={**artifacts, "workaround": text})
     return results
 
 
@@ -99,6 +118,13 @@ def _run_alone(
             result = replace(result, cause=cause_of(snippet, trial), artifacts=artifacts)
         results.append(result)
     return results
+
+
+def _needed(task: Task, trial: Trial) -> Task:
+    """Without gradients, if the forward pass fails by itself."""
+    if trial.is_backward or _died(trial):
+        return task
+    return replace(task, snippet=replace(task.snippet, tracked=frozenset()))
 
 
 def _died(trial: Trial) -> bool:

@@ -50,7 +50,7 @@ def survey_ops(
         modes: One or several of the modes of `check`.
         functionalization: True, False or both.
         samples: How many samples of each op to run, or None for all of them. The choice is fixed,
-            and takes the different forms of the call first.
+            and takes the different forms of the call first. A sample of each known bug is added.
         backward: Whether to compare the gradients too, where the op and the mode have any.
         device: "auto", "cpu", "tpu" or "neuron".
         timeout: Seconds for each sample.
@@ -120,10 +120,11 @@ def survey_snippets(
     )
 
 
-def _size(failure: tuple[Task, Trial]) -> tuple[bool, int]:
+def _size(failure: tuple[Task, Trial]) -> tuple[bool, bool, int]:
     """An ordinary tensor is a better example than a scalar or an empty one, however small."""
     sizes = [tensor.numel() for tensor in failure[0].snippet.inputs.values()]
-    return max(sizes) < 2 or min(sizes) == 0, sum(sizes)
+    is_known = failure[0].snippet.is_minimal
+    return not is_known, max(sizes) < 2 or min(sizes) == 0, 0 if is_known else sum(sizes)
 
 
 def _cause(snippet: Snippet, trial: Trial) -> str:

@@ -50,6 +50,11 @@ class Trial:
     op: str = ""  # the first op that is wrong or raises, where that was looked for
     is_backward: bool = False  # the forward pass is right, and the backward pass fails
 
+    def in_backward(self) -> "Trial":
+        symptom = "wrong gradient" if self.result.verdict == "wrong" else self.symptom
+        result = replace(self.result, detail=f"in the backward pass: {self.result.detail}")
+        return Trial(result, symptom, is_backward=True)
+
 
 def counting(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
     """The numbers 1, 2, 3 and so on, in this shape."""

@@ -17,6 +17,7 @@ from explore.errors import InputError, nearest
 from explore.measure.reproducers.literals import arguments, literal
 from explore.measure.reproducers.sources import Source
 from explore.topics.split.locating.op_history import flattened
+from explore.topics.split.operators.known_bugs import known_at
 from explore.topics.split.operators.snippets import OpSamples, Snippet
 
 _CANDIDATES = 64  # of an op's samples, from which a few are chosen
@@ -31,8 +32,9 @@ _TENSOR_NAMES = "xyzuvwabcdefgh"
 def snippets(
     names: Sequence[str] | None, dtypes: Sequence[str], most: int | None, backward: bool
 ) -> list[OpSamples] | InputError:
-    """At most `most` samples for each op and dtype. Sparse ones are left out, as XLA has none.
+    """At most `most` samples for each op and dtype, and one for each of its known bugs.
 
+    Sparse ones are left out, as XLA has none.
     An error about a name is returned, so that the caller can raise it as it is.
     """
     from torch.testing._internal.common_methods_invocations import op_db
@@ -46,6 +48,9 @@ def snippets(
     for name, dtype in itertools.product(names or sorted(known), dtypes):
         samples = _of_op(known[name], getattr(torch, dtype), most, backward)
         own = list(itertools.islice(samples, most))
+        if own and dtype in ("float32", "float64", "bfloat16", "float16"):
+            bugs = [bug for bug in known_at(name) if backward or not bug.in_gradient]
+            own += [bug.sample(getattr(torch, dtype)) for bug in bugs]
         if own or names:
             chosen.append(OpSamples(name, _family(known[name]), dtype, own))
     return chosen

@@ -49,6 +49,8 @@ _SIGNS = {
     _aten.linalg_qr: {0: -1, 1: -2},
 }
 _EMPTIES = re.compile(r"aten::(new_)?empty")
+# Their results depend on the layout in memory, or have no memory.
+_UNVARIED = re.compile(r"as_strided|zerotensor")
 # Formulas that cancel inside, as 1 + erf(x) does. A backend may round after each of their steps.
 _FORMULAS = re.compile(r"gelu|silu|mish|softplus|log_sigmoid|softmax")
 # A quotient is rounded before it is cut to a whole number, even where the result looks exact.
@@ -121,7 +123,8 @@ def reaches(
     only the other choices are varied, and there is no tolerance.
     """
     reach = {key: Reach(*pair, rounding) for key, pair in pairs.items()}
-    unexplained, choices = dict(reach), {}
+    unexplained = dict(reach)
+    choices: dict[str, None] = {}
     for number in range(_MOST_RUNS):
         # Without the CPU's fused attention and recurrent layers, whose steps cannot be seen.
         with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, allow_tf32=None):
@@ -130,6 +133,8 @@ def reaches(
             except Exception:  # such as a check of the program's own, which a rounding has tripped
                 continue
         choices |= varied.choices
+        if varied.unwritten:
+            choices["the contents of an empty tensor"] = None
         for key, own in unexplained.items():
             own.add(values.get(key))
         unexplained = {key: own for key, own in unexplained.items() if not own.explains}
@@ -145,15 +150,17 @@ class Varied(TorchDispatchMode):
     def __init__(self, number: int, rounding: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.choices: dict[str, None] = {}
+        self.unwritten: set[int] = set()  # the ids of empty tensors that nothing has filled
         self._number, self._generator = number, torch.Generator().manual_seed(number)
         self._device, self._rounding = precision.in_force(), rounding
         self._formula_eps = 0.0  # of the op whose steps are running
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op._schema.name
-        if op.is_view or "as_strided" in name or draws.is_random(op):
-            return op(*args, **kwargs)
         written = [tensor for _, tensor in written_by(op, args, kwargs)]
+        self.unwritten -= set(map(id, written))
+        if op.is_view or _UNVARIED.search(name) or draws.is_random(op):
+            return op(*args, **kwargs)
         before = {id(tensor): tensor.clone() for tensor in written}
         returned = op(*args, **kwargs)
         results = results_of(written, returned)
@@ -166,6 +173,7 @@ class Varied(TorchDispatchMode):
 
         with contextlib.suppress(RuntimeError):  # with no fp64 kernel, it has no excuse
             if _EMPTIES.match(name):
+                self.unwritten.add(id(returned))
                 returned.copy_(self._uniform(returned.shape) * 1e4 * (self._number % 2))
             elif _TIES.search(name) and len(results) == 2:
                 self._break_ties(op, args, kwargs, results)
@@ -195,14 +203,18 @@ class Varied(TorchDispatchMode):
             terms = 1
         elif sizes := [t.numel() for t in results if is_inexact(t) and t.numel()]:
             terms = max(terms, max(t.numel() for t in inexact) // min(sizes))
-        error = eps / 2 + min(eps, torch.finfo(torch.float32).eps) / 2 * (4 + math.sqrt(terms))
+        in_sums = min(eps, torch.finfo(torch.float32).eps) / 2 * (4 + math.sqrt(terms))
+        error = eps / 2 + in_sums
+        only_adds = op.overloadpacket is _aten.sum and not (
+            device_eps or training.autocast_dtypes()
+        )
 
         def rounded(tensor: Tensor) -> Tensor:
             if not is_inexact(tensor):
                 return tensor.clone()
             wide = widened(tensor)
             size = wide.abs()
-            moved = wide * (1 + error * self._uniform(wide.shape))
+            moved = wide * (1 + (in_sums if only_adds else error) * self._uniform(wide.shape))
             if self._number % 2:  # XLA flushes subnormal numbers, which one division makes of these
                 moved = moved.masked_fill(size < 16 * torch.finfo(tensor.dtype).tiny, 0)
             return moved.where((size > 16) | (size.frac() != 0), wide)  # small integers are exact

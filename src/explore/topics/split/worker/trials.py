@@ -29,11 +29,7 @@ def judge(snippet: Snippet, case: Case, settings: Settings) -> Trial:
     if not snippet.tracked or not (both.symptom or both.result.verdict == "skipped"):
         return both
     forward = _judge(replace(snippet, tracked=frozenset()), case, settings)
-    if forward.symptom or not both.symptom:
-        return forward
-    symptom = both.symptom if both.result.verdict == "error" else "wrong gradient"
-    result = replace(both.result, detail=f"in the backward pass: {both.result.detail}")
-    return Trial(result, symptom, is_backward=True)
+    return forward if forward.symptom or not both.symptom else both.in_backward()
 
 
 def _judge(snippet: Snippet, case: Case, settings: Settings) -> Trial:
@@ -85,8 +81,6 @@ def simplest(snippet: Snippet, case: Case, settings: Settings) -> tuple[Snippet,
 
     if not best.symptom:
         return snippet, best
-    if not best.is_backward:
-        snippet = replace(snippet, tracked=frozenset())
     snippet = shrink(snippet, still_fails)
     if best.result.verdict == "wrong" and "\n" not in snippet.body:
         with judging.runtime(case.values["functionalization"], settings, save_hlo=False):

@@ -138,4 +138,6 @@ class Replay:
                 raise
             # Every XLA tensor claims to be contiguous, so `reshape` has asked for a `view`.
             returned = self._op(*mapped(Tensor.contiguous, args, only=Tensor), **kwargs)
+        # PyTorch's lazy zeros have no memory, and inside a dispatch mode nothing else knows that.
+        returned = torch.zeros_like(returned) if "zerotensor" in str(self._op) else returned
         return results_of([tensors[id(t)] for t in self.written], returned)

@@ -1,0 +1,187 @@
+"""Training steps, written as people write them. torch-xla 2.9 has the gradient of ELU wrong."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from explore.topics import split
+from explore.topics.split import cases, checks
+from explore.topics.split.program import as_call
+from explore.topics.split.settings import Settings
+
+pytestmark = pytest.mark.needs("torch_xla")
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(1))
+Y = torch.tensor([0, 1, 2, 3])
+
+
+def loss_of(model, x):
+    return functional.cross_entropy(model(x), Y.to(x.device))
+
+
+def tutorial(model, optimizer, x):
+    loss = loss_of(model, x)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def with_autocast(model, optimizer, x):
+    optimizer.zero_grad()
+    with torch.autocast("xla", dtype=torch.bfloat16):
+        loss = loss_of(model, x.to("xla"))
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def accumulating_with_checkpoints(model, optimizer, x):
+    from torch_xla.core import xla_model
+    from torch_xla.utils.checkpoint import checkpoint
+
+    for scale in (1, 2):
+        loss_of(functools.partial(checkpoint, model), (x * scale).requires_grad_()).backward()
+    xla_model.optimizer_step(optimizer, barrier=True)
+    optimizer.zero_grad(set_to_none=False)
+
+
+def with_a_closure(model, optimizer, x):
+    optimizer.step(lambda: loss_of(model, x).backward())
+    optimizer.zero_grad()
+
+
+def by_hand(model, optimizer, x):
+    loss_of(model, x).backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 1e-7 * parameter.grad
+            parameter.grad.zero_()
+
+
+def setup(activation):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), activation(), nn.Dropout(0.2), nn.Linear(16, 5))
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-7), X
+
+
+def judged(calls, modes="lazy", functionalization=True):
+    """In one process, which compiles each graph once."""
+    named = cases.cases_of("step", modes, functionalization, "CPU")
+    calls = [(as_call(fn, inputs, None), named) for fn, *inputs in calls]
+    return checks.check_calls(calls, Settings("CPU"), 120, shared=True)
+
+
+@pytest.mark.parametrize(
+    "step", [tutorial, with_autocast, accumulating_with_checkpoints, with_a_closure, by_hand]
+)
+def test_a_right_step_passes_and_a_wrong_gradient_cannot_hide(step):
+    right, wrong = judged([(step, *setup(nn.Tanh)), (step, *setup(nn.ELU))])
+    assert (right.verdict, wrong.verdict) == ("pass", "wrong"), (right.detail, wrong.detail)
+    assert "gradient of input[0].0.weight" in wrong.detail
+
+
+def test_each_mode_judges_a_step_or_says_that_it_cannot():
+    results = judged([(tutorial, *setup(nn.Tanh))], ["compile", "trace", "export"])
+    assert [r.verdict for r in results] == ["pass", "unsupported", "unsupported"], results[0].detail
+
+
+def test_dropout_gets_a_verdict_in_each_mode():
+    def fn(x):
+        return functional.dropout(x.t()), functional.dropout(x.split([6, 2], -1)[0])
+
+    results = judged([(fn, X)], None, (True, False))
+    assert [r.verdict for r in results] == ["pass"] * 5 + ["wrong"] * 5, [r.detail for r in results]
+
+
+def test_a_wrong_update_is_found_though_the_gradients_are_right():
+    def step(model, optimizer, x):
+        optimizer.param_groups[0]["lr"] = 0.02 if x.is_xla else 0.01
+        return tutorial(model, optimizer, x)
+
+    (result,) = judged([(step, *setup(nn.Tanh))])
+    assert (result.verdict, "gradient" in result.artifacts["what differs"]) == ("wrong", False)
+
+
+def test_an_excuse_is_as_narrow_as_its_reason():
+    def beside_outliers(x):
+        return torch.cat([x.split([6, 2], -1)[1], 1000 * functional.silu(x)], -1)
+
+    def routed(x, scores):
+        return x.split([4, 4], -1)[1].gather(-1, scores.topk(2).indices)
+
+    def pooled(x, row):  # another winner in each window of this row. Only row 0 has ties.
+        indices = functional.max_pool2d(x[None], (1, 2), return_indices=True)[1][0]
+        indices[row] ^= int(x.is_xla)
+        return indices
+
+    tied = torch.cat([torch.zeros(1, 4), X[1:, :4]])
+    calls = [(beside_outliers, X.bfloat16()), (routed, X, tied), (pooled, tied, 1)]
+    results = judged([*calls, (pooled, tied, 0)], functionalization=False)
+    assert [r.verdict for r in results] == ["wrong", "wrong", "wrong", "measured"]
+
+
+def test_locate_names_the_backward_op_and_not_the_optimizer():
+    fault = split.locate(with_autocast, *setup(nn.ELU), device="cpu")
+    assert (fault.op, fault.phase, fault.functionalization) == (
+        "aten::elu_backward",
+        "backward",
+        True,
+    )
+    assert fault.module == "input[0].1"
+
+
+def test_a_write_is_not_blamed_for_a_difference_upstream(capsys):
+    def fn(x):
+        total = torch.zeros_like(x)
+        total[1:].add_(x[1:] * (2 if x.is_xla else 1))
+        return total
+
+    assert split.locate(fn, X, device="cpu", functionalization=True) is None
+    assert "Yet the result as a whole is wrong" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_call_that_has_no_ops_is_compared_as_a_whole(phase):
+    def plant():
+        right = torch.einsum
+
+        def einsum(equation, a, b):
+            if torch.overrides.has_torch_function((a, b)):
+                return torch.overrides.handle_torch_function(einsum, (a, b), equation, a, b)
+            if a.is_xla and phase == "forward":
+                return right("ij,ik->kj", a, b)
+            product = right(equation, a, b)
+            if a.is_xla and product.grad_fn:
+                product.grad_fn.register_hook(lambda results, _: (results[0] * 2, results[1]))
+            return product
+
+        torch.einsum = einsum
+
+    def fn(x):
+        pooled = functional.max_pool2d(x[None], 2)[0]
+        return torch.einsum("ij,ik->jk", pooled, pooled.sin())
+
+    options = {"device": "cpu", "functionalization": True, "prepare": plant}
+    fault = split.locate(fn, X.clone().requires_grad_(), **options)
+    assert (fault.op, fault.phase, fault.filename) == ("aten::einsum", phase, __file__)
+
+
+def test_an_exception_outside_any_op_has_its_module_and_line():
+    class Exporter(nn.Module):
+        def forward(self, x):
+            return (x + 1).numpy()
+
+    fault = split.locate(nn.Sequential(Exporter()), X, device="cpu")
+    assert (fault.module, fault.line) == ("0", "return (x + 1).numpy()")
+    assert "only XLA raises TypeError" in fault.detail
+
+
+def test_a_slightly_wrong_formula_is_no_loss_of_precision():
+    x = torch.randn(2000, 2, generator=torch.Generator().manual_seed(1)) * 3
+    fault = split.locate(nn.BatchNorm1d(2).requires_grad_(False), x, device="cpu")
+    assert (fault.op, "precision" in fault.detail) == ("aten::native_batch_norm", False)
