@@ -53,6 +53,7 @@ KNOWN_BUGS = (
     _gradient(f"{_NN}hardtanh", "F.hardtanh(x)", "x.where(x.abs() < 1, x.detach().sign())"),
     _gradient(f"{_NN}hardswish", "F.hardswish(3 * x)"),
     _gradient(f"{_NN}hardsigmoid", "F.hardsigmoid(3 * x)"),
+    KnownBug("diag_embed", "x.diag_embed(0, 0, 1)", x=(2, 2), in_gradient=True),
     KnownBug(
         f"{_NN}batch_norm",
         _STATISTICS.format("batch_norm"),
