@@ -97,6 +97,12 @@ def plant(name):
     original, inside = torch.library.get_kernel(op, "XLA"), []
 
     def kernel(keys, *args, **kwargs):
+        args = [  # a number that stands for a tensor has reached Python as a number
+            torch.tensor(value, dtype=args[0].dtype)
+            if isinstance(value, int | float) and str(declared.type) == "Tensor"
+            else value
+            for declared, value in zip(op._schema.arguments, args, strict=False)
+        ]
         returned = original.call_boxed(keys, *args, **kwargs)
         first, *rest = returned if isinstance(returned, tuple) else [returned]
         if inside or first is None or not first.is_floating_point():
