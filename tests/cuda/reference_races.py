@@ -29,7 +29,10 @@ class Instruction(NamedTuple):
 
 
 def merged(*clocks):
-    return {key: max(clock.get(key, 0) for clock in clocks) for key in set().union(*clocks)}
+    result = {}
+    for clock in clocks:
+        result |= {key: time for key, time in clock.items() if time > result.get(key, 0)}
+    return result
 
 
 class Reference:
@@ -42,6 +45,14 @@ class Reference:
         self.read = defaultdict(dict)  # by thread and scope: what a fence would acquire
         self.released = defaultdict(dict)  # by address, and then by block or "gpu"
         self.accesses = defaultdict(list)  # by address
+
+    def copy(self):
+        """No clock is changed in place, so only the tables need copying."""
+        twin = copy.copy(self)
+        twin.clock, twin.fenced, twin.read = self.clock.copy(), self.fenced.copy(), self.read.copy()
+        twin.released = defaultdict(dict, {k: v.copy() for k, v in self.released.items()})
+        twin.accesses = defaultdict(list, {k: v.copy() for k, v in self.accesses.items()})
+        return twin
 
     def run(self, op):
         """Carry out an instruction, and say whether it races."""
@@ -129,11 +140,7 @@ def random_program(seed):
     rng, reference, program = random.Random(seed), Reference(), []
     cast = rng.sample(THREADS, rng.choice((3, 4, 7)))
     for _ in range(50):
-        op, trial = random_instruction(rng, cast), copy.copy(reference)
-        for name in ("clock", "fenced", "read", "released", "accesses"):
-            table = getattr(reference, name)
-            copies = {key: copy.copy(value) for key, value in table.items()}
-            setattr(trial, name, defaultdict(table.default_factory, copies))
+        op, trial = random_instruction(rng, cast), reference.copy()
         if not trial.run(op):
             reference, program = trial, [*program, op]
         elif len(program) > 15 and rng.random() < 0.15:

@@ -41,6 +41,7 @@ def test_the_simulator_agrees_with_the_definition_on_random_programs():
         ("FENCE; *v = b;", 2, 1, "writes y[0]"),
         ("y[0] = 0; __syncwarp(); if (t == 63) y[0] = 1;", 1, 64, "writes y[0]"),
         ("if (!t) { *v = 1; *v = 2; } __syncwarp(); if (t == 32) *y = 2;", 1, 64, "writes y[0]"),
+        ("FENCE; x[64 * b + t] = t; __syncthreads(); if (!t) { atomicAdd(y, 1); while (atomicAdd(y, 0) < 2) {} FENCE; } __syncthreads(); y[1 + 64 * b + t] = x[64 * (1 - b) + t];", 2, 64, "reads x["),
         (SWAP + "x[t] = *y;", 1, 64, "reads y[0]"),
         ("x[b] = 1; FENCE; if (atomicAdd(y, 1) == 1 && b < 2) y[1] = x[1 - b];", 3, 1, "reads x["),
         ("x[t] = 1; __syncthreads(); y[t] = __ldg(x + (t ^ 1));", 1, 64, "read-only cache"),

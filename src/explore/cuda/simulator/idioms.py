@@ -1,13 +1,14 @@
 """What a kernel reads memory for, as far as its registers show: to wait, or to start a swap."""
 
 import functools
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
 from explore.cuda.simulator import ptx
 from explore.cuda.simulator.program import Program, Step, registers_in
 
-FENCES = ("fence", "membar")
+_SYNCHRONIZES = re.compile("atom|fence|membar|relaxed|acquire")
 _STRONG = {"atom", "volatile", "relaxed", "acquire"}
 
 
@@ -20,9 +21,10 @@ class Idioms(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def of(program: Program) -> Idioms:
-    strong = [s for s in program.steps if _reads_memory(s) and _STRONG & {*s.opcode.split(".")}]
-    if not strong:
+    # Volatile alone, as in many reductions, hands nothing over.
+    if not any(map(_SYNCHRONIZES.search, {step.opcode for step in program.steps})):
         return Idioms(set(), set(), set(), set())
+    strong = {s for s in program.steps if _reads_memory(s) and _STRONG & {*s.opcode.split(".")}}
     writers: dict[ptx.Register, list[Step]] = defaultdict(list)
     inputs: dict[Step, list[ptx.Register]] = {}
     for step in program.steps:
@@ -55,11 +57,11 @@ def of(program: Program) -> Idioms:
         return {root for root in roots if root.name == "ld"} | names if roots else {base}
 
     def taken_by(*names: str) -> set[Step]:
-        return sources([r for s in program.steps if s.name in names for r in inputs[s]]) & {*strong}
+        return sources([r for s in program.steps if s.name in names for r in inputs[s]]) & strong
 
     taken = {register for registers in inputs.values() for register in registers}
-    used = {step for register in taken for step in writers[register]} & {*strong}
-    fences = {step.index for step in program.steps if step.name in FENCES}
+    used = {step for register in taken for step in writers[register]} & strong
+    fences = {step.index for step in program.steps if step.name in ("fence", "membar")}
     flags = {step for step in taken_by("setp") if fences & program.after(step.index)}
     polls = {step for step in taken_by("setp", "st") if step.index in program.after(step.index)}
     swap_starts = {

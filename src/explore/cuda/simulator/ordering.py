@@ -76,10 +76,24 @@ class Order:
     def block_barrier(self, blocks: Array, time: int, everyone: bool) -> None:
         size = self.grid.block_size
         for block in blocks.tolist() if self.has_clocks else ():
-            self._share(slice(block * size, (block + 1) * size))
+            for row in self._clocks[:, block * size : (block + 1) * size]:
+                row[:] = self._of_block(set(row.tolist()), self.first // size + block)
         self.last_barrier[blocks] = time
         if everyone:
             self.all_met = time
+
+    def _of_block(self, clocks: set[Clock | None], block: int) -> Clock | None:
+        """As `join`. If every thread of the block has fenced, one entry stands for them all."""
+        size, times = self.grid.block_size, dict[int, int]()
+        if len(clocks) < size or None in clocks:
+            return join(clocks)
+        for clock in filter(None, clocks):
+            times |= {key: max(time, times.get(key, 0)) for key, time in clock.times.items()}
+        own = range(block * size, (block + 1) * size)
+        least = min(times.get(thread, 0) for thread in own)
+        times = {key: time for key, time in times.items() if key not in own or time > least}
+        times[~block] = max(least, times.get(~block, 0))
+        return Clock(times, tuple({c for clock in filter(None, clocks) for c in clock.earlier}))
 
     def warp_barrier(self, threads: Array, lanes: Array, groups: Array, time: int) -> None:
         """Order each group of threads, and pass on what its members were already ordered after."""
@@ -99,7 +113,7 @@ class Order:
         self._clocks[_KNOWN, waiting] = join(arrivals)
         self._share(waiting)
 
-    def _share(self, threads: Array | slice) -> None:
+    def _share(self, threads: Array) -> None:
         """After a barrier, one thread may set the flag for another's fence, or fence its read."""
         for row in self._clocks:
             row[threads] = join(row[threads].tolist())

@@ -52,7 +52,8 @@ def atomic(program: Program, step: Step) -> Action:
     verbs = "atomically updates", "atomically updated"
     if "cta" in words:
         verbs = "updates, atomically within its block,", "updated within its block"
-    observes, scope = step in idioms.of(program).used, accesses.scope_of(words)
+    used = idioms.of(program).used
+    observes, scope = step in used, accesses.scope_of(words)
     kind = Access(verbs, True, scope, atomic=True, observes=observes, swaps=name == "cas")
     is_counter = observes and name in ("inc", "add") and dtype.kind in "iu" and "f" not in type_
 
@@ -76,7 +77,8 @@ def atomic(program: Program, step: Step) -> Action:
             wave.spins = 0
         last = is_counter and _last_tickets(wave, part, old, given[0] if name == "add" else 1)
         sends = old == given[0] if name == "cas" else True
-        accesses.synchronize(wave, part._replace(offsets=offsets), words, sends, last)
+        if used:  # otherwise no thread can know what it acquires, and any order is luck
+            accesses.synchronize(wave, part._replace(offsets=offsets), words, sends, last)
         after = None if name == "exch" else origin
         for _, undefined in values:
             after = either(after, None if undefined is None else undefined[part.chosen])
