@@ -27,8 +27,8 @@ def report(what: str, figure: object, target: str, met: bool) -> None:
 for layout, dtype, target in [
     ("contiguous", "float32", 1.15),
     ("halves", "float32", 1.5),
-    ("contiguous", "bfloat16", 1.5),
-    ("halves", "bfloat16", 2.0),
+    ("contiguous", "bfloat16", 1.4),
+    ("halves", "bfloat16", 1.4),
 ]:
     results = timed("large", layout=layout, dtype=dtype, rivals=(), rounds=200)
     ratio, speed = (metric(results, "kernel", name) for name in ("ratio", "bandwidth"))

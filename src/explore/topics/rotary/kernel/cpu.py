@@ -63,7 +63,8 @@ def _plan(
             return "interleaved"
         return "dense" if steps == (1, 1) else "strided"
 
-    variant = Variant(tuple(map(dtype_name, dtypes)), tuple(map(access, range(3))), len(nest))
+    names, register = tuple(map(dtype_name, dtypes)), 64 if "+avx512bw" in _features() else 32
+    variant = Variant(names, tuple(map(access, range(3))), len(nest), register)
     rows, width = math.prod(axis.size for axis in nest[:-1]), nest[-1].size
     share = rows * width // (threads * _TASKS_PER_THREAD)
     pairs_per_task = min(max(share, _SMALLEST_TASK), _LARGEST_TASK)

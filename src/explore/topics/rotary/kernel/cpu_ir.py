@@ -25,6 +25,7 @@ class Variant(NamedTuple):
     dtypes: tuple[str, ...]
     accesses: tuple[Access, ...]
     rank: int
+    register: int  # the bytes in one of the processor's vectors
 
 
 class Header(NamedTuple):
@@ -57,8 +58,8 @@ def module(variant: Variant) -> str:
     return str(unit)
 
 
-def _every(number: int, lanes: int) -> Value:
-    return ir.VectorType(_I32, lanes)([number] * lanes)
+def _every(number: int, lanes: int, element: Any = _I32) -> Value:
+    return ir.VectorType(element, lanes)([number] * lanes)
 
 
 class _Emitter:
@@ -75,6 +76,9 @@ class _Emitter:
             b.load(b.gep(self.counter, [_I64(i)])) for i in range(1, fixed + 6 + 7 * variant.rank)
         ]
         self.header = Header(*words[:fixed])
+        # conj flips the sign bit of sin, as it is stored.
+        bits = ir.IntType(8 * _STORED[variant.dtypes[1]][1])
+        self.flip = b.shl(b.trunc(self.header.conj, bits), bits(bits.width - 1))
         self.addresses = words[fixed : fixed + 6]
         self.axes = [(words[i], words[i + 1 : i + 7]) for i in range(fixed + 6, len(words), 7)]
 
@@ -112,21 +116,25 @@ class _Emitter:
 
     def row(self, addresses: Sequence[Value], width: Value) -> None:
         start = _I64(0)
+        b, in_register = self.b, self.variant.register // _STORED[self.variant.dtypes[0]][1]
         for lanes in self.steps:
-            stop = self.b.and_(width, _I64(-lanes))
+            stop = b.and_(width, _I64(-lanes))
             with self.loop(start, stop, _I64(lanes)) as column:
-                self.step(addresses, column, lanes)
+                if lanes == self.steps[0] and self.variant.accesses[0] != "strided":
+                    self.prefetch(self.pointers(0, addresses, column, lanes))
+                # One register of x at a time, or the widened values would spill to the stack.
+                for part in range(0, lanes, in_register):
+                    self.step(addresses, b.add(column, _I64(part)), min(lanes, in_register))
             start = stop
 
     def step(self, addresses: Sequence[Value], column: Value, lanes: int) -> None:
         b = self.b
         x, table, out = (self.pointers(pair, addresses, column, lanes) for pair in range(3))
-        if lanes == self.steps[0] and self.variant.accesses[0] != "strided":
-            self.prefetch(x)
         (x1, x2), (cos, sin) = self.load(0, x, lanes), self.load(1, table, lanes)
-        conj = b.icmp_signed("!=", self.header.conj, _I64(0))
-        one = ir.VectorType(self.real, lanes)
-        sin = b.fmul(sin, b.select(conj, one([-1.0] * lanes), one([1.0] * lanes)))
+        bits = ir.VectorType(self.flip.type, lanes)
+        flip = b.insert_element(bits(ir.Undefined), self.flip, _I32(0))
+        flipped = b.xor(b.bitcast(sin, bits), self.shuffled(flip, flip, [0] * lanes))
+        x1, x2, cos, sin = map(self.widened, (x1, x2, cos, b.bitcast(flipped, sin.type)))
         # No fused multiply-add, so that the bits are those of eager torch.
         first = self.narrowed(b.fsub(b.fmul(x1, cos), b.fmul(x2, sin)))
         second = self.narrowed(b.fadd(b.fmul(x1, sin), b.fmul(x2, cos)))
@@ -183,7 +191,7 @@ class _Emitter:
             for index, scalar in enumerate(scalars):
                 half, lane = divmod(index, lanes)
                 values[half] = b.insert_element(values[half], scalar, _I32(lane))
-        return [self.widened(value) for value in values]
+        return values
 
     def is_packed(self, lanes: int) -> bool:
         """Whether bf16 values are split out of 32-bit words, which needs no moves across lanes.
@@ -213,19 +221,33 @@ class _Emitter:
         if narrow.element != _I16:
             return value if value.type == narrow else b.fptrunc(value, narrow)
         bits = b.bitcast(value, ir.VectorType(_I32, lanes))
+        if self.is_packed(lanes):
+            return self.packed(bits)
         odd = b.and_(b.lshr(bits, _every(16, lanes)), _every(1, lanes))
         rounded = b.add(b.add(bits, _every(0x7FFF, lanes)), odd)
-        if self.variant.dtypes[1] != "bfloat16":
-            # A NaN from a wider table can have low bits, which would carry into the sign.
-            rounded = b.select(
-                b.fcmp_unordered("uno", value, value), _every(0x7FC00000, lanes), rounded
-            )
-        if self.is_packed(lanes):
-            half = lanes // 2
-            low, high = (self.shuffled(rounded, rounded, range(i, i + half)) for i in (0, half))
-            words = b.or_(b.lshr(low, _every(16, half)), b.and_(high, _every(-65536, half)))
-            return b.bitcast(words, narrow)
+        # A NaN from a wider table can have low bits, which would carry into the sign.
+        is_nan = b.fcmp_unordered("uno", value, value)
+        rounded = b.select(is_nan, _every(0x7FC00000, lanes), rounded)
         return b.trunc(b.lshr(rounded, _every(16, lanes)), narrow)
+
+    def packed(self, bits: Value) -> Value:
+        """Rounds to bf16 in 16-bit lanes, so that one instruction serves even and odd columns."""
+        b, lanes = self.b, bits.type.count
+        half, narrow = lanes // 2, ir.VectorType(_I16, lanes)
+        even, odd = (self.shuffled(bits, bits, range(i, i + half)) for i in (0, half))
+        in_turn = [lane + lanes * (lane % 2) for lane in range(lanes)]
+        kept, dropped = (
+            self.shuffled(b.bitcast(first, narrow), b.bitcast(second, narrow), in_turn)
+            for first, second in (
+                (b.lshr(even, _every(16, half)), odd),
+                (even, b.shl(odd, _every(16, half))),
+            )
+        )
+        # The top dropped bit rounds up. Under an even value, one less takes it away from a tie.
+        is_even = b.and_(b.not_(kept), _every(1, lanes, _I16))
+        signature = ir.FunctionType(narrow, [narrow, narrow])
+        subtract = b.module.declare_intrinsic(f"llvm.usub.sat.v{lanes}i16", fnty=signature)
+        return b.add(kept, b.lshr(b.call(subtract, [dropped, is_even]), _every(15, lanes, _I16)))
 
     def shuffled(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.b.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
