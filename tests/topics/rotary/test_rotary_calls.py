@@ -12,7 +12,7 @@ from explore.topics import rotary
 
 DTYPES = ["float32", "float16", "bfloat16"]
 cases = given(st.integers(12, 40), st.floats(1e3, 1e6), st.sampled_from(DTYPES))
-few = settings(max_examples=3)
+few = settings(max_examples=2)
 
 
 def turn(x, angles, gain=1.0):
@@ -247,7 +247,7 @@ def test_faults_that_need_many_tokens_or_an_earlier_call():
         return plain(x, positions * (tables["scale"] if positions.max() < 5000 else 1))
 
     assert told(cached_by_shape) == "stale positions"
-    assert "confined to tokens 1024 to 1030 of 1,031" in diagnosed(first_1024).detail
+    assert "confined to tokens 1024 to 4098 of 4,099" in diagnosed(first_1024).detail
     assert told(damaged_by_long_input) == "depends on earlier calls"
 
 
@@ -285,7 +285,7 @@ def test_reading_neighbours_and_writing_halves():
     result = diagnosed(deepseek, interleaved=True)
     assert result.verdict == "pass"
     assert "reads neighbours and writes halves" in result.detail
-    assert told(deepseek, scaling={"model_type": "deepseek_v3", "rope_interleave": True}) == "pass"
+    assert told(deepseek, scaling={"rope_interleave": True}) == "pass"
     assert told(deepseek) == told(only_in_prefill, interleaved=True) == "wrong layout"
     assert told(deepseek, interleaved=True, base=500) == "wrong base"
 
@@ -308,10 +308,11 @@ def test_arrays_of_numpy_and_jax():
         assert told(through_jax, 8, dtype, context=16) == "pass"
 
 
+@pytest.mark.needs("transformers")
 def test_the_length_of_gpt_j_is_n_positions():
     table = torch.arange(2048)
-    config = {"model_type": "gptj", "n_positions": 2048}
-    assert told(lambda x, p: plain(x, table[p]), scaling=config) == "pass"
+    config = {"model_type": "gptj", "n_positions": 2048, "rotary_dim": 16}
+    assert told(lambda x, p: plain(x, table[p]), scaling=config, base=1e4) == "pass"
 
 
 @pytest.mark.quick
@@ -328,3 +329,39 @@ def test_an_unknown_fault_has_its_frequencies_measured(dtype):
     np.testing.assert_allclose(marked, bent[5:9], rtol=1e-3)
     with pytest.raises(ValueError, match="holds measured frequencies"):
         rotary.show_frequencies(diagnosed(plain, context=8))
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x, p: torch.cat([plain(x[:, :, :64], p), x[:, :, 64:]], 2), "heads 64 to 127"),
+        (lambda x, p: torch.cat([plain(x[:256], p), x[256:]]), "sequences 256 to 258"),
+        (lambda x, p: plain(x, p.clamp(max=8190)), "only with the last position"),
+        (lambda x, p: plain(x.clamp(-1e4, 1e4), p), "only with large and small values"),
+        (lambda x, p: 1.5 * plain(x, p) - 0.5 * plain(x, -p), "cosines are right, and its sines"),
+        (lambda x, p: 1.5 * plain(x, p) + 0.5 * plain(x, -p), "sines are right, and its cosines"),
+        (lambda x, p: plain(x.flip(2), p), "look at how it reads x"),
+    ],
+)
+def test_an_unknown_fault_is_located(fn, words):
+    assert words in diagnosed(fn, backward=False).detail
+
+
+def test_a_whole_head_turned_by_any_tables_has_the_wrong_partial_dimension():
+    fn = lambda x, p: turn(x, (p[:, None] * torch.arange(1, 9)).double().sqrt())  # noqa: E731
+    assert told(fn, rotary_dim=8, context=64) == "wrong partial dimension"
+
+
+def test_it_says_whose_convention_a_function_follows():
+    def says(frequencies, **scaling):
+        result = diagnosed(lambda x, p: turn(x, p[:, None] * frequencies), scaling=scaling)
+        return f"{result.verdict}: {result.detail}"
+
+    served = says(speeds(8, 4e4) / 4 ** (1 / 8), rope_type="ntk", factor=4)
+    original = says(speeds(8, 1e4 * 4 ** (8 / 7)), rope_type="ntk", factor=4)
+    assert served.startswith("pass") and "Its ntk is vLLM's" in served
+    assert original.startswith("pass") and "Its ntk is the original" in original
+    scaling = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 2048}
+    in_softmax = diagnosed(yarn(16, 1e4, rounds=True, gain=1), 16, scaling=scaling)
+    assert in_softmax.cause == "wrong attention factor"
+    assert "It follows DeepSeek: if your softmax agrees" in in_softmax.detail

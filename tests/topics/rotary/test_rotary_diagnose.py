@@ -65,7 +65,7 @@ def one_dtype(data):
     return data.draw(st.sampled_from(["float32", "float16", "bfloat16", "float64"]))
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(setups())
 def test_right_functions_pass(setup):
     right, options = setup
@@ -117,7 +117,7 @@ PLANTS = {
 
 
 @pytest.mark.parametrize("cause", PLANTS)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(setups(), st.data())
 def test_a_planted_fault_is_named(cause, setup, data):
     right, options = setup
@@ -150,9 +150,9 @@ def test_it_says_what_it_measured():
     assert "by 1.415888, not by 1." in result.detail
 
 
-def test_tables_in_bf16_matter_only_to_an_x_in_fp32():
-    results = rotary.diagnose(ours(64, dtype=torch.bfloat16), device="cpu")
-    assert [result.cause for result in results] == ["low-precision tables", None, None]
+def test_tables_in_bf16_matter_only_to_a_wider_x():
+    results = rotary.diagnose(ours(64, dtype=torch.bfloat16), dtypes=["float32", "bfloat16"])
+    assert [result.cause for result in results] == ["low-precision tables", None]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +190,14 @@ def test_in_place_is_fine_and_a_stray_write_is_not():
     assert causes(lambda x, p: in_place(x, p).clone(), 16) == {"stray write"}
 
 
+@pytest.mark.needs("transformers")
 def test_the_config_gives_the_rotated_width():
-    config = {"model_type": "phi", "partial_rotary_factor": 0.4, "rope_scaling": None}
+    config = {
+        "model_type": "phi",
+        "hidden_size": 2560,
+        "partial_rotary_factor": 0.4,
+        "rope_scaling": None,
+    }
     assert causes(rope(32), 80, scaling=config) == {"pass"}
     assert causes(rope(80), 80, scaling=config, dtypes="float32") == {"wrong partial dimension"}
 

@@ -113,3 +113,24 @@ def test_a_folder_and_bad_input(tmp_path):
         rotary.diagnose_model(torch.nn.Linear(1, 1))
     tiny().config.save_pretrained(tmp_path)
     assert causes(tmp_path) == causes(str(tmp_path)) == ["pass"]
+
+
+@pytest.mark.parametrize("wrong", ["q", "k"])
+def test_q_and_k_have_their_own_values_and_heads(monkeypatch, wrong):
+    from transformers.models.llama import modeling_llama
+
+    original = modeling_llama.apply_rotary_pos_emb
+
+    def patch(q, k, cos, sin):
+        heads = k.shape[1]
+        if wrong == "k":
+            return original(q, q[:, :heads], cos, sin)
+        turned, k = original(q[:, :heads], k, cos, sin)
+        return torch.cat([turned, q[:, heads:]], 1), k
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", patch)
+    config = {"model_type": "llama", "num_key_value_heads": 8, "head_dim": 8}
+    (result,) = rotary.diagnose_model(config | {"num_hidden_layers": 1}, context=64, **FAST)
+    assert result.verdict == "wrong"
+    assert f"That is in {wrong}, and {'qk'.replace(wrong, '')} is right." in result.detail
+    assert ("heads 8 to 31 of 32" in result.detail) == (wrong == "q")

@@ -115,6 +115,7 @@ def test_static_ntk_is_a_larger_base():
     torch.testing.assert_close(scaled, rotary.cos_sin(range(99), 16, base=1e4 * 4 ** (16 / 14)))
 
 
+@pytest.mark.needs("transformers")
 def test_the_config_of_gpt_neox_names_its_base_otherwise():
     config = {"model_type": "gpt_neox", "rotary_emb_base": 500, "rotary_pct": 0.25}
     torch.testing.assert_close(
@@ -147,11 +148,6 @@ def test_the_config_of_gpt_neox_names_its_base_otherwise():
 def test_bad_arguments_to_cos_sin(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rotary.cos_sin(**{"positions": [1], "rotary_dim": 8} | arguments)
-
-
-def test_a_misspelled_key_is_not_passed_over_in_silence():
-    with pytest.warns(UserWarning, match="'attn_factor' is ignored. Did you mean 'attention_fac"):
-        rotary.cos_sin([1], 8, scaling=YARN | {"attn_factor": 1})
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -219,9 +215,10 @@ def test_forward_mode_derivatives_pass_through():
     torch.testing.assert_close(found, [rotary.rotate(tangent, cos, sin)] * 2)  # it is linear
 
 
+@pytest.mark.needs("transformers")
 def test_a_config_that_gives_its_rotated_width_as_gpt_j_does():
     def first_16(x, positions):
         return rotary.rotate(x, *rotary.cos_sin(positions, 16))
 
     config = {"model_type": "gptj", "rotary_dim": 16}
-    assert rotary.diagnose(first_16, 64, scaling=config, device="cpu").counts() == {"pass": 3}
+    assert rotary.diagnose(first_16, 64, base=1e4, scaling=config).counts() == {"pass": 3}

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from explore.topics import rotary
 
 GEMMA3 = {
+    "model_type": "gemma3_text",
     "head_dim": 16,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
@@ -91,7 +92,7 @@ def test_each_layer_type_in_the_flat_and_the_nested_form(layer_type):
     from transformers.models.modernbert.modeling_modernbert import ModernBertRotaryEmbedding
 
     bert = {"hidden_size": 192, "global_rope_theta": 9e4, "local_rope_theta": 700.0}
-    bert["rope_scaling"] = GEMMA3["rope_scaling"]
+    bert |= {"model_type": "modernbert", "rope_scaling": GEMMA3["rope_scaling"]}
     positions = torch.tensor([[1, 99]])
     for saved, kind, embedding in [
         (GEMMA3, Gemma3TextConfig, Gemma3RotaryEmbedding),
@@ -103,7 +104,7 @@ def test_each_layer_type_in_the_flat_and_the_nested_form(layer_type):
             assert_same_tables(theirs, positions, 16, scaling=form, layer_type=layer_type)
 
 
-@pytest.mark.quick
+@needs_transformers
 def test_a_function_is_held_to_its_layer_type():
     def sliding(x, positions):
         return rotary.rotate(x, *rotary.cos_sin(positions, 16))
@@ -113,20 +114,29 @@ def test_a_function_is_held_to_its_layer_type():
         (result,) = rotary.diagnose(sliding, 16, **options)
         return result.cause or result.verdict
 
-    assert told(layer_type="sliding_attention") == told(base=1e4) == "pass"
+    assert told(layer_type="sliding_attention") == "pass"
     assert told(layer_type="full_attention") == "wrong layer type"
-    assert told() == "measured"
+    with pytest.raises(ValueError, match="one RoPE for each of"):
+        told()
 
 
+@needs_transformers
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scaling": YARN | {"attn_factor": 0.9}}, "'attn_factor' changes the rotation"),
-        ({"scaling": {"model_type": "chatglm", "rope_ratio": 50}}, "'rope_ratio' changes"),
+        ({"scaling": YARN | {"attn_factor": 0.9}}, "'attn_factor' is not known"),
+        ({"scaling": {"model_type": "chatglm", "rope_ratio": 50}}, "'rope_ratio' is not known"),
+        ({"scaling": {"model_type": "llama", "use_scaled_rope": True}}, "'use_scaled_rope' is not"),
+        ({"scaling": YARN | {"trunkate": False}}, "Did you mean 'truncate'"),
+        ({"scaling": YARN | {"type": "yarn", "rope_type": "default"}}, "but its rope_type is"),
+        ({"scaling": {"model_type": "ours", "hidden_size": 8}}, "has no rope_theta"),
+        ({"scaling": {"model_type": "gptj"}}, "has no rope_theta"),
+        ({"scaling": {"model_type": "ours", "llm": {"rope_theta": 9}}}, "Pass its 'llm'"),
+        ({"scaling": {"model_type": "dinov3_vit"}}, "no rotary embedding for dinov3_vit whose"),
         ({"scaling": {"mrope_section": [1, 1, 1]}}, "covers 3 pairs, but a rotated width of 8"),
         ({"scaling": {"mrope_section": "2,1,1"}}, "must be a list of numbers"),
         ({"scaling": {"type": "mrope"}}, "needs 'mrope_section'"),
-        ({"scaling": GEMMA3, "layer_type": "sliding"}, "Known: full_attention, sliding_attention"),
+        ({"scaling": GEMMA3, "layer_type": "sliding"}, "Known: .*sliding_attention"),
         ({"layer_type": "sliding_attention"}, "Unknown layer_type"),
     ],
 )
@@ -137,8 +147,17 @@ def test_what_would_change_the_result_is_refused(options, message):
         rotary.diagnose(lambda x, positions: x, 8, **options)
 
 
-def test_diagnose_gives_no_verdict_past_a_key_that_it_does_not_know():
-    with pytest.raises(ValueError, match=r"'trunkate' is not known.*Did you mean 'truncate'"):
-        rotary.diagnose(lambda x, positions: x, scaling=YARN | {"trunkate": False})
-    with pytest.raises(ValueError, match="type is 'yarn', but its rope_type is 'default'"):
-        rotary.diagnose(lambda x, p: x, scaling=YARN | {"type": "yarn", "rope_type": "default"})
+@needs_transformers
+def test_what_a_config_leaves_implied_is_as_the_model_has_it():
+    from transformers import Qwen3VLTextConfig
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
+
+    linear = {"rope_type": "linear", "factor": 8.0}
+    gemma = {"model_type": "gemma3", "text_config": {"rope_scaling": linear}}
+    for layer_type, base, factor in [("full_attention", 1e6, 8), ("sliding_attention", 1e4, 1)]:
+        cos, sin = rotary.cos_sin([1], 4, scaling=gemma, layer_type=layer_type)
+        assert sin.atan2(cos)[0].tolist() == pytest.approx([1 / factor, base**-0.5 / factor])
+
+    positions = torch.randint(99, (3, 2, 5), generator=torch.Generator().manual_seed(0))
+    theirs = Qwen3VLTextRotaryEmbedding(Qwen3VLTextConfig())(torch.ones(1), positions)
+    assert_same_tables(theirs, positions, 128, scaling={"model_type": "qwen3_vl"})

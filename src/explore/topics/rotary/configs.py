@@ -1,9 +1,9 @@
-"""Reading RoPE's settings from a Hugging Face config, in each of the forms that they come in."""
+"""Reading RoPE's settings from a config. A key that is not understood is refused."""
 
 import dataclasses
 import math
 import numbers
-import warnings
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,108 +12,110 @@ from explore.errors import InputError, nearest, one_of
 from explore.topics.rotary.scaling import LONGEST, ORIGINAL, RULES, Scaling
 from explore.words import listed
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 _FIELDS = [field.name for field in dataclasses.fields(Scaling)]
 _FLAGS = ("truncate", "mrope_interleaved", "rope_interleave")
-_WITHOUT_EFFECT = ("finetuned", "llama_4_scaling_beta")  # the second scales queries, after RoPE
-_KEYS = [*_FIELDS, "type", "mscale", "mscale_all_dim", *_WITHOUT_EFFECT]
-# Keys that change the rotation in some implementation, each with the value at which it does not.
-_UNSUPPORTED = {
-    "alpha": 1,
-    "attn_factor": 1,
-    "extrapolation_factor": 1,
-    "rope_ratio": 1,
-    "rotary_scaling_factor": 1,
-    "rotary_emb_scale_base": 0,
-    "use_dynamic_ntk": False,
-    "apply_yarn_scaling": True,
-    "xdrope_section": None,
-    "layer_rope_theta": None,
-    "partial_rotary_factors": None,
-}
-# What the top level of a model's config calls each setting. An earlier name wins.
-_TOP_LEVEL = {
-    "rope_theta": ("rope_theta", "rotary_emb_base", "rotary_embedding_base", "global_rope_theta"),
-    "partial_rotary_factor": (
-        "partial_rotary_factor",
-        "rotary_pct",
-        "rope_pct",
-        "rotary_emb_fraction",
-    ),
-    "rotary_dim": ("rotary_dim",),
-    "rope_interleave": ("rope_interleave", "rope_interleaved", "rotary_emb_interleaved"),
-    LONGEST: (LONGEST, "n_positions"),
-}
-_SLIDING_BASES = ("rope_local_base_freq", "local_rope_theta", "swa_rope_theta")
-_MODEL_KEYS = {"rope_scaling", "rope_parameters", "model_type", "hidden_size", "n_positions"}
+_KEYS = [*_FIELDS, "type", "mscale", "mscale_all_dim"]
+_WITHOUT_EFFECT = (
+    "finetuned",
+    "llama_4_scaling_beta",  # it scales queries, after RoPE
+    "no_rope_layers",  # this and the next say which layers have no RoPE at all
+    "no_rope_layer_interval",
+    "qk_rope_head_dim",  # the caller gives the width
+    "compress_rope_theta",  # transformers copies it into a layer type's rope_theta
+)
+# At the top level of a model's config, the keys that are about RoPE.
+_ABOUT_ROPE = re.compile("(?<!p)rope|rotary|ntk|yarn|theta|mscale|max_position_embeddings")
+_CONTAINERS = ("rope_scaling", "rope_parameters")
+_SYNONYMS = {"rope_interleaved": "rope_interleave", "n_positions": LONGEST}
 
 Settings = dict[str, Any]
+Layers = dict[str | None, Settings]
 
 
-def layer_settings(config: Any) -> dict[str | None, Settings]:
-    """The keys that bear on RoPE for each layer type, or under None if all layers are alike."""
-    given = _as_dict(config)
-    if not {*_MODEL_KEYS, *_SLIDING_BASES} & given.keys():
+def layer_settings(config: Any) -> Layers:
+    """The keys that bear on RoPE for each layer type, or under None if all layers are alike.
+
+    `config` has its defaults filled in already, if transformers knows its model.
+    """
+    given = config.to_dict() if hasattr(config, "to_dict") else {} if config is None else config
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            "scaling must be a model's config or a dict such as "
+            f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
+        )
+    if isinstance(given.get("text_config"), Mapping):
+        return layer_settings({"model_type": given.get("model_type"), **given["text_config"]})
+    if not given.keys() & {*_CONTAINERS, "model_type", "hidden_size"}:
         return _by_layer_type(given)
     shared = {
-        key: value for key, value in given.items() if _UNSUPPORTED.get(key, value) != value
-    } | {
-        key: given[name]
-        for key, names in _TOP_LEVEL.items()
-        for name in reversed(names)
-        if given.get(name) is not None
+        name: value
+        for key, value in given.items()
+        if _ABOUT_ROPE.search(name := _SYNONYMS.get(key, str(key)))
+        if name not in _CONTAINERS and value is not None
     }
-    inner = _by_layer_type(_as_dict(given.get("rope_scaling") or given.get("rope_parameters")))
-    if None not in inner:
-        return {layer_type: shared | own for layer_type, own in inner.items()}
-    # Phi-3 keeps the original length at the top level, and there it wins.
-    settings = shared | inner[None] | {key: given[key] for key in [ORIGINAL] if key in given}
-    for name in _SLIDING_BASES:
-        if name in given:  # ModernBERT scales both kinds of layer, and Gemma 3 only the full ones
-            sliding = settings if name == "local_rope_theta" else shared
-            return {FULL: settings, SLIDING: sliding | {"rope_theta": given[name]}}
-    return {None: settings}
+    inner = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    if not inner and "rope_theta" not in shared:
+        for key, part in given.items():
+            if isinstance(part, Mapping) and any(_ABOUT_ROPE.search(str(name)) for name in part):
+                raise InputError(f"This config has no base of its own. Pass its {key!r}.")
+    if "model_type" in given:
+        shared.setdefault("rope_theta", None)  # no default may stand in for a model's own base
+    layers = _by_layer_type(inner)
+    if None in layers and ORIGINAL in shared:  # Phi-3 keeps it at the top level, and there it wins
+        layers[None].pop(ORIGINAL, None)
+    return {layer_type: shared | own for layer_type, own in layers.items()}
 
 
-def choose_layer_type(config: Any, layer_type: str | None, base: float | None) -> str | None:
-    """The key of `layer_settings` that the caller means."""
-    given, layers = _as_dict(config), layer_settings(config)
+def _by_layer_type(parameters: Any) -> Layers:
+    if not isinstance(parameters, Mapping):
+        raise TypeError(f"rope_scaling must be a dict, not {parameters!r}.")
+    given = {key: value for key, value in parameters.items() if value is not None}
+    if given and all(isinstance(own, Mapping) for own in given.values()):
+        return {name: _by_layer_type(own)[None] for name, own in given.items()}
+    if "mrope_section" in given and "interleaved" in given:  # Qwen3-Omni's name for it
+        given.setdefault("mrope_interleaved", given.pop("interleaved"))
+    return {None: given}
+
+
+def choose_layer_type(layers: Layers, layer_type: str | None, in_model: Any) -> str | None:
+    """The key of `layers` that the caller means. `in_model` is the config's `layer_types`."""
+    first = next(iter(layers))
     if layer_type is not None:
-        if None not in layers:
-            one_of("layer_type", layer_type, layers)
-            return layer_type
-        one_of("layer_type", layer_type, dict.fromkeys(given.get("layer_types", [FULL])))
-    if len(layers) == 1:
-        return next(iter(layers))
-    with_base = [name for name, own in layers.items() if base and own.get("rope_theta") == base]
-    if len(with_base) == 1:
-        return with_base[0]
-    if given.keys() & _SLIDING_BASES:  # in the flat form, the usual keys describe these layers
-        return FULL
-    raise InputError(
-        f"This config has one RoPE for each of {', '.join(map(str, layers))}. "
-        f"Choose one, as in layer_type={next(iter(layers))!r}."
-    )
+        known = layers if first else dict.fromkeys(in_model or ["full_attention"])
+        one_of("layer_type", layer_type, known)
+        return first and layer_type
+    if any(own != layers[first] for own in layers.values()):
+        raise InputError(
+            f"This config has one RoPE for each of {', '.join(map(str, layers))}. "
+            f"Choose one, as in layer_type={first!r}."
+        )
+    return first
 
 
-def read_scaling(settings: Settings, base: float | None, *, strict: bool) -> Scaling:
-    """Validate one layer type's settings. A key that is not known is an error if `strict`."""
+def read_scaling(settings: Settings, base: float | None = None) -> Scaling:
+    """Validate one layer type's settings."""
     kind = _rope_type(settings)
-    if strict and "type" in settings and "rope_type" in settings:
+    if "type" in settings and "rope_type" in settings:
         older = _rope_type(settings | {"rope_type": settings["type"]})
         if older not in (kind, "default"):
             raise InputError(f"The scaling's type is {older!r}, but its rope_type is {kind!r}.")
     values: Settings = {}
     for key, value in settings.items():
+        if key in ("rope_type", "type", *_WITHOUT_EFFECT) or value is None:
+            continue
         if key not in _KEYS:
-            _report_unknown(key, value, strict)
-        elif key in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim") and value == 0:
-            pass  # to transformers, these are unset when zero
-        elif key not in ("rope_type", "type", *_WITHOUT_EFFECT):
+            raise InputError(
+                f"The config's {key!r} is not known, and may change the rotation."
+                f"{nearest(str(key), _KEYS)} If it does not, leave it out."
+            )
+        # To transformers, these are unset when zero.
+        if key not in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim") or value != 0:
             values[key] = _validated(key, value)
     if base is not None and values.setdefault("rope_theta", _positive("base", base)) != base:
         theta = values["rope_theta"]
         raise ValueError(f"base is {base:g}, but the config's rope_theta is {theta:g}. Give one.")
+    if "rope_theta" in settings and "rope_theta" not in values:
+        raise InputError("This model's config has no rope_theta. Pass the base that its code uses.")
     if LONGEST in values:
         values.setdefault(ORIGINAL, values[LONGEST])
         if kind in ("yarn", "longrope"):
@@ -121,32 +123,6 @@ def read_scaling(settings: Settings, base: float | None, *, strict: bool) -> Sca
     _require_complete(kind, values)
     values["attention_factor"] = _attention_factor(kind, values)
     return Scaling(kind, **{key: value for key, value in values.items() if key in _FIELDS})
-
-
-def _as_dict(config: Any) -> Settings:
-    """The config of the text model, without the keys that are None."""
-    if config is None:
-        return {}
-    if hasattr(config, "to_dict"):
-        config = config.to_dict()
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            "scaling must be a model's config or a dict such as "
-            f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
-        )
-    if isinstance(config.get("text_config"), Mapping):
-        return _as_dict(config["text_config"])
-    # Even as None, these keys show that it is a whole config and not just its rope_scaling.
-    return {key: value for key, value in config.items() if value is not None or key in _MODEL_KEYS}
-
-
-def _by_layer_type(parameters: Settings) -> dict[str | None, Settings]:
-    nested = {name: own for name, own in parameters.items() if isinstance(own, Mapping)}
-    if nested:
-        return {name: _by_layer_type(_as_dict(own))[None] for name, own in nested.items()}
-    if "mrope_section" in parameters and "interleaved" in parameters:  # Qwen3-Omni's name for it
-        parameters.setdefault("mrope_interleaved", parameters.pop("interleaved"))
-    return {None: parameters}
 
 
 def _rope_type(settings: Settings) -> str:
@@ -162,18 +138,6 @@ def _rope_type(settings: Settings) -> str:
     if kind not in RULES:
         raise ValueError(f"rope_type {kind!r} is not supported.{nearest(kind, RULES)} {known}")
     return kind
-
-
-def _report_unknown(key: str, value: Any, strict: bool) -> None:
-    suggestion = nearest(str(key), _KEYS)
-    if key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
-        raise InputError(f"The config's {key!r} changes the rotation, and is not supported.")
-    if strict and key not in _UNSUPPORTED:
-        raise InputError(
-            f"The scaling's {key!r} is not known, and may change the rotation.{suggestion} "
-            "If it does not, leave it out."
-        )
-    warnings.warn(f"The scaling's {key!r} is ignored.{suggestion}", stacklevel=4)
 
 
 def _validated(key: str, value: Any) -> Any:

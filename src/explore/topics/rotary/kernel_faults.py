@@ -36,9 +36,11 @@ class Expected(NamedTuple):
 
     def excess(self, actual: Tensor) -> Tensor:
         """Each error over what is allowed, so 1 is the limit. A NaN matches only a NaN."""
+        ratio = (actual - self.values).abs_().div_(self.allowed)
+        if ratio.sum().isfinite():
+            return ratio
         same = (actual == self.values) | (actual.isnan() & self.values.isnan())
-        ratio = ((actual - self.values).abs() / self.allowed).nan_to_num(math.inf, math.inf)
-        return ratio.masked_fill(same | self.allowed.isinf(), 0)
+        return ratio.nan_to_num(math.inf, math.inf).masked_fill(same | self.allowed.isinf(), 0)
 
     def fits(self, actual: Tensor) -> bool:
         return bool((self.excess(actual) <= 1).all())
@@ -66,8 +68,10 @@ def expected_rotation(
 def judged(case: Case, actual: Tensor, expected: Expected, name: str) -> Result:
     """`pass` or `wrong`, with metrics. The `name` "out" stands for out1 and out2 stacked."""
     excess = expected.excess(actual)
-    wrong, worst = (excess > 1).nonzero(), float(excess.max()) if excess.numel() else 0.0
-    error = (actual - expected.values).abs().nan_to_num(math.inf, math.inf)[excess > 0]
+    worst = float(excess.max()) if excess.numel() else 0.0
+    wrong = (excess > 1).nonzero() if worst > 1 else torch.empty(0)
+    error = (actual - expected.values).abs_().nan_to_num_(math.inf, math.inf)
+    error.masked_fill_(excess == 0, 0)
     metrics = {
         "mismatches": Metric(len(wrong), better="lower"),
         "max_abs": Metric(float(error.max()) if error.numel() else 0.0, better="lower"),

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explore.topics.rotary.configs import choose_layer_type, layer_settings, read_scaling
+from explore.topics.rotary.architectures import settings_of
+from explore.topics.rotary.configs import read_scaling
 from explore.topics.rotary.kernel.apply import eager, rotated, run_fused
 from explore.topics.rotary.kernel.operands import (
     DTYPES,
@@ -36,7 +37,7 @@ def cos_sin(
         positions: A tensor or a sequence of numbers. The tables are put on its device. Under
             M-RoPE, `[3, ..., seq]` holds time, height and width, and the tables lack that axis.
         rotary_dim: The whole rotated width, which is twice the number of pairs.
-        base: The default is the config's `rope_theta`, or else 10000.
+        base: The default is the config's `rope_theta`, or 10000 if it names no `model_type`.
         scaling: A Hugging Face config, or its `rope_scaling` or `rope_parameters`.
         dtype: The dtype of the tables.
         layer_type: Such as "sliding_attention", if the config has a RoPE for each kind of layer.
@@ -44,8 +45,7 @@ def cos_sin(
     require_even("rotary_dim", rotary_dim)
     if dtype not in DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}.")
-    settings = layer_settings(scaling)[choose_layer_type(scaling, layer_type, base)]
-    rule = read_scaling(settings, base, strict=False)
+    rule = read_scaling(settings_of(scaling, layer_type)[0], base)
     if misfit := rule.misfit(rotary_dim):
         raise ValueError(misfit)
     given = _as_tensor(positions)
@@ -53,13 +53,7 @@ def cos_sin(
     exact = (given if given.is_cuda else given.cpu()).to(torch.float64)
     if given.is_floating_point() and not exact.isfinite().all():
         raise ValueError("positions holds a NaN or an infinity.")
-    length = float(exact.max()) + 1 if rule.depends_on_length and exact.numel() else 0
-    frequencies = torch.from_numpy(rule.frequencies(rotary_dim, length)).to(exact.device)
-    if rule.mrope_section and exact.ndim > 1 and len(exact) == len(rule.mrope_section):
-        angles = exact[rule.axis_of_pairs().tolist()].movedim(0, -1) * frequencies
-    else:
-        angles = exact[..., None] * frequencies
-    cos, sin = ((rule.gain(length) * f(angles)).to(dtype) for f in (torch.cos, torch.sin))
+    cos, sin = (table.to(dtype) for table in rule.tables(exact, rotary_dim))
     return cos.to(given.device), sin.to(given.device)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -67,6 +68,16 @@ class Scaling:
         """What cos and sin are multiplied by."""
         mscale = self.long_mscale if length > self.threshold else self.short_mscale
         return mscale or self.attention_factor
+
+    def tables(self, positions: torch.Tensor, rotary_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """cos and sin, for positions in fp64."""
+        length = float(positions.max()) + 1 if self.depends_on_length and positions.numel() else 0
+        frequencies = torch.from_numpy(self.frequencies(rotary_dim, length)).to(positions.device)
+        if self.mrope_section and positions.ndim > 1 and len(positions) == len(self.mrope_section):
+            angles = positions[self.axis_of_pairs().tolist()].movedim(0, -1) * frequencies
+        else:
+            angles = positions[..., None] * frequencies
+        return self.gain(length) * angles.cos(), self.gain(length) * angles.sin()
 
     def axis_of_pairs(self) -> NDArray[np.int64]:
         """For M-RoPE, which axis of a position (0 is time) each pair turns by."""

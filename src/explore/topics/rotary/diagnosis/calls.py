@@ -69,8 +69,8 @@ class Caller:
     ) -> tuple[Observation, Observation]:
         """An earlier call again, for an x that requires a gradient, and then its backward pass."""
         probe, dtype = earlier.probe, earlier.dtype
-        leaf, incoming = (self._draw(probe, dtype, random)[1] for _ in range(2))
-        leaf.copy_(earlier.x.to(dtype))
+        leaf = earlier.x.to(self.device, dtype, copy=True)
+        _, incoming = self._draw(probe, dtype, random)
         gradient_before = exactly(incoming)
         x = leaf.requires_grad_().clone()  # autograd lets nothing overwrite a leaf
         try:
@@ -106,7 +106,12 @@ class Caller:
         shape = (probe.batch, probe.positions.shape[-1], fused, probe.heads, self.head_dim)
         size = math.prod(shape)
         arena = Arena("x", size, min(size, 1 << 15), dtype, self.device, random)
-        return arena, arena.data.view(shape)[:, :, fused // 2]
+        x = arena.data.view(shape)[:, :, fused // 2]
+        if probe.varied:
+            reach = 10 if dtype == torch.float16 else 24
+            doublings = torch.randint(-reach, reach + 1, (*x.shape[:3], 1), generator=random)
+            x *= doublings.float().exp2().to(x)
+        return arena, x
 
     def _positions(self, probe: Probe) -> Tensor | int:
         positions = probe.positions.expand(self.axes or 1, probe.batch, -1)

@@ -19,6 +19,7 @@ from explore.topics.rotary.diagnosis.frequencies import (
     measure_frequencies,
     measure_gain,
     measure_turns,
+    shares_tables,
 )
 from explore.topics.rotary.diagnosis.reference import Observation, Rope
 from explore.topics.rotary.scaling import Floats
@@ -120,10 +121,17 @@ def _no_scaling(rope: Rope, seen: Observation) -> Guesses:
 
 def _attention_factor(rope: Rope, seen: Observation) -> Guesses:
     if rope.scaling.rope_type in ("yarn", "longrope"):
-        right = rope.scaling.gain(rope.length(seen))
+        right, usual = rope.scaling.gain(rope.length(seen)), 1 + 0.1 * math.log(rope.scaling.factor)
         for gain in _roundings(measure_gain(rope, seen)):
             guess = rope.rescaled(attention_factor=gain, short_mscale=0, long_mscale=0)
-            yield guess, f"It multiplies cos and sin by {gain:.8g}, not by {right:.8g}."
+            sentence = f"It multiplies cos and sin by {gain:.8g}, not by {right:.8g}."
+            if gain == 1 or (right == 1 and math.isclose(gain, usual, rel_tol=1e-2)):
+                sentence += (
+                    " transformers puts that factor into the tables, and DeepSeek's code its square"
+                    f" into the softmax. It follows {'DeepSeek' if gain == 1 else 'transformers'}: "
+                    f"if your softmax agrees, set attention_factor to {gain:.8g}."
+                )
+            yield guess, sentence
 
 
 def _yarn_ramp(truncates: bool) -> Callable[[Rope, Observation], Guesses]:
@@ -332,7 +340,8 @@ def name_the_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
         return Fault("unknown", "It returns its input unchanged.")
     wrong = [call for call in calls if not right.explains(call)]
     correct = [call for call in calls if all(call is not other for other in wrong)]
-    witness = max(wrong, key=lambda call: call.probe.length)  # the best one to measure from
+    # The best one to measure from: it has many positions, far apart, and is not a long prompt.
+    witness = max(wrong, key=lambda call: (8 < call.x.shape[1] < 100, call.probe.length))
     smallest_first = sorted(wrong, key=lambda call: call.x.numel())
 
     def fitting(
@@ -361,6 +370,13 @@ def name_the_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
             return Fault("stale positions", sentence + scope)
         for fault in fitting(right, causes, []):
             return Fault(fault.cause, fault.explanation + scope)
+    head_dim, width = witness.x.shape[-1], right.rotary_dim
+    if not torch.equal(witness.x[..., width:], witness.y[..., width:]) and head_dim % 2 == 0:
+        whole = replace(right, rotary_dim=head_dim)
+        turns = whole.pairs_out(witness) / whole.pairs_in(witness)
+        if shares_tables(whole, witness) and turns[..., -1].imag.abs().max() > 0.1:
+            sentence = f"It rotates all {head_dim} channels, not {width}, and by other tables."
+            return Fault("wrong partial dimension", sentence + scope)
     description, artifacts = describe(right, witness)
     description = f"{description}{scope}".strip()
     if any(early.probe.positions is late.probe.positions for early in correct for late in wrong):

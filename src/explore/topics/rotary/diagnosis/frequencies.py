@@ -46,12 +46,11 @@ def measure_gain(rope: Rope, seen: Observation) -> float:
 
 def describe(right: Rope, seen: Observation) -> tuple[str, dict[str, str]]:
     """What is off in an output that no known fault predicts, and any frequencies as CSV."""
-    is_wrong = right.predict(seen).excess(seen.y) > 1
     measured, gain = measure_frequencies(right, seen)[0], measure_gain(right, seen)
     fitted = replace(right, own_frequencies=measured.numpy())
     fitted = fitted.rescaled(attention_factor=gain, short_mscale=0, long_mscale=0)
     if not (0 < gain < np.inf and fitted.predict(seen).excess(seen.y).max() <= _MEASURING_SLACK):
-        return _where(is_wrong), {}
+        return _where(right, seen), {}
 
     expected, expected_gain = right.frequencies(seen), right.scaling.gain(right.length(seen))
     excess = replace(fitted, own_frequencies=expected.numpy()).predict(seen).excess(seen.y)
@@ -69,18 +68,44 @@ def describe(right: Rope, seen: Observation) -> tuple[str, dict[str, str]]:
         sentences.append(f"It multiplies each pair by {gain:.5g}, not by {expected_gain:.5g}.")
     rows = enumerate(zip(expected.tolist(), measured.tolist(), is_off.tolist(), strict=True))
     table = "".join(f"{pair},{row[0]:.9g},{row[1]:.9g},{row[2]:d}\n" for pair, row in rows)
-    return " ".join(sentences) or _where(is_wrong), {ARTIFACT: f"pair,right,measured,off\n{table}"}
+    artifacts = {ARTIFACT: f"pair,right,measured,off\n{table}"}
+    return " ".join(sentences) or _where(right, seen), artifacts
 
 
-def _where(is_wrong: Tensor) -> str:
-    places = []
+def shares_tables(rope: Rope, seen: Observation) -> bool:
+    """Whether every head of a token has its pairs multiplied by the same cos + i sin."""
+    before, after = rope.pairs_in(seen), rope.pairs_out(seen)
+    fitted = (after * before.conj()).sum(2, True) / before.abs().square().sum(2, True)
+    misfit = (after - before * fitted).norm() / after.norm()
+    return before.shape[2] > 1 and bool(misfit < max(4 * torch.finfo(seen.dtype).eps, 1e-6))
+
+
+def _where(right: Rope, seen: Observation) -> str:
+    """Which values are wrong, and whether the cosines or the sines that made them are."""
+    expected = right.predict(seen)
+    is_wrong, places = expected.excess(seen.y) > 1, []
     for axis, noun in enumerate(("sequence", "token", "head", "channel")):
         affected = is_wrong.movedim(axis, 0).flatten(1).any(1)
         if not affected.all():
             places.append(f"{_spans(noun, affected)} of {len(affected):,}")
-    if not places:
-        return "Its errors are spread over all tokens, heads and channels."
-    return f"Its errors are confined to {'; '.join(places)}."
+    where = f"confined to {'; '.join(places)}" if places else "in every token, head and channel"
+    # An output pair over its input pair is the cos + i sin that it was multiplied by.
+    before = right.pairs_in(seen)
+    error = torch.complex(*right.halves_out(seen.y - expected.values)) / before
+    allowed = 2 * right.halves_out(expected.allowed)[0] / before.abs()
+    cos_fits, sin_fits = (bool((part.abs() <= allowed).all()) for part in (error.real, error.imag))
+    if not error.isfinite().all():
+        why = " Some values are NaN or infinite."
+    elif cos_fits != sin_fits:
+        good, bad = ("cosines", "sines") if cos_fits else ("sines", "cosines")
+        why = f" Its {good} are right, and its {bad} are wrong."
+    elif cos_fits or seen.x.shape[2] == 1:
+        why = ""
+    elif shares_tables(right, seen):
+        why = " Its cosines and its sines are both wrong, and alike for all heads."
+    else:
+        why = " No cos and sin that all heads share would give it, so look at how it reads x."
+    return f"Its errors are {where}.{why}"
 
 
 def _spans(noun: str, chosen: Tensor) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from explore import validate
@@ -16,22 +17,24 @@ from explore.measure.reproducers.scripts import calling_again
 from explore.measure.sweeps import function_name
 from explore.results import Case, Result, Results
 from explore.running import interrupts
+from explore.topics.rotary.architectures import settings_of
 from explore.topics.rotary.arguments import read_device, read_dtypes, require_callable
-from explore.topics.rotary.configs import choose_layer_type, layer_settings, read_scaling
+from explore.topics.rotary.configs import read_scaling
 from explore.topics.rotary.diagnosis.calls import Caller, NoGradientError
 from explore.topics.rotary.diagnosis.faults import Fault, name_the_fault
-from explore.topics.rotary.diagnosis.probes import make_probes
+from explore.topics.rotary.diagnosis.probes import Probe, make_probes, split_heads
 from explore.topics.rotary.diagnosis.reference import Observation, Rope
 from explore.topics.rotary.kernel_faults import Expected, judged
 from explore.topics.rotary.rope import require_even
 from explore.topics.rotary.scaling import Scaling
 from explore.topics.rotary.user_calls import CallFailedError, excuse_the_interpreter
-from explore.words import listed
 
 USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CONTEXT = 8192  # long enough for fp16, whose integers are exact up to 2048, to show
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 8, 1 << 24
 _WIDEST_HEAD = 4096
+_FEW_TOKENS = 16
+Explain = Callable[[Result, Rope, Sequence[Observation]], Result]
 
 
 @interrupts.scope()
@@ -64,7 +67,7 @@ def diagnose(
             work in place. Under M-RoPE, `positions` has a first axis for time, height and width.
         head_dim: The size of the last axis of `x`. It is never read from the config.
         rotary_dim: How many channels turn. The default is the config's, or else all of them.
-        base: The default is the config's `rope_theta`, or else 10000.
+        base: The default is the config's `rope_theta`, or 10000 if it names no `model_type`.
         interleaved: Whether neighbouring channels make a pair. The default is the config's
             `rope_interleave`, or else False.
         scaling: A Hugging Face config, or its `rope_scaling` or `rope_parameters`.
@@ -82,8 +85,8 @@ def diagnose(
     require_callable(fn, 2, "fn must be a function (x, positions) that returns the rotated x")
     head_dim = validate.whole_number("head_dim", head_dim, 2, _WIDEST_HEAD)
     one_of("backward", backward, (None, True, False))
-    layers, chosen = layer_settings(scaling), choose_layer_type(scaling, layer_type, base)
-    rule = read_scaling(layers[chosen], base, strict=True)
+    settings, layers = settings_of(scaling, layer_type)
+    rule = read_scaling(settings, base)
     right = expected_rope(rule, head_dim, rotary_dim, interleaved)
     offset = _names_an_offset(fn) if offset is None else bool(offset)
     if offset and rule.mrope_section:
@@ -93,12 +96,12 @@ def diagnose(
     case = Case(f"rotary/{name or function_name(fn)}", {}, f"torch:{device}")
     caller = Caller(fn, case, head_dim, device, bool(batched), offset, len(rule.mrope_section))
     other_layers = {}
-    for other in layers.keys() - {chosen}:
-        with contextlib.suppress(ValueError):  # it only helps to explain a difference
-            other_rule = read_scaling(layers[other], None, strict=True)
-            other_layers[str(other)] = expected_rope(other_rule, head_dim, rotary_dim, interleaved)
-    assumed = chosen if other_layers and layer_type is None and base is None else None
-    examination = Examination(caller, right, context, backward, seed, other_layers, assumed)
+    for other, own in layers.items():
+        if own != settings:
+            with contextlib.suppress(ValueError):  # it only helps to explain a difference
+                other_rope = expected_rope(read_scaling(own), head_dim, rotary_dim, interleaved)
+                other_layers[str(other)] = other_rope
+    examination = Examination(caller, right, context, backward, seed, other_layers)
     jobs = [
         Job(case.having(dtype=dtype), functools.partial(examination.run, dtype))
         for dtype in read_dtypes(dtypes)
@@ -109,8 +112,8 @@ def diagnose(
         "rotary_dim": right.rotary_dim,
         "base": rule.rope_theta,
         "interleaved": right.reads_interleaved,
-        "scaling": (layers if other_layers else layers[chosen]) or None,
-        "layer_type": chosen if other_layers else None,
+        "scaling": (layers if other_layers else settings) or None,
+        "layer_type": layer_type if other_layers else None,
         "context": context,
         "backward": backward,
         "batched": caller.batched,
@@ -168,7 +171,7 @@ class Examination:
     backward: bool | None
     seed: int
     other_layers: dict[str, Rope] = field(default_factory=dict)  # of the same config
-    assumed_layer: str | None = None  # the layer type of `right`, if the user named none
+    heads: tuple[int, int] | None = None  # of q and of k, if x holds the one and then the other
 
     def run(self, dtype: torch.dtype) -> Result:
         self.caller.case = self.caller.case.having(dtype=dtype)
@@ -184,17 +187,22 @@ class Examination:
         probes = make_probes(
             self.right.scaling, self.context, caller.batched, caller.takes_offset, random
         )
-        made = [caller.forward(probe, dtype, random) for probe in probes]
+        made: list[tuple[Observation, Case, str]] = []
+        try:
+            for probe in probes:
+                made.append(caller.forward(self._fitted(probe), dtype, random))
+        except CallFailedError:  # a wrong value in an earlier call says more than this does
+            if not made or all(self._as_meant(made[0][0])[0].explains(call) for call, *_ in made):
+                raise
         calls, ran = [call for call, _, _ in made], made[-1][1]
-        right = self._in_its_output_layout(calls[0])
-        result = _judge(ran, right, calls, "y")
-        if result.verdict == "wrong":
-            return self._explain(result, right, calls)
+        right, convention = self._as_meant(calls[0])
+        result = self._judge(ran, right, calls, "y", self._explain)
+        if result.verdict != "pass":
+            return result
         if stray := next((stray for _, _, stray in made if stray), None):
             return ran.result("hazard", stray, result.metrics, "stray write")
 
-        total = sum(call.y.numel() for call in calls)
-        covered = f"all {total:,} values are within tolerance of fp64, {self._coverage(right)}"
+        covered = f"{_coverage(right, calls)}{convention}"
         if self.backward is False:
             return replace(result, detail=f"{covered} The backward pass was not checked.")
         try:
@@ -206,69 +214,101 @@ class Examination:
             return replace(result, detail=f"{covered} The backward pass was not checked: {why}.")
         return finding or replace(result, detail=f"{covered} The backward pass is right too.")
 
-    def _in_its_output_layout(self, seen: Observation) -> Rope:
-        """Writing neighbours out as halves reorders q and k alike, so it changes no score."""
-        reordered = replace(self.right, writes_interleaved=False)
+    def _fitted(self, probe: Probe) -> Probe:
+        """A model's q and k have their own numbers of heads, or in long calls one each."""
+        if not self.heads:
+            return probe
+        is_small = probe.batch * probe.positions.shape[-1] <= _FEW_TOKENS
+        name = probe.name.replace(f"{probe.heads} heads", "each head")
+        return probe._replace(name=name, heads=sum(self.heads) if is_small else 2)
+
+    def _as_meant(self, seen: Observation) -> tuple[Rope, str]:
+        """`right` in the function's own conventions where there is a choice, and those in words."""
+        right, words = self.right, ""
         # Whatever its angle, a pair keeps its length, which shows where it was written.
+        reordered = replace(right, writes_interleaved=False)
         before, after = (p.abs() for p in (reordered.pairs_in(seen), reordered.pairs_out(seen)))
         keeps_lengths = (after / after.norm() - before / before.norm()).norm() < 0.02
-        return reordered if keeps_lengths and self.right.rotary_dim > 2 else self.right
+        if keeps_lengths and right.rotary_dim > 2 and right.reads_interleaved:
+            right = reordered  # this reorders q and k alike, so it changes no score
+            words = " It reads neighbours and writes halves, so q and k must both use it."
+        if right.scaling.rope_type != "ntk":
+            return right, words
+        plain = right.scaling.plain_frequencies(right.rotary_dim)
+        slowed = plain / right.scaling.factor ** (np.arange(1, len(plain) + 1) / len(plain))
+        if (served := replace(right, own_frequencies=slowed)).explains(seen):
+            return served, f"{words} Its ntk is vLLM's, which slows the first pair too."
+        return right, f"{words} Its ntk is the original, a larger base, and not vLLM's."
+
+    def _judge(
+        self, ran: Case, right: Rope, calls: Sequence[Observation], name: str, explain: Explain
+    ) -> Result:
+        """A pass or an explained finding, which for a model is about one of q and k."""
+        result = _compare(ran, right, calls, name)
+        if result.verdict == "pass":
+            return result
+        if not self.heads:
+            return explain(result, right, calls)
+        q, k = zip(*(_q_and_k(call, self.heads) for call in calls), strict=True)
+        of_q, of_k = (_compare(ran, right, part, name) for part in (q, k))
+        if of_q.verdict == "pass":
+            result, which = explain(of_k, right, k), "That is in k, and q is right"
+        else:
+            other = "right" if of_k.verdict == "pass" else "wrong too"
+            result, which = explain(of_q, right, q), f"That is in q, and k is {other}"
+        return replace(result, detail=f"{result.detail}. {which}")
 
     def _explain(self, result: Result, right: Rope, calls: Sequence[Observation]) -> Result:
         for layer_type, rope in self.other_layers.items():
             if all(map(rope.explains, calls)):
                 sentence = f"It computes the RoPE of the config's {layer_type} layers."
-                if self.assumed_layer:
-                    advice = "Pass layer_type to say which layers it is meant for."
-                    return replace(result, verdict="measured", detail=f"{sentence} {advice}")
                 return _named(result, Fault("wrong layer type", sentence))
         named = _named(result, name_the_fault(right, calls))
         return excuse_the_interpreter(named, calls[0].dtype) if named.cause == "unknown" else named
 
+    def _explain_gradient(
+        self, result: Result, right: Rope, calls: Sequence[Observation]
+    ) -> Result:
+        result = _named(result, name_the_gradient_fault(right, calls))
+        if result.cause == "wrong gradient":
+            return excuse_the_interpreter(result, calls[0].dtype)
+        if self.backward is None and result.cause in ("gradient not rotated", "partial gradient"):
+            advice = "If it is only for inference, pass backward=False"
+            return replace(result, detail=f"{result.detail}. {advice}")
+        return result
+
     def _train(
-        self,
-        ran: Case,
-        right: Rope,
-        calls: Sequence[Observation],
-        random: torch.Generator,
+        self, ran: Case, right: Rope, calls: Sequence[Observation], random: torch.Generator
     ) -> Result | None:
         """The finding, if the function is wrong for an x that requires a gradient."""
         forward, backward = zip(*(self.caller.backward(c, random) for c in calls), strict=True)
-        same = all(torch.equal(new.y, old.y) for new, old in zip(forward, calls, strict=True))
-        if not same and (result := _judge(ran, right, forward, "y")).verdict == "wrong":
-            result = self._explain(result, right, forward)
-            return replace(result, detail=f"When x requires a gradient: {result.detail}")
-        if (result := _judge(ran, right.backward(), backward, "gradient")).verdict == "wrong":
-            result = _named(result, name_the_gradient_fault(right, backward))
-            if result.cause == "wrong gradient":
-                return excuse_the_interpreter(result, calls[0].dtype)
-            if self.backward is None and result.cause in (
-                "gradient not rotated",
-                "partial gradient",
-            ):
-                advice = "If it is only for inference, pass backward=False."
-                return replace(result, detail=f"{result.detail}. {advice}")
-            return result
-        return None
-
-    def _coverage(self, right: Rope) -> str:
-        last, rule = self.context - 2, right.scaling
-        kinds = ["short", "long"]
-        if self.caller.batched:
-            kinds.append("batched")
-        if rule.mrope_section:
-            kinds.append("image")
-        sentences = [f"up to position {last:,}, in {listed(kinds)} calls."]
-        if last < rule.threshold:
-            sentences.append(f"No call passed the scaling's length of {rule.threshold:,}.")
-        if right.reads_interleaved != right.writes_interleaved:
-            sentences.append("It reads neighbours and writes halves, so q and k must both use it.")
-        if self.assumed_layer:
-            sentences.append(f"That is the RoPE of the {self.assumed_layer} layers only.")
-        return " ".join(sentences)
+        if not all(torch.equal(new.y, old.y) for new, old in zip(forward, calls, strict=True)):
+            result = self._judge(ran, right, forward, "y", self._explain)
+            if result.verdict != "pass":
+                return replace(result, detail=f"When x requires a gradient: {result.detail}")
+        result = self._judge(ran, right.backward(), backward, "gradient", self._explain_gradient)
+        return None if result.verdict == "pass" else result
 
 
-def _judge(ran: Case, right: Rope, calls: Sequence[Observation], name: str) -> Result:
+def _q_and_k(call: Observation, heads: tuple[int, int]) -> list[Observation]:
+    parts = (split_heads(tensor, heads) for tensor in (call.x, call.y))
+    return [call._replace(x=x, y=y) for x, y in zip(*parts, strict=True)]
+
+
+def _coverage(right: Rope, calls: Sequence[Observation]) -> str:
+    total, length = sum(call.y.numel() for call in calls), calls[-1].probe.length
+    sequences, tokens, heads = (max(call.x.shape[axis] for call in calls) for axis in range(3))
+    threshold = right.scaling.threshold
+    unreached = f" No call passed the scaling's length of {threshold:,}."
+    return (
+        f"all {total:,} values are within tolerance of fp64, for a base of "
+        f"{right.scaling.rope_theta:,.10g} up to position {length - 1:,}, in calls of up to "
+        f"{sequences} sequences, {tokens:,} tokens or {heads} heads."
+        f"{unreached if length <= threshold else ''}"
+    )
+
+
+def _compare(ran: Case, right: Rope, calls: Sequence[Observation], name: str) -> Result:
     """The Result of the first wrong call, or else a pass with the worst figures of all."""
     results = []
     for call in calls:
@@ -285,14 +325,13 @@ def _named(result: Result, fault: Fault) -> Result:
     return replace(result, cause=fault.cause, detail=detail, artifacts=fault.artifacts or {})
 
 
-def name_the_gradient_fault(forward: Rope, calls: Sequence[Observation]) -> Fault:
+def name_the_gradient_fault(right: Rope, calls: Sequence[Observation]) -> Fault:
     """The fault that explains the backward passes `calls`, of which at least one is wrong.
 
     In each, `x` is the incoming gradient and `y` is the gradient of the input.
     """
-    right = forward.backward()
     wrong = [call for call in calls if not right.explains(call)]
-    if all(map(replace(right, sign=forward.sign).explains, wrong)):
+    if all(map(replace(right, sign=-right.sign).explains, wrong)):
         return Fault(
             "gradient not conjugated",
             "Its backward pass rotates the same way as its forward pass, not the other way.",

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from explore.topics.rotary.architectures import EMBEDDING
 from explore.topics.rotary.configs import Settings, layer_settings
+from explore.topics.rotary.diagnosis.probes import split_heads
+from explore.topics.rotary.scaling import DEFAULT_BASE
 
-_EMBEDDING = re.compile("Rotary.*Embedding|Ro[pP][eE].*Embedding")
 _APPLIES = re.compile("apply.*(rot|rope)", re.IGNORECASE)
 HEADS_FIRST, TOKENS_FIRST, PACKED = "[batch, heads, seq]", "[batch, seq, heads]", "[tokens, heads]"
 
@@ -41,10 +43,17 @@ class Layer:
         width = getattr(config, "embed_dim", None) or config.hidden_size
         return int(own or width // config.num_attention_heads)
 
+    def heads(self) -> tuple[int, int]:
+        """Of q and of k."""
+        queries = getattr(self.config, "num_attention_heads", None) or 2
+        return queries, getattr(self.config, "num_key_value_heads", None) or queries
+
     def settings(self) -> Settings:
         settings = layer_settings(self.config)[self.layer_type]
         if settings.get("rope_type") == "axial":
             return settings | {"mrope_section": [self.head_dim() // 4] * 2}
+        if settings["rope_theta"] is None and self.config.model_type in ("gptj", "codegen"):
+            settings["rope_theta"] = DEFAULT_BASE  # the one that they were trained with
         if getattr(self.config, "qk_rope_head_dim", None):  # this part of a head turns whole
             settings = settings | {"rotary_dim": self.head_dim()}
         if sections := getattr(self.embedding, "mrope_section", None):  # the module's default
@@ -66,28 +75,32 @@ class Layer:
     def function(
         self, embedding: nn.Module, axes: str, width: int
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """`fn(x, positions)`. The applier gets the first `width` channels, with these `axes`."""
+        """`fn(x, positions)`, where x holds the heads of q and then those of k.
+
+        The applier gets the first `width` channels of each, with these `axes`.
+        """
         assert self.applier
         applier, options = self.applier, {"layer_type": self.layer_type} if self.layer_type else {}
         signature = inspect.signature(getattr(applier, "forward", applier))
         required = sum(p.default is p.empty for p in signature.parameters.values())
 
         def rope(x: Tensor, positions: Tensor) -> Tensor:
-            given = x[..., :width]
+            q, k = (part[..., :width].clone() for part in split_heads(x, self.heads()))
             if axes == PACKED:
-                given, positions = given.flatten(0, 1), positions.flatten(1).T
-            elif axes == HEADS_FIRST:
-                given = given.transpose(1, 2)
-            tables = embedding(given, positions, **options)
-            tables = tables if isinstance(tables, tuple) else (tables,)
-            turned = applier(*(given.clone() for _ in range(required - len(tables))), *tables)
-            q, k = turned if isinstance(turned, tuple) else (turned, turned)
-            if axes == PACKED:
-                q, k = (tensor.unflatten(0, x.shape[:2]) for tensor in (q, k))
+                q, k, positions = q.flatten(0, 1), k.flatten(0, 1), positions.flatten(1).T
             elif axes == HEADS_FIRST:
                 q, k = q.transpose(1, 2), k.transpose(1, 2)
-            is_query = torch.arange(x.shape[2], device=x.device)[:, None] % 2 == 0
-            return torch.cat([torch.where(is_query, q, k), x[..., width:]], -1)  # so both count
+            tables = embedding(q, positions, **options)
+            tables = tables if isinstance(tables, tuple) else (tables,)
+            if required - len(tables) == 1:
+                q, k = applier(q, *tables), applier(k, *tables)
+            else:
+                q, k = applier(q, k, *tables)
+            if axes == PACKED:
+                q, k = q.unflatten(0, x.shape[:2]), k.unflatten(0, x.shape[:2])
+            elif axes == HEADS_FIRST:
+                q, k = q.transpose(1, 2), k.transpose(1, 2)
+            return torch.cat([torch.cat([q, k], 2), x[..., width:]], -1)
 
         return rope
 
@@ -96,7 +109,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """Each kind of rotary layer once. Copies in several blocks count as one while they agree."""
     layers: list[Layer] = []
     for path, embedding in model.named_modules():
-        if not _EMBEDDING.search(type(embedding).__name__):
+        if not EMBEDDING.search(type(embedding).__name__):
             continue
         parts = path.split(".")
         lineage = [model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]

@@ -177,7 +177,7 @@ def _examine(
         raise UnsupportedError("No function that applies its tables was found.")
     try:
         head_dim, settings = layer.head_dim(), layer.settings()
-        stated = expected_rope(read_scaling(settings, None, strict=True), head_dim)
+        stated = expected_rope(read_scaling(settings), head_dim)
         as_built, as_it_is = layer.as_built().to(device), layer.as_it_is().to(device)
     except Exception as error:
         raise UnsupportedError(
@@ -189,12 +189,12 @@ def _examine(
         fn = layer.function(embedding, axes, width)
         return Caller(fn, case, head_dim, device, True, False, sections)
 
-    # Sizes that all differ, so that a call with its axes in the wrong order raises.
+    # A length that is no number of heads, so that a call with its axes in the wrong order raises.
     random = torch.Generator().manual_seed(seed)
     context = context or usual_context(stated.scaling)
     longest = min(context, stated.scaling.threshold or 200, 200)
-    positions = torch.randint(longest, (sections or 1, 2, 7), generator=random)
-    trial, failures = Probe("a short sequence", positions, 2, 3), []
+    positions = torch.randint(longest, (sections or 1, 2, 23), generator=random)
+    trial, failures = Probe("a short sequence", positions, 2, sum(layer.heads())), []
     orders = [PACKED] if stated.scaling.rope_type == "axial" else [HEADS_FIRST, TOKENS_FIRST]
     for axes, width in itertools.product(orders, dict.fromkeys([head_dim, stated.rotary_dim])):
         try:
@@ -206,7 +206,8 @@ def _examine(
         raise UnsupportedError(f"{layer.applier_name} could not be called. {failures[0]}")
 
     right, convention = _convention(layer, stated, seen)
-    result = Examination(caller(as_it_is, axes, width), right, context, None, seed).run(dtype)
+    fn = caller(as_it_is, axes, width)
+    result = Examination(fn, right, context, None, seed, heads=layer.heads()).run(dtype)
     if result.verdict == "error":
         raise UnsupportedError(f"It could not be called in every way. {result.detail}")
     parts = f"{type(layer.embedding).__name__} with {layer.applier_name}"

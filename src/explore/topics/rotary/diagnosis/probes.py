@@ -9,7 +9,9 @@ from torch import Tensor
 from explore.topics.rotary.scaling import Scaling
 
 _SHORT = 200  # a last position at which even bf16 shows a wrong frequency
-_PROMPT = 1031  # tokens: more than a grid of 1024, and no multiple of a block
+# The largest sizes. Each is past the usual limits of a tile or a grid.
+_PROMPT, _SEQUENCES, _HEADS = 4099, 259, 128
+_RAGGED_HEADS = 71  # Falcon's, which is no multiple of a tile
 
 
 class Probe(NamedTuple):
@@ -20,21 +22,27 @@ class Probe(NamedTuple):
     batch: int
     heads: int
     strided: bool = False  # x is a view into a fused tensor of q, k and v
+    varied: bool = False  # the size of x varies from head to head, over many doublings
 
     @property
     def length(self) -> int:
         return int(self.positions.max()) + 1
 
 
+def split_heads(x: Tensor, heads: tuple[int, int]) -> tuple[Tensor, ...]:
+    """q and k, from an x that holds these `heads` of each, or else one of each."""
+    return x.split_with_sizes(heads if x.shape[2] == sum(heads) else (1, 1), 2)
+
+
 def make_probes(
     scaling: Scaling, context: int, batched: bool, consecutive: bool, random: torch.Generator
 ) -> list[Probe]:
-    """Short calls, one on each side of the scaling's threshold, long calls, and a short one again.
+    """Short calls, one on each side of the scaling's threshold, long calls, and short ones again.
 
     With `consecutive`, each sequence's positions count up from an offset. Past the threshold the
     lengths never shrink, because transformers keeps its dynamic base until one falls below it.
     """
-    # One row is left spare, so that a table read one row too far gives values and no exception.
+    # Only the final call reaches the last position, where a table read one row too far raises.
     last, threshold = context - 2, scaling.threshold
     short = max(1, min(_SHORT, last // 2, (threshold or last) // 2))
 
@@ -71,12 +79,17 @@ def make_probes(
             Probe("shuffled positions and a strided x", shuffled(long), 1, 2, strided=True),
             prefill,
         ]
-    probes.append(Probe("one token", long[..., -1:], 3, 1))
+    probes += [
+        Probe(f"one token of {_SEQUENCES} sequences", long[..., -1:], _SEQUENCES, 1),
+        Probe(f"one token of {_HEADS} heads", long[..., -1:], 1, _HEADS),
+        Probe("large and small values", long[..., -3:], 2, _RAGGED_HEADS, varied=True),
+    ]
     if batched:
         ends = torch.tensor([[last // 3], [last], [last // 7]])
         chunks = ends.clamp(min=2) + torch.arange(-2, 1)
+        many = torch.cat([ends, torch.randint(last, (_SEQUENCES - 3, 1), generator=random)])
         probes += [
-            Probe("one token of each sequence, at different offsets", ends[None], 3, 2),
+            Probe("one token of each sequence, at different offsets", many[None], _SEQUENCES, 1),
             Probe("three tokens of each sequence, at different offsets", chunks[None], 3, 2),
         ]
     if axes := len(scaling.mrope_section):
@@ -85,4 +98,5 @@ def make_probes(
         probes.append(Probe("the positions of image patches", patches, 2, 2))
     # The same shape as the first call at other positions, for tables that are cached by shape.
     moved = first._replace(name="a short sequence, moved by one", positions=first.positions + 1)
-    return [*probes, first._replace(name="the short sequence again, after long ones"), moved]
+    again = first._replace(name="the short sequence again, after long ones")
+    return [*probes, again, moved, Probe("the last position", up_to(context - 1), 1, 2)]

@@ -96,17 +96,21 @@ class Rope:
         frequencies, doubt = self._held("frequencies", frequencies, doubt)
         angles, doubt = self._held("angles", held * frequencies, held.abs() * doubt)
         gain = self.scaling.gain(self.length(seen))
-        cos, cos_doubt = self._held("tables", gain * angles.cos(), gain * (doubt + _FP32_EPS))
-        sin, sin_doubt = self._held("tables", gain * angles.sin(), gain * (doubt + _FP32_EPS))
+        doubt = gain * (doubt + _FP32_EPS)
+        cos, cos_doubt = self._held("tables", gain * angles.cos(), doubt)
+        sin, sin_doubt = self._held("tables", gain * angles.sin(), doubt)
 
         pairs = self.pairs_in(seen)
         turned = pairs * torch.complex(cos, self.sign * sin)
         limits = torch.finfo(seen.dtype)
         rounding = (ROUNDINGS + 1) * max(limits.eps, _FP32_EPS) * gain  # one more for the tables
-        slack = pairs.abs() * (cos_doubt.hypot(sin_doubt) + rounding) + limits.eps * limits.tiny
+        slack = (pairs.real.square() + pairs.imag.square()).sqrt_()  # much faster than abs()
+        slack.mul_(cos_doubt.hypot(sin_doubt) + rounding).add_(limits.eps * limits.tiny)
         if self.offset == -1:  # a table has no row for position -1
             slack = slack.masked_fill(positions < 0, math.inf)
-        values, allowed = seen.x.clone(), torch.zeros_like(seen.x)
+        values, allowed = torch.empty_like(seen.x), torch.empty_like(seen.x)
+        values[..., self.rotary_dim :] = seen.x[..., self.rotary_dim :]
+        allowed[..., self.rotary_dim :] = 1e-300  # nothing, but a number that divides zero
         for target, parts in ((values, (turned.real, turned.imag)), (allowed, (slack, slack))):
             for half, part in zip(self.halves_out(target), parts, strict=True):
                 half.copy_(part)
