@@ -50,7 +50,7 @@ def test_usual_names_dtypes_and_layouts(suffix, names, prefix, dtype, layout):
     "stored",
     [
         tuple(NAMED.values()),
-        {"step": 7, "note": "x", "attn": NAMED, "mask": None},
+        {"attn": NAMED, "mask": None},
         {name: torch.nn.Parameter(x.bfloat16()) for name, x in NAMED.items()},
         {name: x.to(torch.float8_e4m3fn) for name, x in NAMED.items()},
         {
@@ -81,10 +81,10 @@ def test_other_names_are_asked_for(tmp_path):
         fp8.load(path)
     with pytest.raises(InputError, match=r"no 'xqq'\. Did you mean 'xq'"):
         fp8.load(path, keys={"q": "xqq"})
-    with pytest.raises(InputError, match="'g' has the shape of q"):
+    with pytest.raises(InputError, match=r"Not understood.*'g'"):
         fp8.load(path, keys={"q": "xq"})
     same(fp8.load(path, keys={"q": "xq", "grad_out": "g"}))
-    assert fp8.load(path, keys={"q": "xq", "grad_out": None}).grad_out is None
+    assert fp8.load(path, keys={"q": "xq", "g": None}).grad_out is None
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_code_is_never_unpickled(tmp_path):
         fp8.load(save(tmp_path / "t.pt", NAMED | {"extra": Touch(marker)}))
     with pytest.raises(InputError, match="'q' must hold numbers; found object"):
         fp8.load(save(tmp_path / "t.npz", NAMED | {"q": pickled}))
-    same(fp8.load(save(tmp_path / "t.npz", NAMED | {"extra": pickled})))
+    same(fp8.load(save(tmp_path / "t.npz", NAMED | {"extra": pickled}), keys={"extra": None}))
     assert not marker.exists()
     torch.load(tmp_path / "t.pt", weights_only=False)
     assert marker.exists()
@@ -200,7 +200,7 @@ def test_a_mask_becomes_lengths_and_causality(lengths, form, dtype):
         ({"mask": torch.tensor([[0, 1, 1, 1, 1, 1]] * 2)}, "at the end", "attention_mask"),
         ({"mask": torch.ones(6, 6).tril().triu(-2).bool()}, "no other", "attention_mask"),
         ({"attn_mask": -torch.arange(36.0).view(6, 6)}, "no other", "attention_mask"),
-        ({"scale": 0.25}, "may be the softmax's scale", "softmax_scale"),
+        ({"scale": 0.25}, "Not understood.*'scale'", "scale"),
     ],
     ids=["left padding", "window", "bias", "scale"],
 )
@@ -224,9 +224,11 @@ def test_what_would_change_the_answer_is_never_passed_over(tmp_path, extra, said
         ("attn.sinks", torch.zeros(3), None),
         ("block_table", torch.zeros(2, 1), None),
         ("cache_seqlens", [6, 2], None),
-        ("d_scale_qkv", 0.5, 1.0),
+        ("d_scale_qkv", 0.5, None),
+        ("lengths", [6, 2], None),
+        ("attn_type", "causal", None),
         ("k_scale", 0.5, 1.0),
-        ("layout", "bshd", "BHSD"),
+        ("layout", "sbhd", "BHSD"),
     ],
 )
 def test_an_option_that_the_kernel_lacks_is_refused_unless_it_is_off(tmp_path, name, on, off):
@@ -267,3 +269,19 @@ def test_one_query_with_its_cache_and_mask():
     mask = torch.arange(6) < torch.tensor([[6], [2]])
     t = from_entries({"q": T.q[:, :, :1], "k": T.k, "v": T.v, "attention_mask": mask}, "t")
     assert (t.seqlens, t.q.shape[2]) == ([6, 2], 1)
+
+
+@pytest.mark.parametrize("stated", [{"qkv_layout": "bshd_bshd_bshd"}, {"tensor_layout": "NHD"}])
+def test_a_stated_layout_is_used(stated):
+    entries = {name: x.transpose(1, 2) for name, x in NAMED.items()} | stated
+    same(from_entries(entries, "t"))
+    with pytest.raises(InputError, match="but the layout is given as 'bhsd'"):
+        from_entries(entries, "t", layout="bhsd")
+
+
+def test_torchs_is_causal_is_not_taken_for_a_cache():
+    entries = {"query": T.q[:, :, :2], "key": T.k, "value": T.v, "is_causal": True}
+    with pytest.raises(InputError, match="is_causal puts the queries at the first keys"):
+        from_entries(entries, "t")
+    assert from_entries(entries, "t", {"causal": "is_causal"}).causal
+    assert from_entries(entries | {"query": T.q}, "t").causal

@@ -10,12 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_fp8_capture import TEXT, tiny
 
+from explore import Metric, Result, Results
 from explore.errors import InputError
 from explore.topics import fp8
 from explore.topics.fp8.formats import FORMATS
+from explore.topics.fp8.intervals import mean_of
 from explore.topics.fp8.model import simulation, text
-from explore.topics.fp8.model.ranking import by_token, mean_of
+from explore.topics.fp8.model.ranking import by_token
 from explore.topics.fp8.model.recipes import read_recipes
+from explore.topics.fp8.model.report import recommendation
 
 pytestmark = pytest.mark.needs("transformers")
 
@@ -295,3 +298,36 @@ def test_a_model_that_cannot_be_judged_is_refused():
         fp8.rank_model(model, IDS)
     with pytest.raises(InputError, match="against the unquantized model"):
         fp8.rank_model(model.to(torch.float8_e4m3fn), IDS)
+
+
+@pytest.mark.parametrize("model_type", ["hunyuan_v1_moe", "qwen2_moe"])
+def test_routers_are_found_by_their_role(model_type):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "head_dim": 8, "intermediate_size": 32, "vocab_size": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = AutoConfig.for_model(model_type, num_hidden_layers=1, num_experts=4, **sizes, **heads)
+    ranking = fp8.rank_model(AutoModelForCausalLM.from_config(config), IDS % 64, recipes="row")
+    layers = [str(result.case["layer"]) for result in ranking.layers]
+    assert any("experts" in layer for layer in layers) and "Not cast" not in ranking.summary
+    assert not [layer for layer in layers if layer.endswith(("gate", "gate.wg"))]
+
+
+def test_a_quantized_checkpoint_is_refused_by_its_config(tmp_path):
+    from transformers import LlamaConfig
+
+    LlamaConfig(quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="already quantized"):
+        fp8.rank_model(tmp_path, IDS)
+
+
+def test_a_wide_interval_of_perplexity_gives_way_to_the_tokens_that_it_needs():
+    def headline(reach):
+        metrics = {"kl": Metric(0.02), "loss": Metric(0.0, interval=(-reach, reach))}
+        case = {"model": "m", "part": "linear layers", "recipe": "row", "tokens": 200}
+        results = Results([Result("c", case, "b", "simulated", "measured", metrics)])
+        return recommendation(results, {"row": "rows"}, results, []).splitlines()[0]
+
+    assert "KL divergence of 0.02" in headline(0.04)
+    assert headline(0.04).endswith("to ±0.5% would take about 13,000 tokens.")  # 200 (4 / 0.5)²
+    assert headline(0.002).endswith("It changes perplexity by -0.2% to +0.2%.")

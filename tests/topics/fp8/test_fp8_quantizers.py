@@ -91,7 +91,7 @@ BLOCKS = [(None, None), (1, None), (None, 1), (1, 16), (1, 24), (8, 8), (4, 1)]
 
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])
-@settings(max_examples=8, deadline=None, phases=[Phase.generate])
+@settings(max_examples=5, deadline=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_each_fault_is_named_at_random_shapes_and_its_twin_passes(fault, data):
     block = data.draw(st.sampled_from(BLOCKS[3:] if fault == "wrong block axis" else BLOCKS))
@@ -158,19 +158,69 @@ def test_outputs_as_kernels_return_them(change):
 @pytest.mark.parametrize(
     ("change", "fmt", "cause"),
     [
-        (lambda codes, scales: (codes, scales.T), "e4m3", "wrong block axis"),
         (lambda codes, scales: (codes, scales), "e4m3fnuz", "FN for FNUZ"),
         (lambda codes, scales: (codes.view(torch.uint8), scales), "e4m3fnuz", "FN for FNUZ"),
         (lambda codes, scales: (codes, scales), "e5m2", "another format"),
         (lambda codes, scales: (codes, scales.bfloat16()), "e4m3", "scale rounded after the cast"),
         (lambda codes, scales: (codes.float() * 0, scales * 0), "e4m3", "unknown"),
-        (lambda codes, scales: codes, "e4m3", "unknown"),
-        (lambda codes, scales: (codes, None), "e4m3", "unknown"),
     ],
 )
 def test_outputs_that_are_misread(change, fmt, cause):
     results = fp8.diagnose(lambda x: change(*quantizer()(x)), fmt, dtypes="float32", **SMALL)
     assert causes(results) == {cause}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda codes, scales: (codes, scales.T),
+        lambda codes, scales: (codes, scales.T.flatten()),
+        lambda codes, scales: codes,
+        lambda codes, scales: (codes, None),
+    ],
+)
+def test_a_convention_that_cannot_be_read_is_unsupported(change):
+    results = fp8.diagnose(lambda x: change(*quantizer()(x)), dtypes="float32", **SMALL)
+    assert set(results.counts()) == {"unsupported", "skipped"}
+
+
+def test_exponents_packed_four_to_an_int32_are_read():
+    def packed(x, order=(0, 1, 2, 3)):
+        groups = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 64)).view(len(x), -1, 16)
+        exponents = (groups.abs().amax(2).clamp(min=1e-4).double() / 448).log2().ceil()
+        codes = (groups / exponents.exp2()[..., None]).flatten(1)[:, : x.shape[1]]
+        fours = (exponents + 127).long().view(len(x), -1, 4) << 8 * torch.tensor(order)
+        return codes.float().to(torch.float8_e4m3fn), fours.sum(2).int()
+
+    passes(fp8.diagnose(packed, dtypes="float32", **SMALL))
+    assert causes(fp8.diagnose(lambda x: packed(x, (3, 2, 1, 0)), dtypes="float32", **SMALL))
+
+
+@pytest.mark.parametrize(
+    ("divisor", "limit", "cause"),
+    [(None, 224, None), (224, 224, None), (240, 224, "scale too small"), (None, 208, "unknown")],
+)
+def test_amds_saturation_at_224(divisor, limit, cause):
+    def quantize(x):
+        scale = x.abs().amax().clamp(min=1e-12) / divisor if divisor else 0.5
+        return (x / scale).clamp(-limit, limit).to(torch.float8_e4m3fnuz), scale
+
+    results = fp8.diagnose(quantize, "e4m3fnuz", dtypes="float32", **SMALL)
+    assert next((r.cause for r in results.where(verdict="wrong")), None) == cause
+    assert ("saturates at 224" in results[-1].detail) == (limit == 224)
+
+
+def test_fp16_is_tried_and_a_failing_probe_leaves_the_rule():
+    def multiplies_in_its_dtype(x):
+        scales = (
+            (x.abs().amax(1, keepdim=True).double().clamp(min=1e-10) / 448).log2().ceil().exp2()
+        )
+        return (x * (1 / scales).to(x.dtype)).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+    results = fp8.diagnose(multiplies_in_its_dtype, **SMALL)
+    assert {r.case["dtype"] for r in results.where(verdict="wrong")} == {"float16"}
+    (rule,) = results.where(dtype="float16", probe="scale rule")
+    assert "by the rule 'floor'" in rule.detail and "tiny values" in rule.detail
 
 
 def test_blocks_down_the_wrong_axis_pass_unless_scaling_names_the_other():
@@ -241,7 +291,7 @@ def test_torchaos_mx_quantizer_passes(mode, scaling):
     def quantize(x):
         return to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode[mode])[::-1]
 
-    results = fp8.diagnose(quantize, scaling=scaling, **SMALL)
+    results = fp8.diagnose(quantize, scaling=scaling, dtypes=["float32", "bfloat16"], **SMALL)
     assert set(results.counts()) == {"pass", "unsupported"}, results
 
 

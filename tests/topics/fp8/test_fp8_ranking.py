@@ -2,6 +2,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import scipy.stats
 import torch
 
 from explore.topics import fp8
@@ -12,6 +13,10 @@ OFF = dict.fromkeys(fp8.RECIPES["default"])
 
 def error(result):
     return result.metrics["error"].value
+
+
+def unshifted(result):
+    return result.metrics["unshifted"].value
 
 
 def mean(run):
@@ -25,12 +30,14 @@ def test_every_recipe_and_scaling_is_ranked_by_what_attention_measures():
     assert {r.evidence for r in ranking.ranked + ranking.left_out} == {"simulated"}
     for result in ranking.ranked[::5]:
         choice = {key: result.case[key] for key in ("recipe", "scaling")}
-        assert error(result) == mean(fp8.attention(T, causal=True, **choice))
+        assert unshifted(result) == mean(fp8.attention(T, causal=True, **choice))
     assert set(ranking.costs) == {"QKV", "expP", "O", "S", "dO", "dP", "dQKV"}
     best = ranking.best.case
     recipe = fp8.RECIPES[best["recipe"]] | {"dP": None}
     without = fp8.attention(T, causal=True, recipe=recipe, scaling=best["scaling"])
-    assert ranking.costs["dP"] == pytest.approx(error(ranking.best) - mean(without))
+    (left_out,) = ranking.left_out.where(without="dP")
+    assert unshifted(left_out) == mean(without)
+    assert ranking.costs["dP"] == error(ranking.best) - error(left_out)
 
 
 def test_it_finds_the_cast_that_was_made_to_hurt():
@@ -46,7 +53,21 @@ def test_a_gap_that_rounding_luck_explains_is_a_tie():
     ranking = fp8.rank(T, recipes="default", scalings=scalings)
     assert 0 < ranking.luck < 0.1 * error(ranking.best)
     assert len(ranking.ties) == 1
-    assert "1 more within rounding luck" in ranking.summary
+    assert "tied with 1 more" in ranking.summary
+
+
+def test_an_error_is_the_mean_over_shifts_with_a_paired_interval():
+    ranking = fp8.rank(T.q, T.k, T.v, recipes=OFF | {"O": "e4m3"}, scalings=["exact", "floor"])
+    out = torch.nn.functional.scaled_dot_product_attention(T.q, T.k, T.v)
+    exact, by_shift = 448 / out.abs().max(), {}
+    for name, scale in {"exact": exact, "floor": exact.log2().floor().exp2()}.items():
+        scales = [scale * 2 ** (-n / 8) for n in range(8)]
+        casts = [(out * s).to(torch.float8_e4m3fn).float() / s for s in scales]
+        by_shift[name] = [float((cast - out).norm() / out.norm()) for cast in casts]
+    best, other = (by_shift[result.case["scaling"]] for result in ranking.ranked)
+    assert error(ranking.best) == pytest.approx(sum(best) / 8, rel=1e-3)
+    paired = scipy.stats.ttest_rel(other, best).confidence_interval()
+    assert ranking.ranked[1].metrics["error_over_best"].interval == pytest.approx(paired, rel=0.01)
 
 
 def test_without_a_gradient_it_says_so():
@@ -56,7 +77,7 @@ def test_without_a_gradient_it_says_so():
 
 
 def test_nothing_is_blamed_where_nothing_is_lost():
-    assert fp8.rank(fp8.generate("ONES", seq=8), scalings="trunc").costliest is None
+    assert fp8.rank(T.q, T.k, 0 * T.v, scalings="trunc").costliest is None
     assert fp8.rank(T, recipes=OFF, scalings="trunc").costs == {}
 
 
@@ -103,10 +124,17 @@ def test_the_figures_draw_what_they_are_given():
     assert "dP 0.00%" in zeros.alt
 
 
-def test_swapped_axes_are_pointed_out():
-    with pytest.warns(UserWarning, match="48 heads of 1 tokens.*transpose") as caught:
-        fp8.rank(tuple(x.transpose(1, 2)[:, :, :1] for x in T.named().values()), scalings="floor")
-    assert caught[0].filename == __file__
+def test_swapped_axes_are_refused_until_layout_says_which():
+    swapped = {name: x.transpose(1, 2) for name, x in T.named().items()}
+    few = {"recipes": "default", "scalings": "floor"}
+    for call in (fp8.Tensors, fp8.attention, fp8.rank, lambda **given: fp8.rank(given)):
+        with pytest.raises(ValueError, match=r"looks like \[batch, seq, heads, head_dim\]"):
+            call(**swapped)
+    assert fp8.Tensors(**swapped, layout="bhsd").q.shape == swapped["q"].shape
+    assert error(fp8.rank(swapped, layout="bshd", **few).best) == error(fp8.rank(T, **few).best)
+    assert torch.equal(
+        fp8.attention(**swapped, layout="bshd").dk.transpose(1, 2), fp8.attention(T).dk
+    )
 
 
 def test_torchs_default_device_and_dtype_change_nothing():

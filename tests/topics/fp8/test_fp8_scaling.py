@@ -102,7 +102,9 @@ def test_tensor_and_row_scales_match_torchao(fmt):
     x, dtype = wide(300, 24), formats.FORMATS[fmt].dtype
     x[0] = 0
     amax = x.abs().amax(1, keepdim=True)
-    assert torch.equal(fp8.scale_for(x, fmt, "row")[:, :1], amax_to_scale(amax, dtype, True))
+    assert torch.equal(
+        fp8.scale_for(x, fmt, "torchao_row")[:, :1], amax_to_scale(amax, dtype, True)
+    )
     ours = torch.stack([fp8.scale_for(row, fmt, "torchao") for row in x])
     assert torch.equal(ours, amax_to_scale(amax[:, 0], dtype))
 

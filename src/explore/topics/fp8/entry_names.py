@@ -8,7 +8,7 @@ import torch
 
 from explore.errors import InputError, nearest
 from explore.topics.fp8.arguments import as_tensor, described, look_up
-from explore.topics.fp8.tensors import Tensors, require_values
+from explore.topics.fp8.tensors import HEAD_AXIS, Tensors, require_values
 from explore.topics.fp8.trtllm import pad, sequence_lengths
 from explore.words import some
 
@@ -30,24 +30,19 @@ _NAMES = {
         for x in ("q", "k", "v")
     },
 }
-# Options of attention that the kernel lacks, as patterns of their names, and the values that turn
-# each off. The first match counts. Any other value is refused.
-_UNSUPPORTED: dict[str, tuple[float, ...]] = {
-    "window|chunk": (-1,),
-    "bias|alibi|slope|softcap|soft_cap|logit_cap|dropout|p_drop|leftpad": (0,),
-    "scale": (1,),
-    "mask|causal|sink|s_aux|score_mod|segment|(block|page)_table|indptr|rotary_(cos|sin)": (),
-    "(?<!max_)seq_?lens|seqused|(kv|context|cache)_len|(k|v|key|value)_cache|past_key": (),
-}
-_OUTPUTS = ("o", "out", "output", "attn_output", "dq", "dk", "dv")
-_ANY_SCALE = ("scale", "scaling")  # the softmax's to torch and transformers; to others, a cast's
-_HEAD_AXIS = {"bhsd": 1, "bshd": 2}
+# Entries that change nothing: outputs, and what the tensors' shapes show.
+_HARMLESS = re.compile("o|out|(attn_)?output|d[qkv]|(softmax_)?lse|max_seqlen(_[qk])?|enable_gqa")
+# Options that the kernel lacks, each with the value that turns it off.
+_OFF = {"dropout_p": 0, "softcap": 0, "window_size": -1, "attn_bias": 0}
+_LAYOUT_ENTRIES = ("layout", "qkv_format", "qkv_layout", "tensor_layout")
+_LAYOUTS = {"bhsd": "bhsd", "hnd": "bhsd", "bshd": "bshd", "nhd": "bshd", "bshd_bshd_bshd": "bshd"}
 _LISTED = 12
 _DEEPEST = 6
 
 
-def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str = "bhsd") -> Tensors:
-    head_axis = look_up("layout", layout, _HEAD_AXIS)
+def from_entries(
+    stored: Any, name: str, keys: Keys | None = None, layout: str | None = None
+) -> Tensors:
     if not isinstance(keys := keys or {}, Mapping):
         raise InputError(f"keys must be a dict, as in {{'q': 'xq'}}; found {described(keys)}.")
     if isinstance(stored, tuple | list) and len(stored) in (3, 4) and not _nests(stored):
@@ -56,6 +51,8 @@ def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str =
         raise InputError(f"Expected a dict with q, k, v and grad_out; found {described(stored)}.")
     entries = _of_one_layer(dict(_flattened(stored)), keys)
     chosen = _choose(entries, keys)
+    layout = _stated_layout(entries, keys, layout)
+    _require_all_understood(entries, keys, chosen)
     parts = {role: as_tensor(repr(key), entries[key]) for role, key in chosen.items()}
     data: dict[str, torch.Tensor]
     data = {role: parts[role] for role in ("q", "k", "v", "grad_out") if role in parts}
@@ -68,13 +65,12 @@ def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str =
             expected = "[batch, seq, 3, heads, head_dim]"
             raise InputError(f"qkv must be {expected}; found {list(packed.shape)}.")
         data |= dict(zip("qkv", packed.unbind(-3), strict=True))
-    _require_nothing_overlooked(entries, {**keys, **chosen}, data["q"].shape)
-    _require_nothing_unsupported(entries, {**keys, **chosen}, layout)
     for role, x in data.items():
         require_values(role, x)
     if ragged:
         data = {role: pad(x, parts["cu_seqlens"]) for role, x in data.items()}
-    head_axis = 2 if ragged or packed is not None else head_axis
+    layout = "bshd" if ragged or packed is not None else layout
+    head_axis = look_up("layout", layout or "bhsd", HEAD_AXIS)
     options: dict[str, Any] = {
         role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in data.items()
     }
@@ -94,15 +90,25 @@ def from_entries(stored: Any, name: str, keys: Keys | None = None, layout: str =
         if parts[role].numel() != 1:
             raise InputError(f"{role} must be a single value; found {described(parts[role])}.")
         options[role] = parts[role].item()
-    if "seqlens" in parts:
-        options["seqlens"] = parts["seqlens"]
-    elif "cu_seqlens" in parts:
+    if "cu_seqlens" in parts:
         options["seqlens"] = sequence_lengths(parts["cu_seqlens"])
+    if "seqlens" in parts:
+        if not _same(options.get("seqlens", parts["seqlens"]), parts["seqlens"]):
+            raise InputError("seqlens and cu_seqlens give different lengths.")
+        options["seqlens"] = parts["seqlens"]
     if "attention_mask" in parts and options["k"].ndim == 4:
         batch, _, seq, _ = options["k"].shape
         options["seqlens"], causal = _read_mask(parts["attention_mask"], batch, seq, options)
         options["causal"] = causal or options.get("causal", False)
-    return Tensors(**options, name=name)
+    tensors = Tensors(**options, layout=layout and "bhsd", name=name)
+    is_torchs = _last_part(chosen.get("causal", "")) == "is_causal" and "causal" not in keys
+    if is_torchs and parts["causal"] and tensors.q.shape[2] < tensors.k.shape[2]:
+        raise InputError(
+            "With fewer queries than keys, torch's is_causal puts the queries at the first keys, "
+            "and the kernel puts them at the last. To get torch's, cut k and v to the length of q. "
+            f"If k is a cache, use fp8.load(path, keys={{'causal': {chosen['causal']!r}}})."
+        )
+    return tensors
 
 
 def _dequantized(
@@ -176,6 +182,7 @@ def _choose(entries: Mapping[str, Any], keys: Keys) -> dict[str, str]:
     for role, names in _NAMES.items():
         matches = [key for key in entries if _last_part(key) in names and key not in keys.values()]
         unwanted = "qkv" in chosen if role in ("q", "k", "v") else role == "qkv" and "q" in chosen
+        matches = [key for key in matches if not _is_dropped(key, keys)]
         if role in keys or unwanted or not matches:
             continue
         if len(matches) > 1:
@@ -193,42 +200,39 @@ def _choose(entries: Mapping[str, Any], keys: Keys) -> dict[str, str]:
     return chosen
 
 
-def _require_nothing_overlooked(entries: Mapping[str, Any], settled: Keys, shape: Any) -> None:
-    """An unusual name must not silently drop the backward pass, or change the softmax."""
+def _stated_layout(entries: Mapping[str, Any], keys: Keys, layout: str | None) -> str | None:
     for key, x in entries.items():
-        if key in settled.values() or _last_part(key) in _OUTPUTS:
-            continue
-        if "grad_out" not in settled and getattr(x, "shape", 0) == shape:
-            raise InputError(
-                f"Nothing is called grad_out or dO, but {key!r} has the shape of q. Found: "
-                f"{_listing(entries)}. Use fp8.load(path, keys={{'grad_out': {key!r}}}), or None "
-                "in its place for the forward pass alone."
-            )
-        if "softmax_scale" not in settled and _last_part(key) in _ANY_SCALE:
-            raise InputError(
-                f"{key!r} may be the softmax's scale. If it is, use fp8.load(path, "
-                f"keys={{'softmax_scale': {key!r}}}), or else None in its place for 1/sqrt(d)."
-            )
+        if _last_part(key) in _LAYOUT_ENTRIES and not _is_dropped(key, keys):
+            stated = look_up(f"layout in {key!r}:", str(x), _LAYOUTS)
+            if (layout := layout or stated).casefold() != stated:
+                raise InputError(f"{key!r} is {str(x)!r}, but the layout is given as {layout!r}.")
+    return layout
 
 
-def _require_nothing_unsupported(entries: Mapping[str, Any], settled: Keys, layout: str) -> None:
-    """Refuse an entry that would change the answer, unless the caller has set it to None."""
-    known = {*_ANY_SCALE, *(name for names in _NAMES.values() for name in names)}
-    for key, x in entries.items():
+def _is_dropped(key: str, keys: Keys) -> bool:
+    """Whether `keys` sets this entry, or the role that it would play, to None."""
+    name = _last_part(key)
+    return any(
+        choice is None and (role in (key, name) or name in _NAMES.get(role, ()))
+        for role, choice in keys.items()
+    )
+
+
+def _require_all_understood(entries: Mapping[str, Any], keys: Keys, chosen: Keys) -> None:
+    def is_understood(key: str, x: Any) -> bool:
         name = _last_part(key)
-        if key in settled.values() or key in settled or name in settled or name in known:
-            continue
-        if name in ("layout", "qkv_format") and str(x).casefold() != layout.casefold():
-            problem = f"is {str(x)!r}, but the file is being read with layout={layout!r}"
-        elif name == "cu_seqlens_k" and _same(x, entries.get(settled.get("cu_seqlens") or "")):
-            continue
-        else:
-            off = next((v for names, v in _UNSUPPORTED.items() if re.search(names, name)), None)
-            if off is None or any(_same(x, value) for value in off):
-                continue
-            problem = f"({described(x)}) may change attention in a way that is not simulated"
+        if name == "cu_seqlens_k":
+            return _same(x, entries.get(chosen.get("cu_seqlens") or ""))
+        if name in _OFF:
+            return _same(x, _OFF[name])
+        return key in chosen.values() or name in _LAYOUT_ENTRIES or bool(_HARMLESS.fullmatch(name))
+
+    kept = {key: x for key, x in entries.items() if not _is_dropped(key, keys)}
+    if unknown := {key: x for key, x in kept.items() if not is_understood(key, x)}:
         raise InputError(
-            f"{key!r} {problem}. To go without it, use fp8.load(path, keys={{{key!r}: None}})."
+            f"Not understood, and it may change attention: {_listing(unknown)}. Give each its "
+            f"role, as in fp8.load(path, keys={{'softmax_scale': name}}), or go without it, as in "
+            f"keys={{{next(iter(unknown))!r}: None}}. The roles are {', '.join(_NAMES)}."
         )
 
 

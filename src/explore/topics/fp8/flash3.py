@@ -82,7 +82,7 @@ def _with_outliers(seq: int, rng: torch.Generator) -> Tensors:
         return kind((3, 1, 1, seq, HEAD_DIM), generator=rng, dtype=torch.float32)
 
     outliers = 10 * draw(torch.randn) * (draw(torch.rand) < 1e-3)
-    return Tensors(*(draw(torch.randn) + outliers))
+    return Tensors(*(draw(torch.randn) + outliers), layout="bhsd")
 
 
 def _judged(table: Case, method: str, rmse: float) -> Result:

@@ -85,6 +85,7 @@ def capture(
         *(call["query"], call["key"], call["value"], grad_out),
         causal=_is_causal(call, name),
         softmax_scale=call.get("scale"),
+        layout="bhsd",
         name=f"{Path(name).name} layer {layer % layers}",
     )
 
@@ -179,6 +180,11 @@ def _open(name: str, layer: int | None, local_files_only: bool) -> tuple[Any, An
     options = {"local_files_only": local_files_only, "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **options)
+        if getattr(config, "quantization_config", None):
+            raise InputError(
+                f"{name} is already quantized. Recipes are judged against the unquantized model, "
+                "so name that one."
+            )
         masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if config.is_encoder_decoder or not (masked or causal):

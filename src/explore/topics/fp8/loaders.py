@@ -23,19 +23,20 @@ def load(
     path: str | os.PathLike[str],
     *,
     keys: Mapping[str, str | None] | None = None,
-    layout: str = "bhsd",
+    layout: str | None = None,
 ) -> Tensors:
     """Read q, k, v (or a packed qkv `[b, s, 3, h, d]`) and, if it is there, grad_out.
 
     These are read too: `causal`, `softmax_scale`, the lengths (`seqlens`, `cu_seqlens` or
-    `attention_mask`), and the scales beside FP8 codes (`k_scale`, for K = codes * k_scale). An
-    entry that changes attention in a way that the kernel lacks, such as `window_size`, is refused.
+    `attention_mask`), and the scales beside FP8 codes (`k_scale`, for K = codes * k_scale). Any
+    entry that is not understood is an error, until `keys` names it or drops it.
 
     Args:
         path: A .safetensors, .npz, .pt or .pth file.
         keys: Which entry is which, where the names are unusual: {"q": "xq"}. {"q": "layer3.q"}
             chooses a whole layer, and {"window_size": None} goes without that entry.
-        layout: The order of the axes batch, heads, seq and head_dim: "bhsd" or "bshd".
+        layout: The order of the axes batch, heads, seq and head_dim: "bhsd" or "bshd". By default
+            it is what the file states, or else as for `Tensors`.
     """
     file = Path(path).expanduser()
     if not file.is_file():
@@ -61,6 +62,8 @@ def _read_safetensors(file: Path) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     with safetensors.safe_open(file, "pt") as opened:
         for name, text in (opened.metadata() or {}).items():  # where scalars go, as text
+            if (name, text) == ("format", "pt"):  # the library's own mark
+                continue
             try:
                 entries[name] = json.loads(text.lower())
             except ValueError:
@@ -77,7 +80,7 @@ def _read_npz(file: Path) -> Any:
             except ValueError as error:
                 if "allow_pickle" not in str(error):
                     raise
-                entries[name] = np.empty((), dtype=object)  # an error only if it is asked for
+                entries[name] = np.empty((), dtype=object)  # an error unless keys drops it
     if list(entries) == [f"arr_{i}" for i in range(len(entries))]:  # np.savez(path, q, k, v)
         return list(entries.values())
     return entries

@@ -5,9 +5,8 @@ import functools
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -25,6 +24,7 @@ from explore.topics.fp8.arguments import on_cpu
 from explore.topics.fp8.attention_report import BACKEND, mean_error, measured
 from explore.topics.fp8.entry_names import from_entries
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, SEPARATE, recipe_of
+from explore.topics.fp8.intervals import mean_of, ties_among
 from explore.topics.fp8.kernel.simulation import Caster, solve
 from explore.topics.fp8.loaders import load
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
@@ -32,17 +32,17 @@ from explore.topics.fp8.tensors import Tensors, gather
 
 _FORWARD_CASTS = ("QKV", "expP", "O")
 _SHOWN = 5
-_FEW_HEADS = 16  # more than these, and more than there are tokens, suggests swapped axes
-_NUDGES = tuple(2 ** (-n / 6) for n in range(1, 6))  # across one doubling, and never saturating
+_SHIFTS = tuple(2 ** (-n / 8) for n in range(8))  # of the scales, across one doubling
 
 
 @dataclass(frozen=True, repr=False)
 class Ranking:
     """`ranked` has every recipe under every scaling, best first by its `error` metric.
 
-    `left_out` has the best one again with each cast turned off in turn, costliest first. `luck`
-    is the standard deviation of its error when only the points that values round to are moved;
-    it is NaN after an interrupt.
+    Each error is the mean over eight shifts of the scales, which move the points that values round
+    to; `unshifted` is what `attention` measures. `luck` is the standard deviation of the best one's
+    error over the shifts, and is NaN after an interrupt. `left_out` has the best one again with
+    each cast turned off in turn, costliest first.
     """
 
     ranked: Results
@@ -55,8 +55,8 @@ class Ranking:
 
     @property
     def ties(self) -> Results:
-        """The others that are within twice `luck` of the best."""
-        return Results(r for r in self.ranked[1:] if _error(r) <= _error(self.best) + 2 * self.luck)
+        """The others whose difference from the best, shift by shift, may be zero."""
+        return ties_among(self.ranked, "error_over_best")
 
     @property
     def costs(self) -> dict[str, float]:
@@ -77,7 +77,7 @@ class Ranking:
                 f"Interrupted: {done} of {len(self.ranked)} were measured, and none is recommended."
             )
         what = "mean error" if "dQ" in self.best.metrics else "error of O (no dO was given)"
-        ties = f", with {len(self.ties)} more within rounding luck" if self.ties else ""
+        ties = f", tied with {len(self.ties)} more" if self.ties else ""
         blame = (
             f"Casting {self.costliest} costs most: {self.costs[self.costliest] / error:.0%} of it."
             if self.costliest
@@ -93,12 +93,13 @@ class Ranking:
         return figures.errors(self.ranked.where(verdict="measured"))
 
     def _table(self, results: Iterable[Result], *keys: str) -> Table:
+        names = list(self.best.metrics)
         rows = [
-            [*(str(r.case[key]) for key in keys), *(f"{m.value:.4f}" for m in r.metrics.values())]
+            [*(str(r.case[key]) for key in keys), *(f"{r.metrics[n].value:.4f}" for n in names)]
             for r in results
             if r.metrics
         ]
-        return Table([*keys, *self.best.metrics], rows)
+        return Table([*keys, *names], rows)
 
     def __repr__(self) -> str:
         whole = self._table(self.ranked, "recipe", "scaling")
@@ -129,6 +130,7 @@ def rank(
     softmax_scale: float | None = None,
     recipes: Any = None,
     scalings: Any = None,
+    layout: str | None = None,
     name: str | None = None,
 ) -> Ranking:
     """Rank recipes and scalings by the mean relative L2 error of O, dQ, dK and dV.
@@ -147,49 +149,37 @@ def rank(
         softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
         recipes: A name, a list of names, or a dict of labels to your own. By default all RECIPES.
         scalings: The same for scalings. By default all SCALINGS.
+        layout: "bshd" if the tensors are `[batch, seq, heads, head_dim]`.
         name: What the results call these tensors.
     """
     if isinstance(q, str | os.PathLike):
-        q = load(q)
+        q, layout = load(q, layout=layout), None
     elif isinstance(q, Mapping) or (isinstance(q, tuple | list) and k is None):
-        q = from_entries(q, Tensors.name)
+        q, layout = from_entries(q, Tensors.name, layout=layout), None
     options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale, "name": name}
-    inputs = gather(q, k, v, grad_out, **options)
+    inputs = gather(q, k, v, grad_out, layout=layout, **options)
     formats = {label: recipe_of(r) for label, r in _labelled("recipes", recipes, RECIPES).items()}
     rules = {label: _settled(s) for label, s in _labelled("scalings", scalings, SCALINGS).items()}
     inputs.require_judgeable()
-    if (heads := inputs.q.shape[1]) > max(seq := inputs.q.shape[2], _FEW_HEADS):
-        warnings.warn(
-            f"Ranking {heads} heads of {seq} tokens. If your tensors are [batch, seq, heads, "
-            "head_dim], transpose(1, 2) them, or use fp8.load(path, layout='bshd').",
-            stacklevel=4,
-        )
     casts = SEPARATE + (_FORWARD_CASTS if inputs.grad_out is None else REAL_CASTS)
-    known: dict[tuple[Any, ...], dict[str, float]] = {}
+    known: dict[tuple[Any, ...], list[dict[str, float]]] = {}
 
-    def errors(
-        recipe: Mapping[str, str | None], scaling: str, nudge: float = 1.0
-    ) -> dict[str, float]:
-        key = (scaling, nudge, *(recipe.get(cast) for cast in casts))
-        if key not in known:  # a copy, since a Delayed must not take these runs for steps
-            caster = Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]), nudge=nudge)
-            known[key] = exact.errors(caster.run())
+    def errors(recipe: Mapping[str, str | None], scaling: str) -> list[dict[str, float]]:
+        """Those of each shift. Each has a copy of the rule, or a Delayed would take a step."""
+        key = (scaling, *(recipe.get(cast) for cast in casts))
+        if key not in known:
+            casters = (
+                Caster(inputs, exact, recipe, copy.deepcopy(rules[scaling]), nudge=shift)
+                for shift in _SHIFTS
+            )
+            known[key] = [exact.errors(caster.run()) for caster in casters]
         return known[key]
 
     def measure(
         check: str, runs: Sequence[tuple[dict[str, Any], Mapping[str, str | None]]]
     ) -> Results:
-        """Each case under its recipe, lowest error first."""
-        done = finished(
-            check, [functools.partial(errors, recipe, case["scaling"]) for case, recipe in runs]
-        )
-        results = (
-            measured(check, case, figures)
-            if figures
-            else Case(check, case, BACKEND).skipped(NOT_FINISHED)
-            for (case, _), figures in itertools.zip_longest(runs, done)
-        )
-        return Results(sorted(results, key=_order))
+        calls = [functools.partial(errors, recipe, case["scaling"]) for case, recipe in runs]
+        return _ordered(check, [case for case, _ in runs], finished(check, calls))
 
     exact = solve(inputs)
     ranked = measure(
@@ -207,18 +197,34 @@ def rank(
         (best | {"without": c}, recipe_of(winner | {c: None})) for c in casts if winner.get(c)
     ]
     left_out = measure("fp8/leave_one_out", without)
-    nudging = [functools.partial(errors, winner, str(best["scaling"]), n) for n in _NUDGES]
-    nudged = list(map(mean_error, finished("fp8/rank: luck", nudging)))
-    luck = float(np.std(nudged, ddof=1)) if len(nudged) == len(_NUDGES) else math.nan
-    return Ranking(ranked, left_out, luck)
+    if interrupts.requested():
+        return Ranking(ranked, left_out, math.nan)
+    by_shift = list(map(mean_error, errors(winner, str(best["scaling"]))))
+    return Ranking(ranked, left_out, float(np.std(by_shift, ddof=1)))
+
+
+def _ordered(
+    check: str, cases: Sequence[dict[str, Any]], done: Sequence[list[dict[str, float]]]
+) -> Results:
+    """Lowest error first. `done` has the errors at each shift, for the cases that finished."""
+    samples = [np.array(list(map(mean_error, shifts))) for shifts in done]
+    order = np.argsort([by_shift.mean() for by_shift in samples], kind="stable")
+    results = []
+    for i in order:
+        means = {name: float(np.mean([run[name] for run in done[i]])) for name in done[i][0]}
+        result = measured(check, cases[i], means)
+        metrics = result.metrics | {"error": mean_of(samples[i], least=0, unit="")}
+        metrics["unshifted"] = replace(result.metrics["error"], value=float(samples[i][0]))
+        if i != order[0]:
+            gap = mean_of(samples[i] - samples[order[0]], unit="")
+            metrics["error_over_best"] = replace(gap, better=None)
+        results.append(replace(result, metrics=metrics))
+    unfinished = (Case(check, case, BACKEND).skipped(NOT_FINISHED) for case in cases[len(done) :])
+    return Results([*results, *unfinished])
 
 
 def _error(result: Result) -> float:
     return result.metrics["error"].value if result.metrics else math.nan
-
-
-def _order(result: Result) -> tuple[bool, float]:
-    return math.isnan(_error(result)), _error(result)
 
 
 def _labelled(kind: str, given: Any, stock: Mapping[str, Any]) -> Mapping[str, Any]:

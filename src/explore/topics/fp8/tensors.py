@@ -6,15 +6,23 @@ from typing import Any
 import torch
 
 from explore.errors import InputError
-from explore.topics.fp8.arguments import as_tensor, described, require_positive, whole_numbers
+from explore.topics.fp8.arguments import (
+    as_tensor,
+    described,
+    look_up,
+    require_positive,
+    whole_numbers,
+)
 
 _AXES = "[batch, heads, seq, head_dim]"
+HEAD_AXIS = {"bhsd": 1, "bshd": 2}
+_FEW_HEADS = 8  # more than these, and more than there are keys, suggests swapped axes
 _LARGEST_SMALL_INTEGER = 16  # test data has such integers; as bits they would all be subnormal
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensors:
-    """The inputs of one attention call, kept as fp32 on the CPU.
+    """The inputs of one attention call, kept on the CPU as fp32 `[batch, heads, seq, head_dim]`.
 
     Args:
         q: The queries, `[batch, heads, seq, head_dim]`.
@@ -25,6 +33,8 @@ class Tensors:
         causal: Whether a query sees only the keys up to its own position.
         seqlens: How many keys each sequence has. Whatever lies past that is ignored.
         softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
+        layout: The order of the axes as given, "bhsd" or "bshd". Without it they are "bhsd", unless
+            that means more heads than keys, which is refused.
         name: What results call these tensors.
     """
 
@@ -35,12 +45,23 @@ class Tensors:
     causal: bool = field(default=False, kw_only=True)
     seqlens: Any = field(default=None, kw_only=True)
     softmax_scale: float | None = field(default=None, kw_only=True)
+    layout: str | None = field(default=None, kw_only=True)
     name: str = field(default="your tensors", kw_only=True)
 
     def __post_init__(self) -> None:
+        head_axis = look_up("layout", self.layout or "bhsd", HEAD_AXIS)
         for name, x in self.named().items():
             require_values(name, tensor := as_tensor(name, x))
-            object.__setattr__(self, name, tensor.to("cpu", torch.float32))
+            if tensor.ndim != 4 or not tensor.numel():
+                shape = list(tensor.shape)
+                raise InputError(f"{name} must be {_AXES}, with no empty axis; found {shape}.")
+            object.__setattr__(self, name, tensor.movedim(head_axis, 1).to("cpu", torch.float32))
+        if self.layout is None and self.k.shape[1] > max(self.k.shape[2], _FEW_HEADS):
+            raise InputError(
+                f"k is {list(self.k.shape)}, which looks like [batch, seq, heads, head_dim]. If it "
+                f"is, pass layout='bshd'. If it is {_AXES}, pass layout='bhsd'."
+            )
+        object.__setattr__(self, "layout", "bhsd")
         self._check_shapes()
         (batch, _, seq, _), queries = self.k.shape, self.q.shape[2]
         if self.seqlens is not None:
@@ -91,21 +112,12 @@ class Tensors:
                 )
 
     def _check_shapes(self) -> None:
-        for name, x in self.named().items():
-            if x.ndim != 4 or not x.numel():
-                raise InputError(
-                    f"{name} must be {_AXES}, with no empty axis; found {list(x.shape)}."
-                )
         batch, heads, seq, dim = self.q.shape
         q, k, v = (list(x.shape) for x in (self.q, self.k, self.v))
         if (k[0], k[3]) != (batch, dim) or k[2] < seq or heads % k[1]:
-            swapped = k[1] == heads and k[2] < seq and seq % k[2] == 0
-            hint = (
-                " If yours are [batch, seq, heads, head_dim], transpose(1, 2)." if swapped else ""
-            )
             raise InputError(
                 f"k must be [{batch}, a divisor of {heads}, {seq}, {dim}] to go with q {q}, as "
-                f"{_AXES}, or longer if it is a cache; found {k}.{hint}"
+                f"{_AXES}, or longer if it is a cache; found {k}. For another order, pass layout."
             )
         if v != k:
             raise InputError(f"v must have the shape of k, {k}; found {v}.")

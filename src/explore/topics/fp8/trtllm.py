@@ -66,7 +66,8 @@ def generate(
     rng = torch.Generator().manual_seed(validate.whole_number("seed", seed, -(2**63), 2**64 - 1))
     q, k, v, grad_out = draw((4, *sizes.values()), rng)
     seqlens = lengths(batch, seq, rng)
-    return Tensors(q, k, v, grad_out, causal=causal, seqlens=seqlens, name=f"{data.upper()} data")
+    name = f"{data.upper()} data"
+    return Tensors(q, k, v, grad_out, causal=causal, seqlens=seqlens, layout="bhsd", name=name)
 
 
 def seqlens2mask(seqlens: Any, seq: int | None = None) -> torch.Tensor:

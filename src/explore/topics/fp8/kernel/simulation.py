@@ -11,7 +11,7 @@ import torch
 
 from explore.errors import InputError
 from explore.topics.fp8 import cast_loops
-from explore.topics.fp8.arguments import described, on_cpu, require_positive
+from explore.topics.fp8.arguments import described, look_up, on_cpu, require_positive
 from explore.topics.fp8.attention_report import Attention
 from explore.topics.fp8.casts import flat, flat_scale, round_trip
 from explore.topics.fp8.formats import (
@@ -33,7 +33,7 @@ from explore.topics.fp8.scaling import (
     scales_from,
     scaling_of,
 )
-from explore.topics.fp8.tensors import TensorReport, Tensors, gather
+from explore.topics.fp8.tensors import HEAD_AXIS, TensorReport, Tensors, gather
 
 _NOISE = 1e-12  # of a sum's terms: what fp64 leaves of a gradient that cancels exactly
 
@@ -102,6 +102,7 @@ def attention(
     seqlens: Any = None,
     softmax_scale: float | None = None,
     scales: Mapping[str, float] | None = None,
+    layout: str | None = None,
 ) -> Attention:
     """Simulate the FP8 attention kernel, and measure its errors against fp64.
 
@@ -118,8 +119,10 @@ def attention(
         seqlens: How many keys each sequence has. The padding past them is never read.
         softmax_scale: The factor on Q Kᵀ, by default 1/sqrt(head_dim).
         scales: Fixed scales for the tensors that it names, such as {"dP": 1024}.
+        layout: "bshd" if the tensors are `[batch, seq, heads, head_dim]`, as the outputs then are.
     """
-    inputs = gather(q, k, v, grad_out, causal=causal, seqlens=seqlens, softmax_scale=softmax_scale)
+    options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale}
+    inputs = gather(q, k, v, grad_out, layout=layout, **options)
     formats, fixed = recipe_of(recipe), _checked({} if scales is None else scales)
     if idle := [name for name in SEPARATE if name in fixed and name not in formats]:
         raise InputError(f"scales names {idle[0]}, but the recipe does not cast it separately.")
@@ -128,7 +131,8 @@ def attention(
     caster = MeasuringCaster(inputs, exact, formats, chosen, fixed)
     outputs = caster.run()
     device = q.device if isinstance(q, torch.Tensor) else "cpu"
-    moved = {name: x.to(device) for name, x in outputs.items()}
+    head_axis = look_up("layout", layout or "bhsd", HEAD_AXIS)
+    moved = {name: x.to(device).movedim(1, head_axis) for name, x in outputs.items()}
     return Attention(
         out=moved["O"],
         dq=moved.get("dQ"),
@@ -136,7 +140,7 @@ def attention(
         dv=moved.get("dV"),
         errors=exact.errors(outputs),
         tensors=caster.reports(),
-        exact=exact.outputs,
+        exact={name: x.movedim(1, head_axis) for name, x in exact.outputs.items()},
         scales={} if caster.block else caster.scales,
     )
 
@@ -159,7 +163,8 @@ class Caster(flash.Hooks):
     A kernel takes its per-tensor scales as arguments, so they come from the exact run's amaxes,
     as in the harness. A block's scale is taken from the block as it is cast. `nudge` multiplies
     every scale that comes from an amax, which moves the points that values are rounded to and
-    little else. Fixed scales stay: expP's keeps each row's largest value, 1, exact.
+    nothing else: values saturate where they did. Fixed scales stay: expP's keeps each row's
+    largest value, 1, exact.
     """
 
     def __init__(
@@ -224,6 +229,7 @@ class Caster(flash.Hooks):
             block = self.block if along == -1 else (self.block[1], self.block[0])
             scale = block_scales(x, FORMATS[fmt], self.scaling, block)
         if self.nudge != 1 and name not in self.fixed:
+            x = x.clamp(-FORMATS[fmt].max / scale, FORMATS[fmt].max / scale)  # type: ignore[arg-type]
             scale = scale * self.nudge
         rounded = round_trip(x, FORMATS[fmt], scale, via_fp16=name in _VIA_FP16)
         self.note(name, x, rounded, scale)

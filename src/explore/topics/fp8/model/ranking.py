@@ -20,6 +20,7 @@ from explore.running.outcomes import NOT_FINISHED
 from explore.running.progress import progress
 from explore.topics.fp8 import hub
 from explore.topics.fp8.formats import FormatName, format_name
+from explore.topics.fp8.intervals import includes_zero, mean_of
 from explore.topics.fp8.model.recipes import BOTH, CACHE, LINEAR, ModelRecipe, read_recipes
 from explore.topics.fp8.model.report import ModelRanking, recommendation
 from explore.topics.fp8.model.sensitivity import Sensitivity
@@ -165,6 +166,7 @@ def _calibrated(model: Any, windows: list[Tensor], step: Callable[[], None]) -> 
                 hooks.logits(again)
             break
         step()
+    weights = {name: x for name, x in weights.items() if name not in hooks.routers}
     used = {name: x for name, x in weights.items() if (name, "activations") in hooks.amax}
     if not used:
         raise InputError(f"{type(model).__name__} runs no linear layer that can be cast.")
@@ -279,8 +281,7 @@ def _ranked(
         if (leader := best.setdefault(part, label)) != label:
             gap = mean_of(samples[label][0] - samples[leader][0])
             metrics["kl_over_best"] = replace(gap, better=None)
-            is_tie = gap.interval and gap.interval[0] <= 0 <= gap.interval[1]
-            standing = f"{'ties with' if is_tie else 'worse than'} {leader}"
+            standing = f"{'ties with' if includes_zero(gap) else 'worse than'} {leader}"
         caveat = f". {missed}" if missed and part != CACHE else ""
         detail = f"{table[label].description}; {standing}{caveat}"
         results.append(own.result("measured", detail, metrics))
@@ -297,8 +298,6 @@ def _chosen(ranked: Results, table: Mapping[str, ModelRecipe]) -> list[str]:
     return [best[part] for part in parts if part in best]
 
 
-_STRETCHES = FEWEST_PREDICTIONS
-_STUDENT_T = 2.131  # for 95%, with the 15 degrees of freedom of 16 stretches
 _LOWEST_LOG = -80.0  # keeps exp() of a difference finite in fp32, also where a logit is -inf
 _VALUES_AT_ONCE = 1 << 20
 
@@ -315,10 +314,3 @@ def by_token(reference: Tensor, logits: Tensor, ids: Tensor) -> Samples:
         kl = change.expm1().sub_(change).mul_(before.exp_()).sum(-1)
         pieces.append(torch.stack([kl, -change.gather(1, target)[:, 0]]))
     return torch.cat(pieces, 1).cpu().numpy().astype(np.float64)
-
-
-def mean_of(samples: Samples, least: float = -math.inf) -> Metric:
-    """The mean with its 95% interval. Neighbouring tokens are alike, so it is from stretches."""
-    means = [stretch.mean() for stretch in np.array_split(samples, _STRETCHES)]
-    mean, reach = samples.mean(), _STUDENT_T * np.std(means, ddof=1) / math.sqrt(_STRETCHES)
-    return Metric(float(mean), "nats", "lower", (max(mean - reach, least), mean + reach))

@@ -11,7 +11,6 @@ from explore.topics.fp8.scaling import Scaling, scaling_of
 
 LINEAR, CACHE, BOTH, NOTHING = "linear layers", "KV cache", "both", "nothing"
 _TENSORS = ("weights", "activations", "kv")
-_BY_ROW = Scaling("exact", (1, None))
 _DEEPGEMM_FLOOR = 1e-4
 
 # Each is written as a user would write it, after its description.
@@ -26,7 +25,7 @@ _STOCK: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "row": (
         "one scale for each token and each row of weights",
-        {"weights": _BY_ROW, "activations": _BY_ROW},
+        {"weights": "row", "activations": "row"},
     ),
     "block": (
         "one scale for each block of 1x128 activations and 128x128 weights",
@@ -45,7 +44,7 @@ _STOCK: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "kv_unscaled": ("a scale of 1", {"kv": "unscaled"}),
     "kv_static": ("one scale for each layer's K and one for its V", {"kv": "static"}),
-    "kv_token": ("one scale for each token in each head", {"kv": _BY_ROW}),
+    "kv_token": ("one scale for each token in each head", {"kv": "row"}),
 }
 
 

@@ -6,11 +6,14 @@ from html import escape
 
 from explore.errors import InputError
 from explore.figures import Picture
-from explore.results import Result, Results
+from explore.results import Metric, Result, Results
 from explore.results.tables import Table
 from explore.topics.fp8 import figures
+from explore.topics.fp8.intervals import includes_zero, ties_among
 from explore.topics.fp8.model.recipes import BOTH
 from explore.words import listed, plural
+
+_PERPLEXITY_REACH = 0.005  # an interval of ±0.5% is narrow enough to act on
 
 
 class ModelRanking(Results):
@@ -36,7 +39,7 @@ class ModelRanking(Results):
     @property
     def ties(self) -> Results:
         """The recipes that this text cannot tell from the best of those that cast the same part."""
-        return ties_among(self)
+        return ties_among(self, "kl_over_best")
 
     def show(self) -> Picture:
         """Each recipe's KL divergence and change in loss, with their intervals."""
@@ -68,13 +71,11 @@ class ModelRanking(Results):
         return paragraphs + self._table().html()
 
 
-def ties_among(ranked: Iterable[Result]) -> Results:
-    return Results(result for result in ranked if _includes_zero(result, "kl_over_best"))
-
-
-def _includes_zero(result: Result, metric: str) -> bool:
-    interval = result.metrics[metric].interval if metric in result.metrics else None
-    return interval is not None and interval[0] <= 0 <= interval[1]
+def _tokens_for(metric: Metric, tokens: int, reach: float) -> str:
+    """How many would narrow its interval to `reach` each way. It shrinks with their square root."""
+    low, high = metric.interval or (0, 0)
+    needed = tokens * ((high - low) / 2 / reach) ** 2
+    return f"about {float(f'{needed:.2g}'):,.0f} tokens"
 
 
 def recommendation(
@@ -85,6 +86,7 @@ def recommendation(
     `chosen` has the description of each recommended recipe, and `combined` their joint runs.
     """
     case = ranked[0].case
+    tokens = int(str(case.get("tokens", 0)))
     if not chosen:
         return " ".join(
             [f"Nothing in {case['model']} was cast, so nothing is recommended.", *caveats]
@@ -99,11 +101,13 @@ def recommendation(
         if len(rivals) == 1:
             advice.append(f"For {subject}, only {label} was tried: {description}.")
             continue
-        ties = [str(result.case["recipe"]) for result in ties_among(rivals)]
+        ties = [str(result.case["recipe"]) for result in ties_among(rivals, "kl_over_best")]
         tied = f", tied with {listed(ties)}" if ties else ""
         advice.append(f"For {subject}, use {description} (the recipe {label}{tied}).")
         if ties:
-            evidence.append(f"This text cannot tell {label} from {listed(ties)}; a longer one may.")
+            gap = rivals.where(recipe=ties[0])[0].metrics["kl_over_best"]
+            more = f"; {_tokens_for(gap, tokens, gap.value)} may" if gap.value else ""
+            evidence.append(f"This text cannot tell {label} from {listed(ties)}{more}.")
         worst, lowest = rivals[-1], rivals[0].metrics["kl"].value
         if lowest and worst.case["recipe"] not in ties:
             times = worst.metrics["kl"].value / lowest
@@ -113,15 +117,20 @@ def recommendation(
     kl, loss = (combined[0].metrics[name] for name in ("kl", "loss"))
     low, high = map(math.expm1, loss.interval or (loss.value, loss.value))
     advice.append(
-        f"Simulated on {case['tokens']:,} tokens, that changes perplexity by "
-        f"{low:+.1%} to {high:+.1%}."
+        f"Simulated on {tokens:,} tokens, that moves its predictions by a KL divergence of "
+        f"{kl.value:.2g} nats a token."
     )
-    evidence.insert(0, f"The predictions move by a KL divergence of {kl.value:.2g} nats a token.")
+    if includes_zero(loss) and high - low > 2 * _PERPLEXITY_REACH:
+        needed = _tokens_for(loss, tokens, _PERPLEXITY_REACH)
+        advice.append(f"Measuring the change in perplexity to ±0.5% would take {needed}.")
+        evidence.insert(0, f"This text puts it between {low:+.1%} and {high:+.1%}.")
+    else:
+        advice.append(f"It changes perplexity by {low:+.1%} to {high:+.1%}.")
     for result in combined[1:]:
         kept = plural(int(str(result.case["kept"])), "most sensitive layer")
         change = result.metrics["kl_change"].value / (kl.value or 1)
         effect = f"{'lowers' if change < 0 else 'raises'} the divergence by {abs(change):.0%}"
-        if _includes_zero(result, "kl_change"):
+        if includes_zero(result.metrics["kl_change"]):
             effect = "makes no difference that this text can show"
         evidence.append(f"Keeping the {kept} out of FP8 {effect}.")
     return f"{' '.join([*advice, *caveats])}\n{' '.join(evidence)}"

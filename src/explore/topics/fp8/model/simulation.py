@@ -31,16 +31,18 @@ from explore.topics.fp8.scaling import (
 
 Site = tuple[str, str]  # a layer, and "weights", "activations", "K" or "V"
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_CHOICES = (torch.topk, Tensor.topk, torch.argmax, Tensor.argmax, torch.sort, Tensor.sort)
 
 
 def castable_weights(model: Any) -> dict[str, Tensor]:
-    """The matrices by layer, less those that deployments leave alone: embeddings, head, routers."""
+    """The matrices by layer, less embeddings, the head, and what the model calls a router."""
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    routing = {part for router in routers for part in router.modules()}
     head = getattr(model.get_output_embeddings(), "weight", None)
     return {
         name.removesuffix(".weight"): weight
         for prefix, module in model.named_modules()
-        if not isinstance(module, torch.nn.Embedding) and prefix.split(".")[-1] not in _ROUTERS
+        if not isinstance(module, torch.nn.Embedding) and module not in routing
         for name, weight in module.named_parameters(prefix, recurse=False)
         if weight.ndim >= 2 and weight is not head and not name.endswith("bias")
     }
@@ -146,13 +148,28 @@ class Hooks(TorchFunctionMode):
 
 
 class Calibration(Hooks):
-    """Notes the amax of each layer's activations, and of each K and V."""
+    """Notes the amax of each layer's activations and of each K and V, and finds the routers.
+
+    A router is a layer among whose outputs the model then chooses, or a gate with one output.
+    """
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self.amax: dict[Site, float] = {}
+        self.routers: set[str] = set()
+        self._latest = ("", 0)  # the last layer that ran, and how many values it gave
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _CHOICES and args and args[0].numel() == self._latest[1]:
+            self.routers.add(self._latest[0])
+        return super().__torch_function__(func, types, args, kwargs)
 
     def linear(self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._latest = (layer, len(x) * len(weight))
+        if len(weight) == 1:
+            self.routers.add(layer)
         return super().linear(layer, self.cached((layer, "activations"), x), weight, bias)
 
     def cached(self, site: Site, x: Tensor) -> Tensor:

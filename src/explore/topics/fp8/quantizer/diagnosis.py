@@ -1,6 +1,7 @@
 """`diagnose`: try a quantize function on hard inputs, and name the cause of what it gets wrong."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,25 +15,29 @@ from explore.measure import runtimes
 from explore.measure.jobs import Job, run_jobs
 from explore.measure.reproducers.scripts import calling_again
 from explore.measure.sweeps import function_name
-from explore.results import FINDINGS, Case, Result, Results
+from explore.results import Case, Result, Results
 from explore.topics.fp8.arguments import described, on_cpu
 from explore.topics.fp8.formats import FormatName, format_name, format_of
 from explore.topics.fp8.quantizer.faults import first_wrong_block, name_the_fault
 from explore.topics.fp8.quantizer.outputs import (
     Fault,
     Layout,
+    Output,
     Quantizer,
     Shape,
+    UnreadableError,
     infer_layout,
     shape_of,
 )
 from explore.topics.fp8.quantizer.probes import PROBES, Inputs
-from explore.topics.fp8.quantizer.reference import Observation, ScaleSamples, cap_of
+from explore.topics.fp8.quantizer.reference import Observation, ScaleSamples, limits_of
 from explore.topics.fp8.scaling import Scaling, scaling_of
 from explore.words import dtype_name
 
 _FIRST, _RULE = "ordinary values", "scale rule"
-_OTHER_SHAPES = ("ragged rows", "ragged columns", "long rows")
+_LARGE_SHAPES = ("long rows", "many rows")
+_OTHER_SHAPES = ("ragged rows", "ragged columns", *_LARGE_SHAPES)
+_FAULTS_OF_AN_EDGE = ("unknown", "scale too small", "scale too large")
 _DTYPES = ("float32", "bfloat16", "float16")
 _MOST_VALUES = 1 << 24
 _THE_INTERPRETERS_FAULTS = ("unknown", "ties not to even", "subnormals flushed", "no saturation")
@@ -44,7 +49,7 @@ def diagnose(
     fmt: FormatName = "e4m3",
     *,
     scaling: str | Scaling | None = None,
-    dtypes: Any = ("float32", "bfloat16"),
+    dtypes: Any = _DTYPES,
     shape: Shape = (256, 512),
     device: str = "auto",
     name: str | None = None,
@@ -53,8 +58,8 @@ def diagnose(
     """Check a function that quantizes a matrix to FP8, and name its fault if it has one.
 
     It infers which values share a scale, then tries ordinary, zero, tiny and huge blocks, negative
-    outliers, midpoints and ragged edges. There is a Result for each dtype and probe. The `cause` of
-    a wrong one names the fault or is "unknown", and its detail gives the first wrong block.
+    outliers, midpoints, and other shapes. There is a Result for each dtype and probe. The `cause`
+    of a wrong one names the fault or is "unknown", and its detail gives the first wrong block.
 
     Args:
         quantizer: Takes a contiguous 2-D tensor x, and returns `(codes, scales)` with x about
@@ -116,32 +121,35 @@ class _Examination:
     def __init__(self, quantizer: Quantizer, case: Case, shape: Shape, seed: int) -> None:
         self.quantizer, self.case, self.shape = quantizer, case, shape
         self.random = torch.Generator().manual_seed(seed)
-        self.seen: list[tuple[Tensor, Tensor]] = []  # each block's amax and scale
-        self.layout = Layout((None, None), dynamic=False)
+        self.seen: dict[str, list[Tensor]] = {}  # by probe, each block's amax and scale
+        self.inputs = Inputs(quantizer, Layout((None, None), dynamic=False), shape, self.random)
         self.cap: float | None = None
         self.slack = 0.0
 
+    @property
+    def layout(self) -> Layout:
+        return self.inputs.layout
+
     def results(self, required: Scaling | None) -> Iterator[Result]:
-        failing = []
+        passed: list[str] = []
         for probe in PROBES:
             case = self.case.having(probe=probe)
-            if _FIRST in failing:
-                yield _skipped(case, _FIRST)
-            elif probe != "long rows" or self.layout.block[1] is None:
-                result = self._attempt(case, probe)
-                if result.verdict in FINDINGS:
-                    failing.append(probe)
-                yield result
+            result = self._attempt(case, probe) if passed or probe == _FIRST else _skipped(case)
+            if result.verdict == "pass":
+                passed.append(probe)
+            yield result
         case = self.case.having(probe=_RULE)
-        yield _skipped(case, failing[0]) if failing else self._rule(case, required)
+        yield self._rule(case, required, passed) if self.seen else _skipped(case)
 
     def _attempt(self, case: Case, probe: str) -> Result:
         try:
             count = self._probe(probe)
-        except Fault as fault:
-            is_edge = fault.cause == "unknown" and probe in _OTHER_SHAPES
-            cause = "ragged edge" if is_edge else fault.cause
-            return case.result("wrong", str(fault), cause=cause)
+        except (Fault, UnreadableError) as error:
+            cause = error.cause if isinstance(error, Fault) else "unknown"
+            if isinstance(error, UnreadableError) and probe == _FIRST:
+                return case.result("unsupported", str(error))
+            is_edge = probe in _OTHER_SHAPES and cause in _FAULTS_OF_AN_EDGE
+            return case.result("wrong", str(error), cause="ragged edge" if is_edge else cause)
         except Exception as error:
             if probe in _OTHER_SHAPES and _is_refusal(error):
                 why = f"It refuses such a shape: {one_line(error)}"
@@ -151,50 +159,54 @@ class _Examination:
 
     def _probe(self, probe: str) -> int:
         if probe == _FIRST:
-            self.layout = infer_layout(self.quantizer, self.shape)
-            self.cap = cap_of(
-                self.quantizer, self.layout, torch.empty(self.shape, dtype=torch.float64)
-            )
+            layout = infer_layout(self.quantizer, self.shape)
+            fmt, self.cap = limits_of(self.quantizer, layout, self.shape)
+            self.quantizer = replace(self.quantizer, fmt=fmt)
+            self.inputs = Inputs(self.quantizer, layout, self.shape, self.random)
         count = 0
-        for x in PROBES[probe](Inputs(self.quantizer, self.layout, self.shape, self.random)):
+        for x in PROBES[probe](self.inputs):
+            layout, output = self.layout, self.quantizer(x)
             # What looked like one scale for a row may be one for a block wider than `shape`.
-            layout = (
-                infer_layout(self.quantizer, shape_of(x)) if probe == "long rows" else self.layout
-            )
-            self._judge(x, replace(layout, dynamic=self.layout.dynamic), probe)
+            is_open = output.scales.numel() != math.prod(layout.counts(shape_of(x)))
+            if probe in _LARGE_SHAPES and None in layout.block and is_open:
+                layout = replace(infer_layout(self.quantizer, shape_of(x)), dynamic=layout.dynamic)
+            self._judge(output, layout, probe)
             count += x.numel()
         return count
 
-    def _judge(self, x: Tensor, layout: Layout, probe: str) -> None:
-        output = self.quantizer(x)
+    def _judge(self, output: Output, layout: Layout, probe: str) -> None:
+        shape = shape_of(output.x)
         if (scales := layout.scales_by_value(output)) is None:
             raise Fault(
                 "unknown",
-                f"Its scales are {list(output.scales.shape)} for an x of {list(x.shape)}. With "
-                f"{layout}, they must be {list(layout.counts(shape_of(x)))}.",
+                f"Its scales are {list(output.scales.shape)} for an x of {list(shape)}. With "
+                f"{layout}, they must be {list(layout.counts(shape))}.",
             )
         seen = Observation.of(output, scales, self.quantizer, layout)
-        seen = replace(seen, exact_ties=probe == "midpoints")
+        seen, self.slack = replace(seen, exact_ties=probe == "midpoints"), seen.slack
+        pairs = torch.stack([seen.amax.flatten(), seen.block_scales.flatten()], 1)
+        self.seen.setdefault(probe, []).append(pairs)
         wrong = seen.wrong_codes if seen.wrong_codes.any() else seen.wrong_scales(self.cap)
         if wrong.any():
             cause, meaning = name_the_fault(self.quantizer, output, seen)
-            if probe in _OTHER_SHAPES and cause in (
-                "unknown",
-                "scale too small",
-                "scale too large",
-            ):
-                cause, meaning = "ragged edge", "It goes wrong on a shape other than the first."
+            is_flat = output.scales.squeeze().ndim == 1 and min(layout.counts(shape)) > 1
+            if cause == "wrong block axis" and is_flat:
+                self.seen.clear()
+                raise UnreadableError("Its scales are flat, and not row by row, as if swizzled.")
             raise Fault(cause, f"{meaning} {first_wrong_block(seen, wrong)}")
-        self.seen.append((seen.amax.flatten(), seen.block_scales.flatten()))
-        self.slack = seen.slack
 
-    def _rule(self, case: Case, required: Scaling | None) -> Result:
-        pairs = torch.stack([torch.cat(column) for column in zip(*self.seen, strict=True)], 1)
-        distinct = torch.tensor(sorted(set(map(tuple, pairs.tolist()))), dtype=torch.float64)
-        samples = ScaleSamples(distinct[:, 0], distinct[:, 1], self.quantizer.fmt, self.slack)
+    def _rule(self, case: Case, required: Scaling | None, passed: list[str]) -> Result:
+        """Judged on the probes that passed. If none did, it is only described."""
+        pairs = torch.cat([pairs for probe in passed or [_FIRST] for pairs in self.seen[probe]])
+        amax, scales = torch.tensor(sorted(set(map(tuple, pairs.tolist()))), dtype=torch.float64).T
+        samples = ScaleSamples(amax, scales, self.quantizer.fmt, self.slack)
         found = f"It has {self.layout}, {self._describe(samples)}."
-        if required is None:
-            return case.result("pass" if self.layout.dynamic else "measured", found)
+        if samples.fmt != format_of(samples.fmt.dtype):
+            found += f" It saturates at {samples.fmt.max:g}, as vLLM does on AMD."
+        if failing := [probe for probe in self.seen if probe not in passed and passed]:
+            found += f" That leaves out the probes that failed: {', '.join(failing)}."
+        if required is None or not passed:
+            return case.result("pass" if passed and self.layout.dynamic else "measured", found)
         wanted = Layout(required.block or (None, None), dynamic=True)
         if wanted.counts(self.shape) != self.layout.counts(self.shape):
             is_turned = wanted.block == self.layout.block[::-1]
@@ -217,7 +229,7 @@ class _Examination:
         if self.cap is not None:
             return f"and clips values above {self.cap * samples.fmt.max:.4g}, where its scale stops"
         if (rule := samples.infer()) is None:
-            return "by a valid rule that is not among fp8.Scaling's"
+            return "by a rule that is not among fp8.Scaling's"
         words = [f"by the rule {rule.rule!r}"]
         if rule.margin:
             words.append(f"with a margin of {rule.margin}")
@@ -228,8 +240,8 @@ class _Examination:
         return ", ".join(words)
 
 
-def _skipped(case: Case, failing: str) -> Result:
-    return case.skipped(f"not run, since the probe {failing!r} did not pass")
+def _skipped(case: Case) -> Result:
+    return case.skipped(f"not run, since the probe {_FIRST!r} did not pass")
 
 
 def _is_refusal(error: Exception) -> bool:

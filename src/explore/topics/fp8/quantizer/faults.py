@@ -29,10 +29,12 @@ def first_wrong_block(seen: Observation, wrong: Tensor) -> str:
     block, at = (row // height, column // width), (row, column)
     right = float(seen.rounded(seen.scaled)[at])
     should = f", not {right:g}" if seen.wrong_codes[at] and seen.scaled[at].isfinite() else ""
+    rows, columns = (wrong.any(axis).nonzero() for axis in (1, 0))
     return (
-        f"The first wrong block is {list(block)} of an x of {list(seen.x.shape)}, with "
-        f"{seen.layout}. Its amax is {seen.amax[block]:.6g} and its scale "
-        f"{seen.scales[at]:.6g}. x[{row}, {column}] = {seen.x[at]:.7g} has the code "
+        f"{int(wrong.sum()):,} values are wrong, in rows {rows.min()} to {rows.max()} and columns "
+        f"{columns.min()} to {columns.max()}. The first wrong block is {list(block)} of an x of "
+        f"{list(seen.x.shape)}, with {seen.layout}. Its amax is {seen.amax[block]:.6g} and its "
+        f"scale {seen.scales[at]:.6g}. x[{row}, {column}] = {seen.x[at]:.7g} has the code "
         f"{seen.codes[at]:g}{should}."
     )
 

@@ -26,6 +26,13 @@ class Fault(Exception):
         self.cause = cause
 
 
+class UnreadableError(Exception):
+    """The output follows a convention that is not known here. That need not be a fault."""
+
+    def __init__(self, found: str) -> None:
+        super().__init__(f"{found} Check a wrapper that returns (codes, scales) in x's own order.")
+
+
 @dataclass(frozen=True)
 class Output:
     """One call, in fp64 on the CPU. `scales` keeps the shape in which it was returned."""
@@ -52,16 +59,18 @@ class Quantizer:
         with contextlib.nullcontext() if self.default_device.type == "cpu" else self.default_device:
             returned = self.function(given)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise Fault("unknown", f"It returns {described(returned)}, not (codes, scales).")
+            raise UnreadableError(f"It returns {described(returned)}.")
         try:
             codes = as_tensor("codes", returned[0]).cpu()
             scales = as_tensor("scales", returned[1]).cpu()
         except InputError as error:
-            raise Fault("unknown", str(error)) from None
+            raise UnreadableError(str(error)) from None
         if codes.numel() != x.numel() or (codes.ndim == 2 and codes.shape != x.shape):
-            raise Fault("unknown", f"Its codes are {described(codes)} for an x of {list(x.shape)}.")
+            raise UnreadableError(f"Its codes are {described(codes)} for an x of {list(x.shape)}.")
         if not torch.equal(given.cpu(), x):
             raise Fault("input overwritten", "It changes x, which its caller may read again.")
+        if scales.dtype == torch.int32 and scales.ndim == 2:  # DeepGEMM packs four of the next
+            scales = scales.flatten().contiguous().view(torch.uint8).view(len(scales), -1)
         if scales.dtype == torch.uint8:  # MX's bare exponents
             scales = torch.exp2(scales.double() - 127).masked_fill(scales == 255, torch.nan)
         codes, bits = self._decoded(codes.reshape(x.shape))
@@ -82,12 +91,13 @@ class Quantizer:
 
 def decoded(bits: Tensor, fmt: Format) -> Tensor:
     values = torch.arange(256, dtype=torch.uint8).view(fmt.dtype).double()
-    return values[bits.long()]
+    return values.index_select(0, bits.flatten().int()).view(bits.shape)
 
 
 def twin(fmt: Format) -> Format:
     """The other vendor's format with the same number of mantissa bits."""
-    return next(f for f in FORMATS.values() if f.mantissa_bits == fmt.mantissa_bits and f != fmt)
+    alike = (f for f in FORMATS.values() if f.mantissa_bits == fmt.mantissa_bits)
+    return next(f for f in alike if f.dtype != fmt.dtype)
 
 
 def mixed_up(fmt: Format) -> str:
@@ -154,26 +164,18 @@ def infer_layout(quantizer: Quantizer, shape: Shape) -> Layout:
         height, width = int(changed.any(1).sum()), int(changed.any(0).sum())
         layout = _layout((height, width), shape, dynamic)
         if changed[:height, :width].all():
-            if (
-                calm.scales.shape == layout.counts(shape)[::-1]
-                and len(set(calm.scales.shape) - {1}) > 1
-            ):
-                raise Fault(
-                    "wrong block axis",
-                    f"It casts with {layout}, but its scales are transposed: "
-                    f"{list(calm.scales.shape)} for an x of {list(shape)}. If your GEMM wants them "
-                    "so, check a wrapper that returns scales.T.",
-                )
+            stored = calm.scales.shape
+            if stored == layout.counts(shape)[::-1] and len(set(stored) - {1}) > 1:
+                raise UnreadableError(f"It has {layout}, but they are transposed: {list(stored)}.")
             if layout.scales_by_value(calm) is not None:
                 return layout
     for down, across in _readings(calm.scales, shape):
         layout = _layout((-(-shape[0] // down), -(-shape[1] // across)), shape, dynamic)
         if layout.scales_by_value(calm) is not None:
             return layout
-    raise Fault(
-        "unknown",
+    raise UnreadableError(
         f"Its scales are {list(calm.scales.shape)} for an x of {list(shape)}. Expected one for the "
-        "tensor, for each row or column, or for each block as [blocks down, blocks across].",
+        "tensor, for each row or column, or for each block as [blocks down, blocks across]."
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from explore.topics.fp8.scaling import block_maxima, block_sides, spread
 _ORDINARY = (5.2, 3.97, 0.33, 61.0, 1.0, 0.124)
 _TINY = (2.0**-10, 1.3e-5, 1e-7, 1e-12, 1e-30, 1e-37)
 _HUGE = (500.0, 895.0, 6e4, 3e9, 1e36)
-_LONG_ROWS = (8, 8192 + 512)
+_LONG_ROW, _MANY_ROWS = 16384 + 512, 4096 + 128  # past the usual limits of a tile or a grid
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,27 @@ class Inputs:
     layout: Layout
     shape: Shape
     random: torch.Generator
+    drawn: dict[Shape, Tensor] = field(default_factory=dict)
+
+    def noise(self, shape: Shape) -> Tensor:
+        """Random values, each block of which has an amax of 1."""
+        if shape not in self.drawn:
+            x = torch.randn(shape, generator=self.random, dtype=torch.float32)
+            # A quarter of the values are far smaller, to reach the subnormals, and some are zero.
+            depth = 160 * torch.rand(shape, generator=self.random, dtype=torch.float32) - 120
+            x = x.mul_(depth.clamp(min=0).neg_().exp2_()).masked_fill_(depth < -105, 0).double()
+            amax = block_maxima(x, self.layout.block).clamp_(min=1e-300)
+            self.drawn[shape] = x / spread(amax, x, self.layout.block)
+        return self.drawn[shape]
 
     def blocks(self, amaxes: Sequence[float], shape: Shape | None = None) -> Iterator[Tensor]:
         """Random matrices whose blocks take these amaxes in turn, until each has been used."""
         shape, limits = shape or self.shape, torch.finfo(self.quantizer.dtype)
-        held = [a for a in amaxes if a == 0 or limits.tiny <= a <= limits.max]
-        counts = self.layout.counts(shape)
+        held = [a for a in amaxes if a == 0 or limits.tiny / 16 <= a <= limits.max]
+        counts, x = self.layout.counts(shape), self.noise(shape)
         for first in range(0, len(held), math.prod(counts)):
             turns = (first + torch.arange(math.prod(counts))).reshape(counts) % len(held)
-            x = torch.randn(shape, generator=self.random, dtype=torch.float32).double()
-            # A quarter of the values are far smaller, to reach the subnormals and zero.
-            depth = torch.randint(-120, 40, shape, generator=self.random).clamp_(min=0)
-            x *= torch.exp2(-depth.double())
-            x[(torch.arange(shape[0])[:, None] + torch.arange(shape[1])) % 11 == 3] = 0
-            factors = x.new_tensor(held)[turns] / block_maxima(x, self.layout.block)
-            yield x * spread(factors.nan_to_num(0, 0), x, self.layout.block)
+            yield x * spread(x.new_tensor(held)[turns], x, self.layout.block)
 
     def ordinary(self) -> Iterator[Tensor]:
         yield from self.blocks(_ORDINARY)
@@ -52,7 +58,7 @@ class Inputs:
         yield from self.blocks(_HUGE)
 
     def negative_outliers(self) -> Iterator[Tensor]:
-        """Blocks with no positive value, and then an outlier first or last in each block."""
+        """Blocks with no positive value, and then an outlier at each place in a block."""
         x = next(self.blocks((1.0,)))
         yield -x.abs()
         height, width = block_sides(x, self.layout.block)
@@ -60,6 +66,14 @@ class Inputs:
             spiked = x.clone()
             spiked[row::height, column::width] = -100
             yield spiked
+        # Each block has its outlier at another place, so that any place left out of amax shows.
+        down, across = self.layout.counts(self.shape)
+        if down * across > 1:
+            turns = torch.arange(down * across).view(down, across)
+            rows = torch.arange(down)[:, None] * height + (turns + turns // width) % height
+            columns = torch.arange(across) * width + turns % width
+            x[rows.clamp(max=len(x) - 1), columns.clamp(max=x.shape[1] - 1)] = -100
+            yield x
 
     def midpoints(self) -> Iterator[Tensor]:
         """Values that the scale takes to each code, each midpoint, and either side of those."""
@@ -92,7 +106,15 @@ class Inputs:
         yield from self._with_outlier_last([(rows, max(columns - 13, 1)), (rows, min(columns, 5))])
 
     def long_rows(self) -> Iterator[Tensor]:
-        yield from self._with_outlier_last([_LONG_ROWS])
+        yield from self._with_outlier_last([(self._side(0, 4), _LONG_ROW)])
+
+    def many_rows(self) -> Iterator[Tensor]:
+        yield from self._with_outlier_last([(_MANY_ROWS, self._side(1, 32))])
+
+    def _side(self, axis: int, least: int) -> int:
+        """A short side that holds whole blocks."""
+        block = self.layout.block[axis] or 1
+        return block * -(-least // block)
 
     def _with_outlier_last(self, shapes: Sequence[Shape]) -> Iterator[Tensor]:
         for shape in shapes:
@@ -111,4 +133,5 @@ PROBES: dict[str, Callable[[Inputs], Iterator[Tensor]]] = {
     "ragged rows": Inputs.ragged_rows,
     "ragged columns": Inputs.ragged_columns,
     "long rows": Inputs.long_rows,
+    "many rows": Inputs.many_rows,
 }

@@ -19,6 +19,7 @@ _LOWEST_TOP = 2.0  # a margin may bring the scaled amax down to this
 _HIGHEST_FLOOR = 2.0**-13  # on the scale; DeepGEMM's is 2e-7
 _LOWEST_CAP = 256.0  # on the amax
 _LARGEST_MARGIN = 14
+_AMD_MAX = 224.0  # where vLLM saturates E4M3FNUZ on purpose, although it reaches 240
 
 
 def is_power_of_two(x: Tensor) -> Tensor:
@@ -68,11 +69,17 @@ class Observation:
 
     @cached_property
     def wrong_codes(self) -> Tensor:
-        low, high = self.rounded(self.scaled - self.leeway), self.rounded(self.scaled + self.leeway)
-        right = (low <= self.codes) & (self.codes <= high)
-        right &= self.rounded(self.codes) == self.codes  # wide floats can hold what no code does
-        right |= (self.scales == 0) & self.codes.isfinite() & (self.x.abs() < NEGLIGIBLE)
-        return ~(right & self.scales.isfinite())
+        wrong = self.rounded(self.scaled) != self.codes
+        if not self.block_scales.isfinite().all():
+            wrong |= ~self.scales.isfinite()
+        # Only the few that are not the nearest code need a closer look.
+        at = wrong.nonzero(as_tuple=True)
+        few = replace(self, x=self.x[at], codes=self.codes[at], scales=self.scales[at])
+        low, high = few.rounded(few.scaled - few.leeway), few.rounded(few.scaled + few.leeway)
+        right = (low <= few.codes) & (few.codes <= high)
+        right &= few.rounded(few.codes) == few.codes  # wide floats can hold what no code does
+        right |= (few.scales == 0) & few.codes.isfinite() & (few.x.abs() < NEGLIGIBLE)
+        return wrong.index_put_(at, ~(right & few.scales.isfinite()))
 
     @cached_property
     def clipping(self) -> Tensor:
@@ -93,20 +100,27 @@ class Observation:
     def wrong_scales(self, cap: float | None) -> Tensor:
         """By value. `cap` is the scale at which the quantizer stops following a growing amax."""
         clipping = self.clipping if cap is None else self.clipping & (self.block_scales != cap)
-        negative = (self.scales < 0) & (self.x != 0)
-        return spread(clipping | self.wasteful, self.x, self.layout.block) | negative
+        wrong = spread(clipping | self.wasteful, self.x, self.layout.block)
+        return wrong | (self.scales < 0) & (self.x != 0) if self.scales.min() < 0 else wrong
 
     def fits(self, **changes: object) -> bool:
         """Whether every code would be right, were the observation different in this way."""
         return not replace(self, **changes).wrong_codes.any()  # type: ignore[arg-type]
 
 
-def cap_of(quantizer: Quantizer, layout: Layout, like: Tensor) -> float | None:
-    """The scale of an upper bound on amax, if it has one, as kernels that clip outliers do."""
-    large, larger = (quantizer(torch.full_like(like, size)).scales for size in (2.0**14, 6e4))
-    scale = float(large.flatten()[0])
-    is_capped = scale == larger.flatten()[0] and scale * quantizer.fmt.max >= _LOWEST_CAP
-    return scale if is_capped and layout.dynamic else None
+def limits_of(
+    quantizer: Quantizer, layout: Layout, shape: tuple[int, int]
+) -> tuple[Format, float | None]:
+    """The format as far as it uses it, and the scale of its upper bound on amax, if it has one."""
+    large, larger = (
+        quantizer(torch.full(shape, size, dtype=torch.float64)) for size in (1.99 * 2**13, 6e4)
+    )
+    fmt, scale = quantizer.fmt, float(large.scales.flatten()[0])
+    saturates_early = large.codes[0, 0] == _AMD_MAX and large.x[0, 0] >= 0.99 * _AMD_MAX * scale
+    if fmt.dtype == torch.float8_e4m3fnuz and saturates_early:
+        fmt = replace(fmt, max=_AMD_MAX)
+    is_capped = scale == larger.scales.flatten()[0] and scale * fmt.max >= _LOWEST_CAP
+    return fmt, scale if is_capped and layout.dynamic else None
 
 
 @dataclass(frozen=True)
