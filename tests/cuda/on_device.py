@@ -10,8 +10,9 @@ import agreement
 import allreduce_on_device
 import fp8_on_device
 import gpu_speed
+import matrix_probes
 import numpy as np
-from instruction_probes import THREADS, probes
+from instruction_probes import probes
 from specimens import SPECIMENS
 
 from explore import host
@@ -73,7 +74,8 @@ def instructions():
     if why := host.obstacle("cuda", "cupy"):
         return [case.skipped(why)]
     with ThreadPoolExecutor(4) as pool:  # the driver compiles one while the simulator runs another
-        return list(pool.map(lambda probe: instruction(case, probe), probes()))
+        every = [*probes(), *matrix_probes.probes()]
+        return list(pool.map(lambda probe: instruction(case, probe), every))
 
 
 def instruction(case, probe):
@@ -93,5 +95,5 @@ def instruction(case, probe):
         )
         for thread in differing[:: 1 + len(differing) // 24]
     ]
-    detail = f"{len(differing)} of {THREADS} differ: {examples[0]}"
+    detail = f"{len(differing)} of {ours.shape[1]} differ: {examples[0]}"
     return ran.result("wrong", detail, artifacts={"inputs": "\n".join(examples)})

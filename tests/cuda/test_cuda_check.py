@@ -2,7 +2,6 @@
 
 # ruff: noqa: E501  (a kernel in a table reads best on one line)
 import functools
-import re
 import subprocess
 import sys
 
@@ -101,28 +100,12 @@ def test_wrong_arguments_are_named(arguments, options, message):
         ("__global__ void k() {\n oops; }", r'kernel.cu\(2\): error: identifier "oops"'),
         ("__global__ void a() {} __global__ void b() {}", "give the name of one: 'a', 'b'"),
         ("template <int N> __global__ void k() {}", "Name a template in full"),
-        ('#include "mine.h"\n__global__ void k() { f(); }', "not found: mine.h"),
-        ("int f() { return oops; }\n__global__ void k() { f(); }", 'left out(.|\n)*"oops"'),
         ("absent.cu", "Cannot read absent.cu"),
     ],
 )
 def test_a_source_that_cannot_be_compiled_says_why(source, message):
     with pytest.raises(InputError, match=message):
         cuda.compile(source)
-
-
-def test_a_hazard_in_the_user_s_header_names_that_file_and_a_missing_header_is_said(tmp_path):
-    (tmp_path / "put.cuh").write_text(
-        "#include <iostream>\nvoid show() { std::cout << 1; }\n"
-        "__device__ void put(int* y) { y[N] = 1; }\n"
-    )
-    main = tmp_path / "my kernel.cu"
-    main.write_text('#include "put.cuh"\n#include "gone.h"\n__global__ void k(int* y) { put(y); }')
-    _, hazards = check(cuda.compile(main, defines={"N": 4}), np.zeros(4, "i4"), grid=1, block=1)
-    assert hazards.detail.startswith(
-        "line 3 of put.cuh: in the call on line 3, thread 0 writes y[4]"
-    )
-    assert "without gone.h" in hazards.detail
 
 
 SPIN = "while (!atomicAdd(y, 0)) {}"
@@ -216,15 +199,6 @@ def test_a_wrong_reduction_names_the_inputs_that_never_reach_it():
     kernel = kernel_of("y[t] = x[t]; for (int i = 0; i < 6; ++i) y[t] += x[i];")
     values, _ = check(kernel, x, y, grid=1, block=8, expected={1: x + x.sum()})
     assert values.detail.endswith("x[6:8] never reach y[0]")
-
-
-@pytest.mark.needs("triton")
-def test_triton_s_tensor_cores_are_unsupported_at_their_line():
-    a = np.ones((16, 16), "f2")
-    matmul = specimens.triton_kernel("matmul")
-    for result in check(matmul, a, a, np.zeros((16, 16), "f4"), grid=1, N=16, expected={2: a @ a}):
-        assert result.verdict == "unsupported"
-        assert re.search(r"mma\.sync.*on line \d+: tl.store\(c", result.detail)
 
 
 @pytest.mark.needs("triton")

@@ -100,6 +100,14 @@ INTEGER_ORACLES = {
     r"rem\.[us]\d+": lambda n, a, b: a - b * quotient(a, b),
     r"min\.[us]\d+": lambda n, a, b: min(a, b),
     r"max\.[us]\d+": lambda n, a, b: max(a, b),
+    r"max\.relu\.s32": lambda n, a, b: max(a, b, 0),
+    r"min\.relu\.s32": lambda n, a, b: max(min(a, b), 0),
+    r"dp2a\.hi\.s32\.u32": lambda n, a, b, c: (
+        c + ((a + 2**15) % 2**16 - 2**15) * (b >> 16 & 255) + (a >> 16) * (b >> 24)
+    ),
+    r"cvt\.pack\.sat\.s8.*": lambda n, a, b, c: (
+        c << 16 | min(max(a, -128), 127) % 256 << 8 | min(max(b, -128), 127) % 256
+    ),
     r"abs\.s\d+": lambda n, a: abs(a),
     r"sad\..*": lambda n, a, b, c: abs(a - b) + c,
     r"xor\.b\d+": lambda n, a, b: a ^ b,
@@ -226,10 +234,13 @@ def test_comparisons_and_extremes_treat_nan_as_ptx_says():
     for form, oracle in {"min": np.fmin, "max": np.fmax, "max.NaN": np.maximum}.items():
         (a, b), outputs = run(PROBES[f"{form}.f32"])
         np.testing.assert_array_equal(numbers(outputs[0], "f32"), oracle(a, b))
+    (a, b), outputs = run(PROBES["min.xorsign.abs.f32"])
+    sign = np.where(np.signbit(a) == np.signbit(b), 1, -1)
+    assert_same(numbers(outputs[0], "f32"), sign * np.fmin(abs(a), abs(b)), "xorsign")
 
 
 def test_a_packed_pair_is_two_of_the_plain_instruction():
-    for probe in matching(r"(add|mul|fma|max|neg).*f16x2"):
+    for probe in matching(r"(add|mul|fma|max|neg).*[fsu]16x2"):
         inputs, plain = probe.inputs(), PROBES[probe.opcode.removesuffix("x2")]
         low, high = (plain.run(inputs >> shift & 0xFFFF, "cpu") for shift in (0, 16))
         assert (probe.run(inputs, "cpu") == high << 16 | low).all(), probe.opcode
@@ -250,7 +261,7 @@ def test_warp_instructions_agree_with_a_loop_over_each_warp():
         ]
 
 
-@pytest.mark.parametrize("opcode", ["add.rn.xyz.f32", "min.xorsign.abs.f32", "add.f32.f32"])
+@pytest.mark.parametrize("opcode", ["add.rn.xyz.f32", "min.abs.f32", "add.f32.f32"])
 def test_a_modifier_that_is_not_modelled_is_never_ignored(opcode):
     probe = Probe(opcode, ("f32",), ("f32", "f32"))
     with pytest.raises(cuda.NotModelled, match=rf"{opcode}, on line \d+"):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore import cuda
-from explore.cuda import host_code, signatures
+from explore.cuda import signatures
 from explore.cuda.simulator import ptx
 from explore.errors import InputError
 
@@ -68,31 +68,6 @@ def test_inlined_library_code_is_blamed_on_the_user_s_line():
     body += ".loc 2 50 1, function_name b, inlined_at 2 90 1\nadd.u32 %r1, %r1, 1;"
     (function,) = ptx.parse(HEAD + body + TAIL, {1: ""}).functions.values()
     assert [place.line for place in function.body[2].places] == [7]
-
-
-DEVICE = [
-    "__global__ void k(float* x) { if (x) { x[0] = '}'; } }",
-    "template <typename T> struct Pair { T a; __device__ T get() { return a; } };",
-    "#define INLINE __device__ inline\nINLINE int f(int x) { return x; }",
-    "constexpr int WIDTH[] = {1, 2};",
-    "// main() launches k<<<1, 1>>>\n",
-]
-HOST = [
-    'int main() { puts("} {"); return HOST; }',
-    "template <class T>\nvoid run(T* x) {\n#if 1\n  k<<<1, HOST>>>(x);\n#endif\n}",
-    "struct Runner { void go() { k<<<HOST, 1>>>(0); } };",
-]
-
-
-@given(st.lists(st.sampled_from(DEVICE + HOST), max_size=6), st.sampled_from(["", "namespace a {"]))
-def test_host_code_goes_and_device_code_stays_on_its_line(pieces, scope):
-    source = "\n".join([scope, *pieces, "}" if scope else ""])
-    kept = host_code.remove(source, host_code.device_marks([source]))
-    assert "HOST" not in kept
-    for before, after in zip(source.split("\n"), kept.split("\n"), strict=True):
-        assert before == after or not (
-            before.startswith("#") or before in "\n".join(DEVICE).split("\n")
-        )
 
 
 types = st.sampled_from(

@@ -41,9 +41,3 @@ def total(x, out, n, BLOCK: tl.constexpr, ATOMIC: tl.constexpr, MASKED: tl.const
         tl.atomic_add(out, part)
     else:
         tl.store(out, tl.load(out) + part)
-
-
-@triton.jit
-def matmul(a, b, c, N: tl.constexpr):
-    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
-    tl.store(c + at, tl.dot(tl.load(a + at), tl.load(b + at)))

@@ -15,10 +15,11 @@ import numpy as np
 from explore.cuda.signatures import Parameter
 from explore.cuda.simulator import floats, ptx
 from explore.cuda.simulator.floats import Array
+from explore.cuda.simulator.memory import PAGE, Buffer, PagedBuffer
 from explore.errors import InputError
 from explore.words import dtype_name, plural
 
-MAX_BYTES = 1 << 30
+_MOST_COPIED = 1 << 26  # bytes of an allocation; of a larger one, only the pages that are touched
 _ALIGNMENT = 16  # of every allocator, and of the widest access
 _NARROW = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -86,41 +87,90 @@ class View:
         shape, strides = (*self.shape, self.dtype.itemsize), (*self.strides, 1)
         return np.ndarray(shape, memory.dtype, memory, self.offset, strides)
 
+    def fills(self, size: int) -> bool:
+        """Whether its elements take up this many bytes, side by side."""
+        reach = self.dtype.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            reach *= length if stride == reach else 1
+        return reach == size
+
     def original(self) -> Array:
         if _is_tensor(self.array):
             return np.asarray(_as_integers(self.array).cpu().numpy())
         return np.asarray(self.array.get() if is_cupy(self.array) else self.array)
 
-    def result(self) -> Any:
-        """Its contents now, on the CPU, in its own dtype."""
-        contents = self.within(self.allocation.data).copy()
+    def raw(self) -> Any:
+        """The caller's own bytes from `start` to `end`, on their device."""
+        size = self.end - self.start
+        if is_cupy(self.array):
+            return sys.modules["cupy"].ndarray(
+                size, "u1", self.array.data + (self.start - self.address)
+            )
+        if _on_gpu(self):
+            span = _as_integers(self.array).as_strided([size // self.dtype.itemsize], [1])
+            return span.view(sys.modules["torch"].uint8)
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(self.start), np.uint8)
+
+    def typed(self, contents: Array) -> Any:
+        """As the caller's kind of array."""
         if _is_tensor(self.array):
             return sys.modules["torch"].from_numpy(contents).view(self.array.dtype)
         return contents
 
+    def written(self, updates: bool = True) -> tuple[Any, Array]:
+        """An index of the elements that may be new, and their contents. Atomics make `updates`."""
+        if not (pages := self.allocation.pages):
+            return ..., self.within(self.allocation.data).copy()
+        offsets = pages.offsets(np.flatnonzero(pages.written if updates else pages.written == 1))
+        _, byte, inside = self.locate(offsets)
+        starts = np.unique((offsets - byte)[inside])
+        places = pages.place((starts[:, None] + np.arange(self.dtype.itemsize)).ravel())
+        return self.locate(starts)[0] or None, pages.data[places].view(self.dtype)
+
+    def result(self) -> Any:
+        """Its contents now, on the CPU, in its own dtype."""
+        index, contents = self.written()
+        if index is ...:
+            return self.typed(contents)
+        whole = self.original().copy()
+        whole[index] = contents if len(contents) else whole[index]
+        return self.typed(whole)
+
     def changed(self) -> bool:
-        return self.within(self.allocation.data).tobytes() != self.original().tobytes()
+        index, contents = self.written()
+        return bool(contents.size) and (
+            index is not ... or contents.tobytes() != self.original().tobytes()
+        )
 
     def write_back(self) -> None:
-        contents = self.within(self.allocation.data).copy()
+        index, contents = self.written()
         if _is_tensor(self.array):
-            _as_integers(self.array).copy_(sys.modules["torch"].from_numpy(contents))
+            _as_integers(self.array)[index] = (
+                sys.modules["torch"].from_numpy(contents).to(self.array.device)
+            )
         elif is_cupy(self.array):
-            self.array[...] = sys.modules["cupy"].asarray(contents)
+            self.array[index] = sys.modules["cupy"].asarray(contents)
         elif not self.array.flags.writeable:
             raise InputError(f"The kernel writes to {self.name}, which is read-only.")
         else:
-            self.array[...] = contents
+            self.array[index] = contents
 
-    def index_at(self, offset: int) -> tuple[int, ...] | None:
-        """The element that holds this byte of the allocation, if one does."""
-        rest, index = offset - self.offset + self.address - self.start, [0] * len(self.shape)
+    def locate(self, offsets: Array) -> tuple[tuple[Array, ...], Array, Array]:
+        """For bytes of the allocation: an element's index, the byte in it, and if there is one."""
+        rest, index = (
+            offsets - self.offset + self.address - self.start,
+            [0 * offsets] * len(self.shape),
+        )
         for axis in sorted(range(len(index)), key=lambda axis: -abs(self.strides[axis])):
             if self.shape[axis] > 1 and (stride := self.strides[axis]):
-                steps = min(max(rest // abs(stride), 0), self.shape[axis] - 1)
+                steps = np.clip(rest // abs(stride), 0, self.shape[axis] - 1)
                 index[axis] = steps if stride > 0 else self.shape[axis] - 1 - steps
-                rest -= steps * abs(stride)
-        return tuple(index) if 0 <= rest < self.dtype.itemsize and self.end > self.start else None
+                rest = rest - steps * abs(stride)
+        return (
+            tuple(index),
+            rest,
+            (rest >= 0) & (rest < self.dtype.itemsize) & (self.end > self.start),
+        )
 
 
 @dataclass(eq=False)
@@ -128,26 +178,54 @@ class Allocation:
     views: list[View]
     address: int = field(init=False)  # of its first byte, in the caller's memory
     data: Array = field(init=False)
-    valid: Array | None = field(init=False)  # which bytes belong to an array, unless all do
+    pages: PagedBuffer | None = None  # in place of `data`
+    valid: Any = None  # for byte offsets, whether they belong to an array, unless all do
 
-    def fill(self) -> None:
+    def fill(self, paged: bool | None) -> None:
         start = self.views[0].start // _ALIGNMENT * _ALIGNMENT  # a view keeps its misalignment
         self.address, size = start, max(view.end for view in self.views) - start
-        self.data, valid = np.zeros(size, np.uint8), np.zeros(size, bool)
         for view in self.views:
             view.allocation, view.offset = self, view.address - start
+        if size > _MOST_COPIED if paged is None else paged:
+            self.valid = None if any(view.fills(size) for view in self.views) else self._covers
+            self.pages = PagedBuffer(size, self.element, self._read, self.valid)
+            return
+        self.data, valid = np.zeros(size, np.uint8), np.zeros(size, bool)
+        for view in self.views:
             view.within(self.data)[...] = view.original()
             view.bytes_within(valid)[...] = True
-        self.valid = None if valid.all() else valid
+        self.valid = None if valid.all() else valid.__getitem__
+
+    def buffer(self) -> Buffer:
+        return self.pages or Buffer(
+            "global", len(self.data), self.element, contents=self.data, valid=self.valid
+        )
+
+    def _covers(self, offsets: Array) -> Any:
+        return np.any([view.locate(offsets)[2] for view in self.views], axis=0)
+
+    def _read(self, pages: Array) -> Array:
+        rows = np.zeros((len(pages), PAGE), np.uint8)
+        for view in self.views:
+            raw = view.raw()
+            for row, at in zip(rows, pages * PAGE + self.address - view.start, strict=True):
+                piece = on_cpu(raw[max(at, 0) : max(at + PAGE, 0)])
+                row[max(-at, 0) :][: len(piece)] = piece
+        return rows.ravel()
 
     def element(self, offset: int, width: int) -> str:
         """The element at a byte offset. A negative width asks for the words on a stray access."""
         for view in self.views if width > 0 else ():
-            if (index := view.index_at(offset)) is not None:
-                return f"{view.name}{list(index)}" if index else view.name
+            index, _, inside = view.locate(np.array(offset))
+            if inside:
+                return f"{view.name}{list(map(int, index))}" if index else view.name
         view = min(self.views, key=lambda view: abs(offset - view.offset))
         name = f"{view.name}[{(offset - view.offset) // view.dtype.itemsize}]"
-        if self.valid is not None and 0 <= offset < len(self.valid) and not self.valid[offset]:
+        if (
+            self.valid
+            and 0 <= offset < max(v.end for v in self.views) - self.address
+            and not self.valid(np.array(offset))
+        ):
             return f"{name}, which lies outside the view that was passed"
         return f"{name}, but its length is {int(np.prod(view.shape))}"
 
@@ -180,8 +258,9 @@ def bind(
     parameters: Sequence[Parameter],
     slots: Sequence[ptx.Register | ptx.Variable],
     values: Sequence[Any],
+    paged: bool | None = None,
 ) -> Arguments:
-    """Check each value against its parameter, and copy the arrays."""
+    """Check each value against its parameter, and copy the arrays: if `paged`, only on demand."""
     if len(values) != len(parameters):
         names = ", ".join(f"{p.declared} {p.name}".strip() for p in parameters)
         raise InputError(
@@ -197,11 +276,8 @@ def bind(
             end, last_device = 0, _on_gpu(view)
         arguments.allocations[-1].views.append(view)
         end = max(end, view.end)
-    spans = (max(v.end for v in each.views) - each.views[0].start for each in arguments.allocations)
-    if (total := sum(spans)) > MAX_BYTES:
-        raise InputError(f"The arrays span {total:,} bytes. The limit is {MAX_BYTES:,}.")
     for allocation in arguments.allocations:
-        allocation.fill()
+        allocation.fill(paged)
     return arguments
 
 

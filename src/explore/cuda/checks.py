@@ -15,6 +15,7 @@ from explore.cuda.findings import CAUSES, Hazard, NotModelled, StepLimit
 from explore.cuda.launcher import MAX_STEPS, Call, Extent
 from explore.errors import InputError
 from explore.measure.comparison import (
+    Comparison,
     compare_at,
     judge,
     merge,
@@ -31,6 +32,8 @@ from explore.words import listed
 # After any other hazard a GPU may hang, or lose its context for the rest of the process.
 SURVIVABLE = ("race", "lane")
 _MOST_STEPS_UNOPTIMIZED = 10_000_000  # instructions over all threads; -G makes many times more
+_MOST_RECOMPILED = 1 << 20  # characters of PTX; with -G, such a file takes minutes
+_MOST_KEPT = 1 << 28  # bytes of one array in a reproducer
 
 
 def check(
@@ -40,6 +43,7 @@ def check(
     grid: Any,
     block: Extent | None = None,
     shared: int = 0,
+    blocks: Sequence[Extent] | None = None,
     expected: Mapping[int | str, Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -60,6 +64,7 @@ def check(
         grid: Blocks, as a number or up to three. For Triton, also a function of the constants.
         block: Threads in a block, likewise. A Triton function takes `num_warps` instead.
         shared: Bytes of dynamic shared memory.
+        blocks: Simulate only these, as for `cuda.launch`, and compare only what they store.
         expected: The right contents of each output, by the argument's position or name.
         rtol: The relative tolerance. By default it comes from the dtype, as in `explore.compare`.
         atol: The absolute tolerance, likewise.
@@ -69,11 +74,13 @@ def check(
         **constants: A Triton function's keyword arguments and options.
     """
     require_tolerances(rtol, atol)
-    on_gpu = gpu.chosen(device)
-    call = launcher.prepare(kernel, args, grid, block, shared, constants)
+    on_gpu = gpu.chosen(device, blocks)
+    call = launcher.prepare(kernel, args, grid, block, shared, constants, blocks)
     bound = call.bind()
     outputs = _outputs(bound, args, expected)
     point = {"kernel": call.kernel.name, "grid": call.grid.blocks, "block": call.grid.block}
+    if call.grid.chosen:
+        point["blocks"] = call.grid.chosen
     of_values, of_hazards = (
         Case("/".join(filter(None, ("cuda", name, question))), point, "simulator")
         for question in ("values", "hazards")
@@ -83,13 +90,17 @@ def check(
         state, _ = launcher.simulate(call, bound, max_steps)
         search = launcher.in_every_schedule(call, state, max_steps)
         found, caveats, steps = search.hazards, search.note, state.counts.get("thread_steps", 0)
-        if not found and steps <= _MOST_STEPS_UNOPTIMIZED:
+        if not found and call.kernel.recompile and len(call.kernel.ptx) > _MOST_RECOMPILED:
+            caveats += f"{caveats and '; '}too large a file to search for unset variables with -G"
+        elif not found and steps <= _MOST_STEPS_UNOPTIMIZED:
             found = _unset_variables(call, max_steps)
     except (NotModelled, StepLimit) as error:
         values, hazards = unfinished(of_values, error), unfinished(of_hazards, error)
         on_gpu &= isinstance(error, NotModelled)
     else:
-        values = _judge_values(of_values.ran_on("simulated"), bound, outputs, rtol, atol)
+        values = _judge_values(
+            of_values.ran_on("simulated"), bound, outputs, rtol, atol, blocks is not None
+        )
         hazards = judge_hazards(
             of_hazards, found, call.kernel.source, "cuda", None, call.other_sources
         )
@@ -99,17 +110,21 @@ def check(
             steps = 0  # it reads the wrong inputs, so those that it leaves out are no clue
 
     if on_gpu and outputs:
-        on_device, bound = Case(of_values.check, point, "cupy:cuda", "accelerator"), call.bind()
+        on_device, bound = (
+            Case(of_values.check, point, "cupy:cuda", "accelerator"),
+            call.bind(for_gpu=True),
+        )
         try:
             gpu.run(call.kernel, bound, call.grid, call.shared)
             values = _judge_values(on_device, bound, outputs, rtol, atol)
         except Exception as error:
             values = on_device.failed(error)
     clue = None
-    if values.verdict == "wrong" and steps:
+    if values.verdict == "wrong" and steps and not any(each.pages for each in bound.allocations):
         clue = dropped_inputs.explain(call, outputs, rtol, atol, steps, max_steps)
 
     launch = {"grid": call.grid.blocks, "block": block, "shared": shared or None, **constants}
+    launch |= {"blocks": list(call.grid.chosen) or None}
     launch |= {"max_steps": None if max_steps == MAX_STEPS else max_steps}
     judging: dict[str, Any] = {"rtol": rtol, "atol": atol, "device": "cuda" if on_gpu else "cpu"}
     return Results(
@@ -129,11 +144,17 @@ def check(
 def _with_reproducer(
     result: Result, args: Sequence[Any], options: dict[str, Any], expected: Mapping[Any, Any] | None
 ) -> Result:
-    if result.verdict not in FINDINGS:
+    if result.verdict not in FINDINGS or any(map(_is_huge, (expected or {}).values())):
         return result
     source = Source()
-    on_host = [arguments.on_cpu(each) if arguments.is_cupy(each) else each for each in args]
-    given = spelled(on_host, options, source.write)
+
+    def argument(value: Any) -> str:
+        """Zeros stand in for an array that is too large to keep."""
+        if _is_huge(value):
+            return _zeros_like(value, source)
+        return source.write(arguments.on_cpu(value) if arguments.is_cupy(value) else value)
+
+    given = spelled(args, options, argument)
 
     def right(contents: Any) -> str:
         """Random values would make any kernel wrong, so none stand in for these."""
@@ -152,6 +173,20 @@ def _with_reproducer(
         f"assert {question}.verdict != {result.verdict!r}, {question}.detail",
     ]
     return attach(result, lines, source)
+
+
+def _is_huge(value: Any) -> bool:
+    return arguments.is_array(value) and value.nbytes > _MOST_KEPT
+
+
+def _zeros_like(array: Any, source: Source) -> str:
+    """An expression with the same strides, whose memory is taken only where it is touched."""
+    view, numpy = View("", array), source.write(np)
+    memory = f"{numpy}.zeros({view.end - view.start}, 'u1'), {view.address - view.start}"
+    made = f"{numpy}.ndarray({view.shape}, {str(view.dtype)!r}, {memory}, {view.strides})"
+    if arrays.is_tensor(array):
+        return f"{source.write(sys.modules['torch'])}.from_numpy({made}).view({array.dtype})"
+    return made
 
 
 def _unset_variables(call: Call, max_steps: int) -> list[Hazard]:
@@ -195,19 +230,41 @@ def _judge_values(
     outputs: dict[int, Any],
     rtol: float | None,
     atol: float | None,
+    only_written: bool = False,
 ) -> Result:
     views: list[View] = bound.views
     if not outputs:
         return case.skipped("no values were compared; pass expected={position: contents}")
     comparison = merge(
         [
-            compare_at(views[n].name, views[n].result(), right, rtol, atol)
+            _compare_written(views[n], right, rtol, atol)
+            if only_written
+            else compare_at(views[n].name, views[n].result(), right, rtol, atol)
             for n, right in outputs.items()
         ]
     )
+    if only_written and not comparison.total and comparison.ok:
+        return case.skipped("these blocks store nothing to the expected arrays, atomics aside")
     compared = {views[number].allocation for number in outputs}
     others = [view.name for view in views if view.allocation not in compared and view.changed()]
     return judge(case, comparison, f"written but not compared: {listed(others)}" if others else "")
+
+
+def _compare_written(view: View, right: Any, rtol: float | None, atol: float | None) -> Comparison:
+    """Only what was stored. What atomics update may still lack the share of other blocks."""
+    right = right if arguments.is_array(right) else np.asarray(right)
+    if tuple(right.shape) != view.shape:
+        raise InputError(
+            f"{view.name} has the shape {view.shape}, and is expected as {tuple(right.shape)}."
+        )
+    index, contents = view.written(updates=False)
+    if not contents.size:
+        return Comparison()
+    found = compare_at(view.name, view.typed(contents), right[index], rtol, atol)
+    first = (
+        replace(m, index=tuple(int(axis[m.index]) for axis in index or ())) for m in found.first
+    )
+    return replace(found, first=tuple(first))
 
 
 def judge_hazards(

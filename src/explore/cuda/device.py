@@ -10,12 +10,19 @@ from explore import host
 from explore.cuda.arguments import Arguments
 from explore.cuda.compiler import Kernel
 from explore.cuda.simulator.hazards import Grid
+from explore.errors import InputError
 
 STATIC_SHARED_BYTES = 48 * 1024
 
 
-def chosen(device: str) -> bool:
+def chosen(device: str, blocks: object = None) -> bool:
     """Whether to run on the GPU."""
+    if blocks is not None and device == "cuda":
+        raise InputError(
+            'A GPU runs the whole grid. With blocks=, leave device out, or pass "cpu".'
+        )
+    if blocks is not None and device == "auto":
+        return False
     return host.pick_device(device, among=("cuda", "cpu"), library="cupy") == "cuda"
 
 

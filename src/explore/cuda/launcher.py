@@ -21,7 +21,7 @@ from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
 from explore.cuda.simulator.wave import HeadStart, Launch
 from explore.errors import InputError
 from explore.results import Evidence
-from explore.words import listed
+from explore.words import listed, some
 
 MAX_STEPS = 200_000
 # The limits of an H100.
@@ -76,10 +76,11 @@ class Call:
     note: str = ""  # what this launch leaves out
     other_sources: Mapping[str, str] = field(default_factory=dict)  # by a hazard's `file`
 
-    def bind(self) -> Arguments:
-        """Fresh copies of the arguments."""
+    def bind(self, for_gpu: bool = False) -> Arguments:
+        """Fresh copies of the arguments. Paged ones also know which elements were written."""
+        paged = False if for_gpu else bool(self.grid.chosen) or None
         kernel, slots = self.kernel, self.kernel.program.kernel.parameters
-        return arguments.bind(kernel.name, kernel.parameters, slots, self.values)
+        return arguments.bind(kernel.name, kernel.parameters, slots, self.values, paged)
 
 
 def launch(
@@ -89,6 +90,7 @@ def launch(
     grid: Any,
     block: Extent | None = None,
     shared: int = 0,
+    blocks: Sequence[Extent] | None = None,
     device: str = "auto",
     max_steps: int = MAX_STEPS,
     **constants: Any,
@@ -105,19 +107,26 @@ def launch(
         grid: Blocks, as a number or up to three. For Triton, also a function of the constants.
         block: Threads in a block, likewise. A Triton function takes `num_warps` instead.
         shared: Bytes of dynamic shared memory.
+        blocks: Simulate only these blocks of the grid, each as its number (with x varying fastest,
+            and -1 for the last) or as its position. The grid may then be of any size.
         device: "cpu" simulates, "cuda" runs on the GPU, and "auto" does so if there is one.
         max_steps: The instructions that the simulator issues for a block before it gives up.
         **constants: A Triton function's keyword arguments and options.
     """
-    on_gpu = gpu.chosen(device)
-    call = prepare(kernel, args, grid, block, shared, constants)
-    bound = call.bind()
+    on_gpu = gpu.chosen(device, blocks)
+    call = prepare(kernel, args, grid, block, shared, constants, blocks)
+    bound = call.bind(on_gpu)
     if on_gpu:
         gpu.run(call.kernel, bound, call.grid, call.shared)
         run = Run(None, "accelerator", call.kernel.ptx)
     else:
         found = hazards_of(call, simulate(call, bound, max_steps)[0], max_steps)
-        run = Run(tuple(found.hazards), "simulated", call.kernel.ptx, found.note)
+        run = Run(
+            tuple(found.hazards),
+            "simulated",
+            call.kernel.ptx,
+            "; ".join(filter(None, [found.note, call.note])),
+        )
     for view in [view for view in bound.views if view.changed()]:
         view.write_back()
     return run
@@ -130,6 +139,7 @@ def prepare(
     block: Extent | None,
     shared: int,
     constants: Mapping[str, Any],
+    blocks: Sequence[Extent] | None = None,
 ) -> Call:
     note, sources = "", {}
     if triton_kernels.is_triton(kernel):
@@ -153,9 +163,13 @@ def prepare(
         )
     elif block is None:
         raise InputError("Give the threads in a block, as in block=256.")
-    if kernel.missing_headers:
-        note = f"compiled without {', '.join(kernel.missing_headers)}, which could not be found"
     extents = Grid(_extent("grid", grid, _GRID_LIMITS), _extent("block", block, _BLOCK_LIMITS))
+    if blocks is not None:
+        extents = replace(extents, chosen=_chosen(blocks, extents.blocks))
+        ran = some(map(extents.label, range(extents.block_count)), 8)
+        note = "; ".join(
+            filter(None, [note, f"of {math.prod(extents.blocks):,} blocks, only these ran: {ran}"])
+        )
     call = Call(kernel, args, extents, validate.whole_number("shared", shared), note, sources)
     _require_launchable(call)
     return call
@@ -170,6 +184,23 @@ def _extent(name: str, given: Any, limits: Thread) -> Thread:
         for axis, size, limit in zip("xyz", [*sizes, 1, 1], limits, strict=False)
     )
     return x, y, z
+
+
+def _chosen(blocks: Any, grid: Thread) -> tuple[int, ...]:
+    """The numbers of these blocks, in order."""
+    if not isinstance(blocks, Iterable) or not (given := list(blocks)):
+        raise InputError(f"blocks is a list of blocks, such as [0, -1], not {blocks!r}.")
+    numbers, count = set(), math.prod(grid)
+    for block in given:
+        if isinstance(block, Sequence) and 1 <= len(block) <= 3:
+            position = [*block, 0, 0]
+            x, y, z = (
+                validate.whole_number("A position in blocks", at, -n, n - 1) % n
+                for at, n in zip(position, grid, strict=False)
+            )
+            block = (z * grid[1] + y) * grid[0] + x
+        numbers.add(validate.whole_number("A number in blocks", block, -count, count - 1) % count)
+    return tuple(sorted(numbers))
 
 
 def _require_launchable(call: Call) -> None:
@@ -247,13 +278,10 @@ def simulate(
     if threads > scheduler.MAX_THREADS:
         raise InputError(
             f"The launch has {threads:,} threads, and the simulator takes at most "
-            f"{scheduler.MAX_THREADS:,}. Check a smaller problem."
+            f"{scheduler.MAX_THREADS:,}. Choose some of its blocks, as in blocks=[0, -1]."
         )
     slots = dict(zip(bound.allocations, itertools.count(first_free_slot(program))))
-    buffers = {
-        each: Buffer("global", len(each.data), each.element, contents=each.data, valid=each.valid)
-        for each in slots
-    }
+    buffers = {each: each.buffer() for each in slots}
     state = Launch(program, call.grid, call.shared, call.kernel.source, **options)
     state.buffers = {slots[each]: buffer for each, buffer in buffers.items()}
     state.outside_addresses = {slot: each.address for each, slot in slots.items()}

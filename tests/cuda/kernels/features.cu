@@ -1,7 +1,6 @@
-// Right kernels that between them use much of the language, in a file that also has host code.
+// Right kernels that between them use much of the language.
 #include <cstdint>
 #include <cstdio>
-#include <vector>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
@@ -111,14 +110,4 @@ __global__ void transpose_matrices(const short* x, short* y) {
                   "r"((unsigned)__cvta_generic_to_shared(to[threadIdx.x])) : "memory");
   __syncwarp();
   for (int i = 0; i < 8; ++i) y[8 * threadIdx.x + i] = to[threadIdx.x][i];
-}
-
-static std::vector<float> ones(int n) { return std::vector<float>(n, 1.0f); }
-
-int main() {
-  float* x;
-  cudaMalloc(&x, 64 * sizeof(float));
-  cudaMemcpy(x, ones(64).data(), 64 * sizeof(float), cudaMemcpyHostToDevice);
-  largest<<<1, 64>>>(x, x);
-  printf("done { %d\n", cudaDeviceSynchronize());
 }

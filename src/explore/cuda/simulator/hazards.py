@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Grid:
     blocks: Thread
     block: Thread
     lanes: int = 32
+    chosen: tuple[int, ...] = ()  # the only blocks that run; threads are numbered through these
 
     @cached_property
     def block_size(self) -> int:
@@ -34,7 +36,14 @@ class Grid:
 
     @cached_property
     def block_count(self) -> int:
-        return math.prod(self.blocks)
+        return len(self.chosen) or math.prod(self.blocks)
+
+    def number(self, block: Any) -> Any:
+        """The position in the whole grid of one of the blocks that run."""
+        return np.array(self.chosen)[block] if self.chosen else block
+
+    def label(self, block: int) -> str:
+        return str(_label(int(self.number(block)), self.blocks))
 
     def place(self, thread: int) -> Thread:
         return _position(thread % self.block_size, self.block)
@@ -42,7 +51,7 @@ class Grid:
     def name(self, thread: int) -> str:
         block, within = divmod(int(thread), self.block_size)
         name = f"thread {_label(within, self.block)}"
-        return f"{name} of block {_label(block, self.blocks)}" if self.block_count > 1 else name
+        return f"{name} of block {self.label(block)}" if math.prod(self.blocks) > 1 else name
 
 
 def _position(index: int, extent: Thread) -> Thread:

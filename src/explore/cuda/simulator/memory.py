@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from explore.cuda.findings import NotModelled
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET
 from explore.cuda.simulator.ordering import Message
-from explore.cuda.simulator.races import History
+from explore.cuda.simulator.program import Step
+from explore.cuda.simulator.races import History, extended
 
+MAX_BYTES = 1 << 30  # of one array, that a launch may touch
+PAGE = 4096
 _WIDEST = 8  # bytes in one element of an access
 Namer = Callable[[int, int], str]  # names the element at a byte offset, given the size of one
 
@@ -25,11 +29,11 @@ class Buffer:
         *,
         copies: int = 1,
         contents: Array | None = None,
-        valid: Array | None = None,
+        valid: Callable[[Array], Array] | None = None,
         alignment: int = 16,
     ) -> None:
         self.space, self.size, self.element = space, size, element
-        self.valid = valid  # the bytes that belong to it, if a strided view leaves gaps
+        self.valid = valid  # which offsets belong to it, if a strided view leaves gaps
         self.alignment = alignment  # that its first byte is sure to have
         self.stride = -(-size // 16) * 16
         self.data = np.zeros(self.stride * copies, np.uint8)
@@ -40,6 +44,33 @@ class Buffer:
         self.origins = np.full(cells, UNSET) if contents is None else None
         self.history = History(cells, space == "shared") if space in ("shared", "global") else None
         self.messages: dict[int, Message] = {}  # what a thread learns by reading a flag, by offset
+        self.start = 0  # its address, less that of the middle of its slot
+        # Of asynchronous writes (True) and reads: for each four bytes, how many, and the last step.
+        self.in_flight: dict[bool, Array] = {}
+
+    def place(self, offsets: Array) -> Array:
+        """Where in `data` these offsets into the array are kept."""
+        return offsets
+
+    def name(self, place: int, size: int) -> str:
+        """The element that is kept at this place in `data`."""
+        return self.element(int(place) % self.stride, size)
+
+    def note_written(self, places: Array, width: int, is_update: bool) -> None:
+        """Only a `PagedBuffer` needs to know."""
+
+    def words(self, places: Array, width: int) -> Array:
+        return (places >> 2)[:, None] + np.arange(max(1, width // 4))
+
+    def mark_in_flight(
+        self, places: Array, width: int, writes: bool, more: int, step: Step | None = None
+    ) -> None:
+        if writes not in self.in_flight:
+            self.in_flight[writes] = np.zeros((2, len(self.data) // 4), np.int32)
+        (counts, steps), words = self.in_flight[writes], self.words(places, width).ravel()
+        np.add.at(counts, words, np.int32(more))
+        if step:
+            steps[words] = step.index
 
     def cells(self, offsets: Array, size: int, count: int = 1) -> Array:
         """The cells of `count` elements of `size` bytes at each offset, in a row for each."""
@@ -81,3 +112,48 @@ class Buffer:
             self.cells(offsets, 1)  # part of an element is undefined, so track single bytes
         cells, starts = self.cells(offsets, size), np.arange(0, size, self.cell)
         self.origins[cells] = np.where(affected[:, None] >> starts & 1, origins[:, None] | 0xFF, 0)
+
+
+class PagedBuffer(Buffer):
+    """An array in global memory, of which only the pages that are touched are held."""
+
+    def __init__(
+        self, size: int, element: Namer, read: Callable[[Array], Array], valid: Any
+    ) -> None:
+        """`read` gives the bytes of the pages with these numbers."""
+        super().__init__("global", 0, element, contents=np.zeros(0, np.uint8), valid=valid)
+        self.size, self._read = size, read
+        self._table = np.zeros(size // PAGE + 1, np.int64)  # for each page, the end of its place
+        self._pages = self._table[:0]  # for each place, its page
+        self.written = np.zeros(0, np.uint8)  # 1 for a byte that was stored to, 2 if updated
+
+    def place(self, offsets: Array) -> Array:
+        pages, within = np.divmod(offsets, PAGE)
+        if (new := np.unique(pages[self._table[pages] == 0])).size:
+            start, self._pages = len(self._pages) * PAGE, np.append(self._pages, new)
+            if (end := len(self._pages) * PAGE) > MAX_BYTES:
+                raise NotModelled(
+                    f"a launch that touches over {MAX_BYTES:,} bytes of one array (pass blocks=)"
+                )
+            if end > len(self.data):
+                self._grow(2 * end)
+            self.data[start:end] = self._read(new)
+            self._table[new] = np.arange(start, end, PAGE) + PAGE
+        return np.asarray(self._table[pages] - PAGE + within)
+
+    def _grow(self, size: int) -> None:
+        assert self.history
+        self.data, self.written = extended(self.data, size), extended(self.written, size)
+        self.in_flight = {key: extended(each, size // 4) for key, each in self.in_flight.items()}
+        self.origins = None if self.origins is None else extended(self.origins, size // self.cell)
+        self.history.grow(size // self.cell)
+
+    def offsets(self, places: Any) -> Any:
+        """The inverse of `place`."""
+        return self._pages[places // PAGE] * PAGE + places % PAGE
+
+    def name(self, place: int, size: int) -> str:
+        return self.element(int(self.offsets(place)), size)
+
+    def note_written(self, places: Array, width: int, is_update: bool) -> None:
+        self.written[places[:, None] + np.arange(width)] = 1 + is_update

@@ -15,7 +15,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
         for size in (1, 2, 4, 8)
     },
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
-    **dict.fromkeys(("f16x2", "bf16x2", "tf32"), np.dtype("u4")),
+    **dict.fromkeys(("f16x2", "bf16x2", "s16x2", "u16x2", "tf32"), np.dtype("u4")),
     "f32": np.dtype("f4"),
     "f64": np.dtype("f8"),
     "pred": np.dtype(bool),

@@ -160,12 +160,17 @@ def first_free_slot(program: Program) -> int:
 
 def _place(program: Program, variables: list[Variable]) -> None:
     shared, others = itertools.count(2), itertools.count(SHARED_SLOTS + 1)
-    for variable in variables:
+    # wgmma sees only the low bits of an address. There, shared variables follow one another.
+    start, described = 0, any(step.name == "wgmma" for step in program.steps)
+    for variable in sorted(variables, key=lambda each: not each.size):
         if variable.space != "shared":
             slot = next(others)
         elif (slot := next(shared) if variable.size else 1) >= SHARED_SLOTS:
             raise NotModelled(f"The kernel has over {SHARED_SLOTS - 2} shared variables.")
         program.variables[variable] = address_of(slot)
+        if described and variable.space == "shared":
+            program.variables[variable] += start
+            start += -(-variable.size // 1024) * 1024
 
 
 def rank_blocks(program: Program) -> None:

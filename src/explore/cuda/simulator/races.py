@@ -55,6 +55,13 @@ class Race(NamedTuple):
     kind: Access
 
 
+def extended(array: Array, length: int) -> Array:
+    """A copy with more zeros at the end of its last axis."""
+    longer = np.zeros((*array.shape[:-1], length), array.dtype)
+    longer[..., : array.shape[-1]] = array
+    return longer
+
+
 class Trail:
     """The accesses of one kind. Of those that are too old to keep, a summary remains."""
 
@@ -88,6 +95,10 @@ class Trail:
             )
             for threads, cells, time, values in self.batches
         )
+
+    def grow(self, cells: int) -> None:
+        self.cells = cells
+        self._summary = None if self._summary is None else extended(self._summary, cells)
 
     def _file(self) -> Array:
         if self._summary is None:
@@ -132,6 +143,11 @@ class History:
         self.writes = self.writes.repeat(parts)
         for trail in self._trails.values():
             trail.split_cells(parts)
+
+    def grow(self, cells: int) -> None:
+        self.writes = extended(self.writes, cells)
+        for trail in self._trails.values():
+            trail.grow(cells)
 
     def record(
         self, kind: Access, new: Batch, order: Order, log: Log, contents: Array | None = None

@@ -5,17 +5,28 @@ entry that they all share. It is kept as it was written, and is spread over all 
 when a different set of them needs it, so straight-line code never gathers or scatters.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from explore.cuda.simulator.floats import Array
-from explore.cuda.simulator.hazards import UNSET, Log
+from explore.cuda.simulator.hazards import UNSET, Log, where
+from explore.cuda.simulator.program import Step, registers_in
 from explore.cuda.simulator.ptx import Register
 
 Value = tuple[Array, Array | None]  # the numbers, and their origins if any is undefined
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Hold(NamedTuple):
+    """An asynchronous operation's claim on a register, until each thread has finished its group."""
+
+    step: Step
+    threads: Array
+    groups: Array  # of each of those threads
+    finished: Array  # for every thread, how many groups it has waited for by now
+    is_result: bool
 
 
 class Registers:
@@ -27,8 +38,34 @@ class Registers:
         self.on = self.everyone
         self._latest: dict[Register, tuple[Array, Array, Array | None]] = {}
         self._spread: dict[Register, Value] = {}
+        self._held: dict[Register, dict[bytes, Hold]] = {}  # the last hold of each set of threads
+
+    def hold(self, registers: Iterable[Register | None], hold: Hold) -> None:
+        """Give these registers to an asynchronous operation. It has already written its results."""
+        threads = hold.threads.tobytes()
+        for register in filter(None, registers):
+            self._held.setdefault(register, {})[threads] = hold
+
+    def _require_free(self, register: Register, writes: bool) -> None:
+        """A move counts as no use: compilers add those, and the assembler takes them out again."""
+        step = self.log.step
+        for threads, hold in self._held.pop(register).items():
+            if not (busy := hold.threads[hold.groups >= hold.finished[hold.threads]]).size:
+                continue
+            self._held.setdefault(register, {})[threads] = hold
+            if hold.is_result and step.name == "mov":
+                self.hold(registers_in(step, step.operands.partition(",")[0]), hold)
+            elif (writes or hold.is_result) and (busy := np.intersect1d(busy, self.on)).size:
+                thread = self.first + busy[0]
+                message = (
+                    f"{self.log.grid.name(thread)} {'overwrites' if writes else 'reads'} a "
+                    f"register of the wgmma on {where(hold.step)}, which has not been waited for"
+                )
+                self.log.report("race", message, thread, other=hold.step)
 
     def read(self, register: Register, dtype: np.dtype[Any]) -> Value:
+        if register in self._held and self.log.step.name != "wgmma":
+            self._require_free(register, writes=False)
         latest = self._latest.get(register)
         if latest is not None and latest[0] is self.on:
             _, value, origin = latest
@@ -43,6 +80,8 @@ class Registers:
         return value.view(dtype), origin
 
     def write(self, register: Register, value: Array, origin: Array | None = None) -> None:
+        if register in self._held and self.log.step.name != "wgmma":
+            self._require_free(register, writes=True)
         if value.itemsize != register.size:  # signed integers are extended with their sign
             signed = value.dtype.kind == "i"
             value = value if signed else value.view(_UNSIGNED[value.itemsize])

@@ -18,8 +18,10 @@ from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import UNSET, where
 from explore.cuda.simulator.instructions import barriers, decoder, warps
 from explore.cuda.simulator.memory import Buffer
-from explore.cuda.simulator.program import Program, Step, slot_of
+from explore.cuda.simulator.program import Program, Step, address_of, slot_of
+from explore.cuda.simulator.progress import Progress
 from explore.cuda.simulator.wave import STOP, Action, HeadStart, Launch, Operand, Wave, literal
+from explore.words import listed
 
 MAX_THREADS = 1 << 24
 _SHARED_BYTES = 1 << 22
@@ -56,25 +58,29 @@ def run(launch: Launch, max_steps: int) -> None:
     wanted = resident if may_wait else _WAVE_THREADS // grid.block_size
     blocks = max(1, min(wanted, _WAVE_BYTES // per_block))
     starts = range(0, grid.block_count, blocks)
-    # A block may wait for an earlier one, since a device starts them in order.
-    for number, start in enumerate(
-        starts[::-1] if launch.log.backwards and not may_wait else starts
-    ):
-        count = min(blocks, grid.block_count - start)
-        wave = Wave(launch, start * grid.block_size, count * grid.block_size)
-        _allocate(wave, count)
-        try:
-            _run_wave(wave, max_steps, None if number else launch.head_start)
-        except StepLimit:
-            stuck = len(np.unique(wave.block[wave.alive]))
-            if not (wave.spins > _SPINS and stuck == resident < grid.block_count - start):
-                raise
-            _report_deadlock(wave, resident)
-            return
-        except NotModelled as error:
-            step = launch.log.step
-            what = str(error) or f"the instruction {step.opcode}"
-            raise NotModelled(f"The simulator does not model {what}{quote(launch, step)}") from None
+    with Progress(len(starts), max_steps) as progress:
+        # A block may wait for an earlier one, since a device starts them in order.
+        for number, start in enumerate(
+            starts[::-1] if launch.log.backwards and not may_wait else starts
+        ):
+            count = min(blocks, grid.block_count - start)
+            wave = Wave(launch, start * grid.block_size, count * grid.block_size)
+            wave.count_steps = progress.count
+            _allocate(wave, count)
+            try:
+                _run_wave(wave, max_steps, None if number else launch.head_start)
+            except StepLimit:
+                stuck = len(np.unique(wave.block[wave.alive]))
+                if not (wave.spins > _SPINS and stuck == resident < grid.block_count - start):
+                    raise
+                _report_deadlock(wave, resident)
+                return
+            except NotModelled as error:
+                step = launch.log.step
+                what = str(error) or f"the instruction {step.opcode}"
+                rest = quote(launch, step) + _others_missing(program, step)
+                raise NotModelled(f"The simulator does not model {what}{rest}") from None
+            progress.end_wave()
     for buffer in launch.buffers.values():
         _inspect(launch, buffer)
 
@@ -86,6 +92,18 @@ def _report_deadlock(wave: Wave, resident: int) -> None:
         f"{wave.grid.block_count:,} blocks at once, and none of those ends to make room"
     )
     wave.log.report("barrier", message, thread)
+
+
+def _others_missing(program: Program, first: Step) -> str:
+    """A sentence on the kernel's other instructions that are not modelled, if there are any."""
+    missing: dict[str, Step] = {}
+    for step in (s for s in program.steps if not s.run and s.opcode != first.opcode):
+        try:
+            _prepare(program, step)
+        except NotModelled as error:
+            missing.setdefault(str(error) or step.opcode, step)
+    others = listed(f"{what} ({where(step)})" for what, step in missing.items())
+    return f"\nNor does it model {others}." if others else ""
 
 
 def quote(launch: Launch, step: Step) -> str:
@@ -144,6 +162,7 @@ def _allocate(wave: Wave, blocks: int) -> None:
             if space == "shared":  # it may be placed after any of the others
                 others = [each.size for each in program.static_shared if each is not variable]
                 buffer.alignment = max(variable.alignment, math.gcd(16, *others))
+            buffer.start = address - address_of(slot_of(address))
             wave.buffers[slot_of(address)] = buffer
 
 
@@ -215,6 +234,7 @@ def _advance(wave: Wave, limit: int, teams: Array | None = None, only_first: boo
                     wave.spinning += [(target, threads) for threads in ready.pop(target)]
                     wave.polled, wave.spins = False, wave.spins + 1
         issued += index - start
+        wave.count_steps(index - start)
     while held:
         wave.resume(*held.pop())
     return issued
@@ -292,5 +312,5 @@ def _inspect(launch: Launch, buffer: Buffer) -> None:
     cells = np.flatnonzero(buffer.origins > UNSET)
     for cell in cells[np.unique(buffer.origins[cells] >> 32, return_index=True)[1]].tolist():
         stored = launch.log.accesses[buffer.history.writes[cell] & 0xFFFFFFFF]
-        element = buffer.element(cell * buffer.cell, buffer.cell)
+        element = buffer.name(cell * buffer.cell, buffer.cell)
         launch.log.blame(buffer.origins[cell], f"reaches {element}", stored)

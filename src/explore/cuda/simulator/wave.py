@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from explore.cuda.findings import NotModelled
+from explore.cuda.findings import Kind, NotModelled
 from explore.cuda.simulator import ptx
 from explore.cuda.simulator.dataflow import Flow
 from explore.cuda.simulator.floats import Array
@@ -95,6 +95,10 @@ class Wave(Registers):
         self.at_warp_operation: list[Any] = []
         self.last_branch = np.zeros(count, np.int32)  # the step at which each parted from others
         self.last_store = np.zeros(count, np.int32)  # the time, if others were at a barrier then
+        self.count_steps: Callable[[int], None] = lambda steps: None  # for a progress bar
+        self.queues: dict[str, Any] = {}  # of asynchronous operations, by instruction
+        self.wgmma_fenced = np.zeros(count, bool)
+        self.last_proxy_fence = np.zeros(count // self.grid.block_size, np.int64)  # a time
         self.polled = False  # a flag has been read, and no memory has changed since
 
     def resume(self, index: int, threads: Array) -> None:
@@ -103,6 +107,10 @@ class Wave(Registers):
 
     def name(self, thread: int) -> str:
         return self.grid.name(self.first + thread)
+
+    def report(self, kind: Kind, thread: int, does: str, **details: Any) -> None:
+        """A hazard in what one thread does."""
+        self.log.report(kind, f"{self.name(thread)} {does}", self.first + thread, **details)
 
     def part(self, chosen: Array) -> Array:
         """The running threads for which `chosen` is true: `on` itself, if that is all of them."""
@@ -163,7 +171,7 @@ def _axis_registers(axis: int) -> dict[str, Callable[[Wave], Any]]:
         f"%tid.{name}": lambda w: _coordinate(w.within, w.grid.block, axis),
         f"%ntid.{name}": lambda w: w.grid.block[axis],
         f"%ctaid.{name}": lambda w: _coordinate(
-            w.block + w.first // w.grid.block_size, w.grid.blocks, axis
+            w.grid.number(w.block + w.first // w.grid.block_size), w.grid.blocks, axis
         ),
         f"%nctaid.{name}": lambda w: w.grid.blocks[axis],
     }

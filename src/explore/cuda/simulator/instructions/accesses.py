@@ -49,13 +49,16 @@ class Pointer:
         is_short = isinstance(symbol, ptx.Register) and symbol.size == 4
         self.base = Operand(program, step, base, "s32" if is_short else "s64")
         self.size, self.count, self.width = size, count, size * count
-        self.wraps = is_short or ".shared" in step.opcode
-        self.is_global = ".global" in step.opcode
+        self.wraps = is_short or (".shared" in step.opcode and step.name != "cp")
+        self.is_global = ".global" in step.opcode and ".shared" not in step.opcode
 
-    def resolve(self, wave: Wave, verb: str) -> tuple[list[Part], Array | None]:
-        """The accesses that may go ahead, and origins for the threads whose access may not."""
+    def resolve(self, wave: Wave, verb: str, further: Any = 0) -> tuple[list[Part], Array | None]:
+        """The accesses that may go ahead, and origins for the threads whose access may not.
+
+        `further` is added to the address, and may differ by thread.
+        """
         base, origin = self.base.read(wave)
-        address = base.astype(np.int64, copy=False) + self.offset
+        address = base.astype(np.int64, copy=False) + (self.offset + further)
         if self.wraps:
             address &= 0xFFFFFFFF
         lowest = highest = all_bits = int(address[0])
@@ -63,7 +66,8 @@ class Pointer:
             lowest, highest = int(np.minimum.reduce(address)), int(np.maximum.reduce(address))
             all_bits = int(np.bitwise_or.reduce(address))
         address = wave.each(address)
-        buffer, start = wave.buffers.get(slot := slot_of(lowest)), address_of(slot)
+        buffer = wave.buffers.get(slot := slot_of(lowest))
+        start = address_of(slot) + (buffer.start if buffer else 0)
         if (
             buffer
             and (origin is None or not origin.any())
@@ -101,8 +105,8 @@ class Pointer:
 
     def _within(self, buffer: Buffer, offsets: Array) -> Array:
         inside: Array = (offsets >= 0) & (offsets <= buffer.size - self.width)
-        for byte in range(0, self.width, self.size) if buffer.valid is not None else ():
-            inside[inside] = buffer.valid[offsets[inside] + byte]  # type: ignore[index]
+        for byte in range(0, self.width, min(self.size, 2)) if buffer.valid is not None else ():
+            inside[inside] = buffer.valid(offsets[inside] + byte)  # type: ignore[misc]
         return inside
 
     def _sort_out(self, wave: Wave, verb: str, address: Array, usable: Array) -> Iterator[Part]:
@@ -112,12 +116,11 @@ class Pointer:
         if (wild := np.flatnonzero(usable & ~known)).size:
             thread, target = wave.on[wild[0]], int(address[wild[0]]) % 2**64
             what = "through a null pointer" if target < _NULL_PAGE else "outside every array"
-            message = f"{wave.name(thread)} {verb} {what}, at the address {target:#x}"
-            wave.log.report("bounds", message, wave.first + thread)
+            wave.report("bounds", thread, f"{verb} {what}, at the address {target:#x}")
             usable &= known
         for slot in np.unique(slots[usable]).tolist():
             buffer, chosen = wave.buffers[slot], np.flatnonzero(usable & (slots == slot))
-            offsets = address[chosen] - address_of(slot)
+            offsets = address[chosen] - address_of(slot) - buffer.start
             inside = self._within(buffer, offsets)
             aligned = (offsets | buffer.alignment) % self.width == 0
             if not (fine := inside & aligned).all():
@@ -144,8 +147,7 @@ class Pointer:
             if 0 <= offset < buffer.size:  # name the element of a vector that is past the end
                 offset = int(starts[(starts + self.size > buffer.size).argmax()])
             message = buffer.element(offset, -self.size)
-        kind: Any = "alignment" if inside else "bounds"
-        wave.log.report(kind, f"{wave.name(thread)} {verb} {message}", wave.first + thread)
+        wave.report("alignment" if inside else "bounds", thread, f"{verb} {message}")
 
 
 def _part(wave: Wave, buffer: Buffer, chosen: Any, offsets: Array) -> Part:
@@ -154,7 +156,7 @@ def _part(wave: Wave, buffer: Buffer, chosen: Any, offsets: Array) -> Part:
         offsets += wave.block[threads] * buffer.stride
     elif buffer.space == "local":
         offsets += threads * buffer.stride
-    return Part(buffer, chosen, threads, offsets)
+    return Part(buffer, chosen, threads, buffer.place(offsets))
 
 
 def record(
@@ -164,6 +166,10 @@ def record(
     buffer, log = part.buffer, wave.log
     if not (history := buffer.history) or not len(part.threads):
         return
+    if buffer.in_flight:
+        _require_finished(wave, part, kind, size, count)
+    if kind.writes:
+        buffer.note_written(part.offsets, size * count, is_update=stored is None)
     rows = buffer.cells(part.offsets, size, count)
     threads, cells = part.threads + wave.first, rows.ravel()
     if rows.shape[1] > 1:
@@ -175,7 +181,7 @@ def record(
     if not (race := history.record(kind, new, order, log, contents if excuses_equal else None)):
         return
     thread, earlier = threads[race.at], log.accesses[race.time]
-    element = buffer.element(int(cells[race.at]) * buffer.cell % buffer.stride, size)
+    element = buffer.name(int(cells[race.at]) * buffer.cell, size)
     if kind.read_only or race.kind.read_only:
         why = "and that cache is not kept up to date during a launch"
     elif race.thread // wave.grid.block_size != thread // wave.grid.block_size:
@@ -187,6 +193,21 @@ def record(
         f"{wave.grid.name(race.thread)} {race.kind.verbs[1]} on {where(earlier)}, {why}"
     )
     log.report("race", message, thread, race.thread, other=earlier, space=buffer.space)
+
+
+def _require_finished(wave: Wave, part: Part, kind: Access, size: int, count: int) -> None:
+    """Report an access that conflicts with an asynchronous operation that is under way."""
+    buffer, words = part.buffer, part.buffer.words(part.offsets, size * count)
+    for writes, (counts, steps) in buffer.in_flight.items():
+        if (writes or kind.writes) and (busy := counts[words] > 0).any():
+            at, word = np.argwhere(busy)[0]
+            other = wave.launch.program.steps[steps[words[at, word]]]
+            does = (
+                f"{kind.verbs[0]} {buffer.name(part.offsets[at], size)}, which the "
+                f"{'copy' if other.name == 'cp' else other.name} on {where(other)} may still "
+                f"be {'writing' if writes else 'reading'}: it has not been waited for"
+            )
+            wave.report("race", part.threads[at], does, other=other, space=buffer.space)
 
 
 def scope_of(words: set[str]) -> Scope:
@@ -231,8 +252,8 @@ def fetch(wave: Wave, part: Part, dtype: np.dtype[Any], position: int = 0) -> Va
         threads = part.threads + wave.first
 
         def why(thread: int) -> str:
-            offset = int(offsets[(threads == thread).argmax()]) % buffer.stride
-            return f"reads {buffer.element(offset, size)}, which nothing has written"
+            offset = int(offsets[(threads == thread).argmax()])
+            return f"reads {buffer.name(offset, size)}, which nothing has written"
 
         origin = np.where(unwritten, wave.log.undefined(threads, why) & ~0xFF | origin, origin)
     return data[index], origin
@@ -251,6 +272,18 @@ def assemble(wave: Wave, dtype: Any, pieces: list[tuple[Part, Value]], lost: Arr
 
 def bytes_of(part: Part, size: int, position: int = 0) -> tuple[Buffer, Array]:
     return part.buffer, part.offsets[:, None] + np.arange(position * size, (position + 1) * size)
+
+
+def read(wave: Wave, pointer: Pointer, further: Any, into: Any) -> tuple[list[Part], list[Value]]:
+    """A plain read of each element. For the record of data flow, it is added `into` a holder."""
+    (parts, lost), dtype = pointer.resolve(wave, "reads", further), np.dtype(f"u{pointer.size}")
+    for part in parts:
+        record(wave, part, READ, pointer.size, pointer.count)
+        if wave.launch.flows is not None:
+            sources = [bytes_of(part, pointer.width), into, pointer.base.register]
+            wave.flow([into], sources, part.threads)
+    fetched = ([(p, fetch(wave, p, dtype, at)) for p in parts] for at in range(pointer.count))
+    return parts, [assemble(wave, dtype, pieces, lost) for pieces in fetched]
 
 
 def elements_of(part: Part, pointer: Pointer) -> list[Part]:

@@ -1,5 +1,7 @@
 """Atomic updates and fences. The threads of one instruction take their turns in order."""
 
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +85,7 @@ def atomic(program: Program, step: Step) -> Action:
         for _, undefined in values:
             after = either(after, None if undefined is None else undefined[part.chosen])
         if part.buffer.space == "global" and after is not None and after.any():
-            element = part.buffer.element(int(offsets[(after != 0).argmax()]), dtype.itemsize)
+            element = part.buffer.name(int(offsets[(after != 0).argmax()]), dtype.itemsize)
             wave.log.require_defined(after, f"reaches {element}")
         elif after is None:
             part.buffer.set_origins(offsets, dtype.itemsize, None)
@@ -114,7 +116,7 @@ def atomic(program: Program, step: Step) -> Action:
 
 def _last_tickets(wave: Wave, part: Part, old: Array, added: Any) -> Any:
     """The threads that acquire because they count the grid's last block, if that is excused."""
-    last = (old == wave.grid.block_count - 1) & (added == 1) & (part.buffer.space == "global")
+    last = (old == math.prod(wave.grid.blocks) - 1) & (added == 1) & (part.buffer.space == "global")
     wave.launch.count("last_tickets", int(last.sum()))
     return last & wave.launch.last_ticket_acquires
 
@@ -152,6 +154,8 @@ def _compare_and_swap(data: Array, index: Array, expected: Array, new: Array) ->
 
 
 def fence(program: Program, step: Step) -> Action:
+    if re.fullmatch(r"fence\.proxy\.async(\.shared::cta)?", step.opcode):
+        return lambda wave: wave.last_proxy_fence.put(wave.block[wave.on], wave.log.tick())
     words = modifiers(step, "sc acq_rel acquire release cta gl gpu sys")
     semantics = accesses.scope_of(words), "release" not in words, "acquire" not in words
     return lambda wave: wave.order.fence(wave.on, wave.log.tick(), *semantics)

@@ -9,7 +9,15 @@ from explore.cuda.findings import NotModelled
 from explore.cuda.simulator import ptx
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import either
-from explore.cuda.simulator.instructions import accesses, atomics, barriers, table, warps
+from explore.cuda.simulator.instructions import (
+    accesses,
+    asynchronous,
+    atomics,
+    barriers,
+    table,
+    tensor_cores,
+    warps,
+)
 from explore.cuda.simulator.operations import DTYPES, Operation
 from explore.cuda.simulator.program import Program, Step, registers_in, slot_of
 from explore.cuda.simulator.registers import Value
@@ -270,10 +278,16 @@ DECODERS: dict[str, Decoder] = {
     "redux": warps.reduce,
     "activemask": warps.active_mask,
     **dict.fromkeys(("ldmatrix", "stmatrix"), warps.move_matrices),
+    "movmatrix": tensor_cores.transpose,
+    "mma": tensor_cores.multiply,
+    "wmma": tensor_cores.wmma,
+    "wgmma": tensor_cores.wgmma,
+    "cp": asynchronous.copy_to_shared,
     **dict.fromkeys(("exit", "trap"), _exit),
     "call": _call,
     "nop": _nothing,
     # These concern timing, caches or the console, and change no value.
     **dict.fromkeys(("nanosleep", "prefetch", "prefetchu", "griddepcontrol", "printf"), _nothing),
+    **dict.fromkeys(("setmaxnreg", "applypriority"), _nothing),
     "createpolicy": _cache_policy,
 }

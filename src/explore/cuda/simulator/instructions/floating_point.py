@@ -83,7 +83,10 @@ def _extreme(form: Form) -> Operation:
         first = below if form.name == "min" else (a >= b) & ~below
         return np.where(first | np.isnan(a if "NaN" in form.modifiers else b), a, b)
 
-    return _of(choose)(form)
+    def by_size(a: Array, b: Array) -> Any:
+        return np.copysign(choose(np.abs(a), np.abs(b)), np.copysign(1, a) * np.copysign(1, b))
+
+    return _of(by_size if "xorsign" in form.modifiers else choose)(form)
 
 
 def _fast_divide(a: Array, b: Array) -> Array:
@@ -165,8 +168,9 @@ ROWS: dict[str, Builder] = {
     "fma.rn{,.ftz}{,.sat,.relu}.{f16,f16x2}": _arithmetic,
     "fma.rn{,.relu}.{bf16,bf16x2}": _arithmetic,
     f"{{div,rcp,sqrt}}.{_MODE}.{{f32,ftz.f32,f64}}": _arithmetic,
-    "{min,max}{,.ftz}{,.NaN}.{f32,f16,f16x2}": _extreme,
-    "{min,max}.{f64,bf16,bf16x2,NaN.bf16,NaN.bf16x2}": _extreme,
+    "{min,max}{,.ftz}{,.NaN}{,.xorsign.abs}.{f32,f16,f16x2}": _extreme,
+    "{min,max}{,.NaN}{,.xorsign.abs}.{bf16,bf16x2}": _extreme,
+    "{min,max}.f64": _extreme,
     "abs.{f32,f16,f16x2,ftz.f32,ftz.f16,ftz.f16x2,f64,bf16,bf16x2}": _of(np.abs),
     "neg.{f32,f16,f16x2,ftz.f32,ftz.f16,ftz.f16x2,f64,bf16,bf16x2}": _of(np.negative),
     "copysign.{f32,f64}": _copy_sign,
@@ -190,7 +194,7 @@ ROWS: dict[str, Builder] = {
     f"cvt.{_MODE}.bf16.{{u16,u32,u64,s16,s32,s64}}": _convert,
     f"cvt.{_WHOLE}{{,.sat}}.{_INTEGER}.{{f16,f32,f64}}": _convert,
     f"cvt.{_WHOLE}.ftz{{,.sat}}.{_INTEGER}.f32": _convert,
-    f"cvt.{_WHOLE}.{{u16,u32,u64,s16,s32,s64}}.bf16": _convert,
+    f"cvt.{_WHOLE}.{_INTEGER}.bf16": _convert,
     "cvt{,.rni,.rzi,.rmi,.rpi}{,.sat}.{f16.f16,f32.f32,ftz.f32.f32,f64.f64}": _convert,
     f"cvt.{_WHOLE}.bf16.bf16": _convert,
     "cvt{,.sat}.{f32.f16,ftz.f32.f16,f64.f16,f64.f32,ftz.f64.f32}": _convert,

@@ -169,12 +169,42 @@ def _lookup(a: Array, b: Array, c: Array, table: Array) -> Array:
     return result
 
 
-def _dot_of_bytes(form: Form) -> Operation:
+def _parts(a: Array, type_: str, count: int) -> Array:
+    """A row for each word, of the narrow integers that are packed in it."""
+    return (
+        np.ascontiguousarray(a)
+        .view(f"{DTYPES[type_[0] + '8'].kind}{4 // count}")
+        .reshape(-1, count)
+    )
+
+
+def _dot_product(form: Form) -> Operation:
+    """dp4a takes four bytes of each side. dp2a takes two halves, and the low or high two bytes."""
+    count, start = int(form.name[2]), 2 * ("hi" in form.modifiers)
+
     def function(a: Array, b: Array, c: Array) -> Array:
-        x, y = (np.ascontiguousarray(v).view(f"{v.dtype.kind}1").reshape(-1, 4) for v in (a, b))
+        x, y = (
+            _parts(a, form.types[0], count),
+            _parts(b, form.types[1], 4)[:, start : start + count],
+        )
         return np.asarray((x.astype("i4") * y).sum(axis=1, dtype="i4") + c)
 
     return Operation(("s32",), (*form.types, "s32"), function)
+
+
+def _on_halves(form: Form) -> Operation:
+    (type_,), ufunc = form.types, {"add": np.add, "min": np.minimum, "max": np.maximum}[form.name]
+    return _row(
+        lambda a, b: ufunc(_parts(a, type_, 2), _parts(b, type_, 2)).ravel().view("u4"), "t t -> t"
+    )(form)
+
+
+def _pack_bytes(form: Form) -> Operation:
+    def function(a: Array, b: Array, rest: Array) -> Array:
+        high, low = (_saturate(x, DTYPES[form.types[0]]).view("u1").astype("u4") for x in (a, b))
+        return np.asarray(rest << 16 | high << 8 | low)
+
+    return Operation(("b32",), ("s32", "s32", "b32"), function)
 
 
 def _low_24(a: Array) -> Array:
@@ -215,7 +245,11 @@ ROWS: dict[str, Builder] = {
     f"sad.{INTEGERS}": _row(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, "t t t -> t"),
     "abs.{s16,s32,s64}": _row(np.abs, "t -> t"),
     "neg.{s16,s32,s64}": _row(np.negative, "t -> t"),
-    "dp4a.{u32,s32}.{u32,s32}": _dot_of_bytes,
+    "{dp4a,dp2a.lo,dp2a.hi}.{u32,s32}.{u32,s32}": _dot_product,
+    "{add,min,max}.{u16x2,s16x2}": _on_halves,
+    "min.relu.s32": _row(lambda a, b: np.minimum(a, b).clip(0), "t t -> t"),
+    "max.relu.s32": _row(lambda a, b: np.maximum(a, b).clip(0), "t t -> t"),
+    "cvt.pack.sat.{u8,s8}.s32.b32": _pack_bytes,
     "and.{pred,b16,b32,b64}": _row(np.bitwise_and, "t t -> t", moves_bits=True),
     "or.{pred,b16,b32,b64}": _row(np.bitwise_or, "t t -> t", moves_bits=True),
     "xor.{pred,b16,b32,b64}": _row(np.bitwise_xor, "t t -> t"),

@@ -83,7 +83,7 @@ ROWS: dict[str, Builder] = {
     "set.{eq,ne,lt,le,gt,ge}.{u32,s32,f32}.{u32,s32,u64,s64}": _compare,
     f"set.{_FLOAT_TEST}.{{u32,s32,f32}}.{{f32,f64}}": _compare,
     f"set.{_FLOAT_TEST}.{{f16.f16,f16x2.f16x2,u32.f16x2}}": _compare,
-    f"set.{_FLOAT_TEST}.{{bf16x2.bf16x2,u32.bf16x2,u32.f16,u32.bf16}}": _compare,
+    f"set.{_FLOAT_TEST}.{{bf16.bf16,bf16x2.bf16x2,u32.bf16x2,u32.f16,u32.bf16}}": _compare,
 }
 
 

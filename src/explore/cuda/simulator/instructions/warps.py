@@ -236,7 +236,7 @@ def shuffle(program: Program, step: Step) -> Action:
         if (odd := (32 - segment) & (31 - segment) != 0).any() and wave.log.is_new("lane"):
             thread, width = wave.on[odd.argmax()], 32 - segment[odd.argmax()]
             message = f"shuffles with a width of {width}, which is no power of two"
-            wave.log.report("lane", f"{wave.name(thread)} {message}", wave.first + thread)
+            wave.report("lane", thread, message)
         edge = own & segment | limits[0] & 31 & ~segment
         if mode == "up":
             wanted = own - distance
