@@ -122,6 +122,13 @@ def test_outputs_are_compared_with_the_first_contestants(clock):
     assert "apart in relative L2" in rivals[1].detail
 
 
+def test_long_python_outputs_are_compared_by_equality(clock):
+    tick, lengths = clock.taking(0.01), {"a": 20_000, "b": 20_000, "c": 20_001}
+    contestants = {k: lambda n=n: tick() or list(map(str, range(n))) for k, n in lengths.items()}
+    _, same, longer = race(contestants, rounds=8)
+    assert ("differ" in same.detail, "unequal" in longer.detail) == (False, True)
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="Pass the function, not its result"):
         race({"a": torch.ones(1)})

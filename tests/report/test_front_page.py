@@ -160,7 +160,7 @@ def test_a_fix_and_the_shelf_life_open_the_summary_and_changes_precede_one_offs(
     folder.publish(notebook(case("wrong", cause="a bad lowering")))
     folder.publish(notebook(case()))
     opening = folder.publish(notebook(case()), after=1, one_off=True).partition("## ")[0]
-    assert "- Fixed in nb: demo/a (1 case)" in opening
+    assert "- Fixed in nb: a bad lowering (1 case)" in opening
     assert "out of date after Tuesday 20 January 2026" in opening
     page = (folder.out / "index.html").read_text()
     assert '"kind">fixed<' in page.partition("</header>")[0]

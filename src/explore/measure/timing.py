@@ -9,6 +9,7 @@ import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +17,7 @@ from explore import quiet
 from explore.errors import one_line
 from explore.measure import cuda_timer, runtimes
 from explore.measure.comparison import Comparison, compare
-from explore.measure.nesting import is_array
+from explore.measure.nesting import is_array, leaves
 from explore.measure.reproducers import scripts
 from explore.results import Case, Metric, Result, Results
 from explore.results.result import plain_case
@@ -28,6 +29,7 @@ CONFIDENCE = 0.99
 MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory happens to lie
 MIN_ROUNDS = 8  # the fewest whose extremes bound a median at that confidence
 SAME_WORK = 0.05  # outputs this close in relative L2 do one job, if at another precision
+_MOST_PARTS = 10_000  # of an output; more would take minutes to compare one by one
 _WARM_UP_CALLS = 3
 _SHORTEST_SAMPLE = 1e-3  # seconds; faster functions are repeated to fill it
 
@@ -218,6 +220,8 @@ def _agreement(output: Any, first: Any) -> Comparison:
     with contextlib.suppress(Exception):  # arrays inside a container have no truth value
         if not is_array(output) and (output == first) is True:
             return Comparison()
+    if any(True for _ in islice(leaves(first), _MOST_PARTS, None)):
+        return Comparison(problems=("they are unequal, with too many parts to say by how much",))
     try:
         return compare(output, first)
     except Exception as error:

@@ -32,6 +32,7 @@ LOSSES: tuple[Kind, ...] = ("missing", "newly skipped")
 
 SPEED_EFFECT = 1.15
 EARLY_SPEED_EFFECT = 1.2  # until three runs show how far a ratio wanders
+CONFIRMING_SHARE = 2 / 3
 WANDER_FACTOR = 3
 WANDER_RUNS = 26
 METRIC_EFFECT = 1.1
@@ -49,6 +50,7 @@ class Change:
     result: Result  # as it is now; for "missing", as it was
     how: str
     metric: str = ""  # the one that changed, if it was not the verdict
+    cured: str | None = None  # the cause that a fixed case had
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ def changes_between(old: Execution, new: Execution, earlier: Sequence[Trace]) ->
             yield Change("newly wrong" if is_regression else "new", result, result.verdict)
         elif was.verdict != result.verdict:
             kind = _kind_of_move(was, result, new.status == "finished")
-            yield from [Change(kind, result, f"{was.verdict} → {result.verdict}")] if kind else []
+            if kind:
+                cured = was.cause if kind == "fixed" else None
+                yield Change(kind, result, f"{was.verdict} → {result.verdict}", cured=cured)
         elif result.verdict in FINDINGS and was.cause != result.cause:
             causes = " → ".join(each.cause or "no cause" for each in (was, result))
             yield Change("newly wrong", result, f"still {result.verdict}, but {causes}")
@@ -185,7 +189,8 @@ def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
     if not (old.value > 0 and new.value > 0):
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
-    how += ", confirmed in a fresh process" if "processes" in now.metrics else ""
+    if "processes" in now.metrics:  # one of them met the whole threshold, and this is the other
+        how, effect = f"{how}, confirmed in a fresh process", effect**CONFIRMING_SHARE
     if _clearly_above(new, old, effect):
         yield Change("slower", now, how, "ratio")
     elif _clearly_above(old, new, effect):

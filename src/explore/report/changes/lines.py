@@ -80,7 +80,7 @@ def change_lines(
     for change, source in changes:
         is_excused = change.kind == "newly wrong" and identity(change.result) in excused
         was_not_reached = source is not run and execution.status != "finished"
-        about = subject or (stopped if was_not_reached else _subject(change.result))
+        about = subject or (stopped if was_not_reached else change.cured or _subject(change.result))
         attention = change.kind in WORSE and not is_excused
         groups[change.kind, about, attention, source.id].append((change, source))
     lines = []
@@ -89,9 +89,14 @@ def change_lines(
         is_excused = kind == "newly wrong" and not attention
         status = "newly known" if is_excused else _STATUS_OF_KIND.get(kind, kind)
         search = _search(status, results)
-        if source is not run:  # they are gone, and the earlier run's page cannot know
+        is_gone = source is not run  # then the link is to the earlier run, which has no such status
+        if is_gone or kind == "fixed":  # a fixed case has lost the cause by which it is grouped
             listing = f"id={'|'.join(map(case_id, results))}"
-            search = listing if len(results) <= _MOST_LISTED else _search("", results)
+            search = (
+                listing
+                if len(results) <= _MOST_LISTED
+                else _search("" if is_gone else status, results)
+            )
         address = link(source, execution, first.result, search)
         if about == stopped:  # the reason why is on this run's page
             address = link(run, execution)

@@ -24,7 +24,7 @@ from explore.report.changes.differences import (
 from explore.report.changes.history import Digest, History, sampled
 from explore.report.changes.lines import WORSE, Line, Sourced, change_lines, finding_lines, link
 from explore.report.wording import day, differences, verdict_sentence, version_changes, when
-from explore.results.cases import identity
+from explore.results.cases import case_text, identity
 from explore.runs import store
 from explore.runs.store import Execution, Run
 from explore.words import plural, some
@@ -338,7 +338,9 @@ def _unused_marks(run: Run) -> list[str]:
     if run.series.one_off:
         return []
     return [
-        f"The known finding {mark.check or mark.cause!r} fits no finding. Remove it or correct it."
+        f"The known finding {mark.check or mark.cause!r}"
+        + (f" ({case_text(mark.case)})" if mark.case else "")
+        + " fits no finding. Remove it or correct it."
         for mark in run.known
         if not mark.borrowed
         and all(e.status == "finished" for e in run.notebooks if mark.concerns(e))
