@@ -10,11 +10,12 @@ from explore.report import site
 from explore.runs import store
 
 TARGET = 10
+MARK = store.Known([], "*", None, {}, "Reported.", None, "2099-01-01")
 SAMPLE = Path(__file__).resolve().parents[1] / "tests/report/samples/format_1/run"
 
 
 def publisher(out: Path, weeks: int):
-    """Stores `weeks` runs of five notebooks with 200 cases each, a tenth of them wrong."""
+    """Stores `weeks` runs of five notebooks with 200 cases each, a tenth wrong and known."""
     sample = store.load(SAMPLE)
     results = explore.Results(
         replace(sample.results[0], case={"n": n}, verdict="pass" if n % 10 else "wrong")
@@ -27,7 +28,7 @@ def publisher(out: Path, weeks: int):
         started = sample.started - timedelta(weeks=weeks - week)
         executions = [replace(one, name=f"notebook_{n}") for n in range(5)]
         folder = out / "runs" / f"{started:%Y-%m-%d}"
-        run = store.Run(folder, started, None, store.Series("weekly"), [], executions)
+        run = store.Run(folder, started, None, store.Series("weekly"), [MARK], executions)
         folder.mkdir(parents=True)
         run.save()
         (folder / "index.html").touch()  # as if it had been published
