@@ -272,7 +272,7 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
     [
         ({"q": torch.ones(4, 6, 8)}, r"\[batch, heads, seq, head_dim\].*found \[4, 6, 8\]"),
         ({"k": torch.ones(1, 3, 6, 8)}, r"\[1, a divisor of 4, 6, 8\].*found \[1, 3, 6, 8\]"),
-        ({"k": torch.ones(1, 4, 2, 8)}, r"transpose\(1, 2\)"),
+        ({"k": torch.ones(1, 4, 2, 8)}, "pass layout"),
         ({"v": torch.ones(1, 2, 6, 4)}, r"shape of k, \[1, 2, 6, 8\]; found \[1, 2, 6, 4\]"),
         ({"grad_out": torch.ones(1, 2, 6, 8)}, "grad_out must have the shape of q"),
         ({"v": None}, "Pass q, k and v"),

@@ -308,3 +308,12 @@ def test_torchaos_mx_quantizer_passes(mode, scaling):
 def test_bad_input_is_named(options, said):
     with pytest.raises(InputError, match=said):
         fp8.diagnose(**{"quantizer": quantizer()} | options)
+
+
+def test_a_kernel_that_takes_its_blocks_two_at_a_time_is_caught():
+    def in_twos(x):
+        codes, scales = quantizer()(x)
+        codes.view(torch.uint8)[:, max(scales.shape[1] // 2, 1) * 32 :] = 0
+        return codes, scales
+
+    assert causes(fp8.diagnose(in_twos, dtypes="float32", **SMALL)) == {"ragged edge"}

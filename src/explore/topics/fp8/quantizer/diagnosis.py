@@ -137,6 +137,8 @@ class _Examination:
             result = self._attempt(case, probe) if passed or probe == _FIRST else _skipped(case)
             if result.verdict == "pass":
                 passed.append(probe)
+            elif result.verdict == "unsupported":
+                self.seen.pop(probe, None)
             yield result
         case = self.case.having(probe=_RULE)
         yield self._rule(case, required, passed) if self.seen else _skipped(case)
@@ -191,7 +193,6 @@ class _Examination:
             cause, meaning = name_the_fault(self.quantizer, output, seen)
             is_flat = output.scales.squeeze().ndim == 1 and min(layout.counts(shape)) > 1
             if cause == "wrong block axis" and is_flat:
-                self.seen.clear()
                 raise UnreadableError("Its scales are flat, and not row by row, as if swizzled.")
             raise Fault(cause, f"{meaning} {first_wrong_block(seen, wrong)}")
 

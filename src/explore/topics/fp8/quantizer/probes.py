@@ -98,11 +98,15 @@ class Inputs:
             yield (4 * values).clamp(-largest, largest)
 
     def ragged_rows(self) -> Iterator[Tensor]:
-        rows, columns = self.shape
+        (rows, columns), height = self.shape, self.layout.block[0] or 1
+        if height > 1:  # one more whole block, since a tile may hold several
+            yield from self._with_outlier_last([(rows + height, columns)])
         yield from self._with_outlier_last([(max(rows - 3, 1), columns), (1, columns)])
 
     def ragged_columns(self) -> Iterator[Tensor]:
-        rows, columns = self.shape
+        (rows, columns), width = self.shape, self.layout.block[1] or 1
+        if width > 1:
+            yield from self._with_outlier_last([(rows, columns + width)])
         yield from self._with_outlier_last([(rows, max(columns - 13, 1)), (rows, min(columns, 5))])
 
     def long_rows(self) -> Iterator[Tensor]:
