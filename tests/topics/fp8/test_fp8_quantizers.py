@@ -317,3 +317,11 @@ def test_a_kernel_that_takes_its_blocks_two_at_a_time_is_caught():
         return codes, scales
 
     assert causes(fp8.diagnose(in_twos, dtypes="float32", **SMALL)) == {"ragged edge"}
+
+
+def test_a_scale_that_misses_the_largest_value_is_not_taken_for_static():
+    def by_median(x):
+        scales = x.abs().median(1, keepdim=True).values.clamp(min=1e-12) / 448
+        return (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+    assert causes(fp8.diagnose(by_median, dtypes="float32", **SMALL))

@@ -95,7 +95,7 @@ def grade(x, codes, scales, block):
     sides = [min(side, whole) for side, whole in zip(block, x.shape, strict=True)]
     amax = max_pool2d(x.abs()[None], sides, ceil_mode=True)[0]
     scales = (scales.double() - 127).exp2() if scales.dtype == torch.uint8 else scales.double()
-    if scales.ndim == 2 and scales.numel() != amax.numel():  # a product skips their padding
+    if scales.ndim == 2 and (len(x) % 128 or x.shape[1] % 128):  # a product skips their padding
         scales = scales[: amax.shape[0], : amax.shape[1]]
     scales = scales.reshape(amax.shape)
     if not torch.equal(codes.float(), codes.to(torch.float8_e4m3fn).float()):

@@ -157,7 +157,11 @@ def infer_layout(quantizer: Quantizer, shape: Shape) -> Layout:
     """A large value in the corner changes the codes of exactly those that share its scale."""
     calm, spiked = with_spike(quantizer, shape, (0, 0))
     repeats = not differs(calm.scales, quantizer(calm.x).scales).any()  # a delayed scale does not
-    dynamic = repeats and bool(differs(calm.scales, spiked.scales).any())
+    # A faulty amax may miss the one large value, but then it still follows them all.
+    dynamic = repeats and bool(
+        differs(calm.scales, spiked.scales).any()
+        or differs(calm.scales, quantizer(_SPIKE * calm.x).scales).any()
+    )
     changed = differs(calm.codes, spiked.codes)
     changed[0, 0] = True  # it was its block's amax before, and still is
     if dynamic and changed.sum() > 1:
