@@ -10,6 +10,7 @@ import os
 import sys
 import time
 
+import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -62,9 +63,16 @@ def survey(flags):
 
 
 def seconds(work, flags):
-    start = time.perf_counter()
+    start = processor_time()
     work(flags)
-    return time.perf_counter() - start
+    return processor_time() - start
+
+
+def processor_time():
+    """Of this process and all that it has started, so that a busy machine does not count."""
+    time.sleep(0.5)  # for the last of them to be reaped
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
 os.environ["EXPLORE_CORES"] = "1"

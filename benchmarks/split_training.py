@@ -79,7 +79,7 @@ def arithmetic_of(program):
             is_lowered = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "XLA")
             moves = any(word in op.name() for word in ("copy", "empty", "fill", "zero", "clone"))
             draws = torch.Tag.nondeterministic_seeded in op.tags
-            is_inexact = torch.is_tensor(first) and first.is_floating_point()
+            is_inexact = torch.is_tensor(first) and first.is_xla and first.is_floating_point()
             if op.namespace == "aten" and is_lowered and is_inexact and not (moves or draws):
                 seen[op] = None
             return returned

@@ -52,7 +52,7 @@ _EMPTIES = re.compile(r"aten::(new_)?empty")
 # Their results depend on the layout in memory, or have no memory.
 _UNVARIED = re.compile(r"as_strided|zerotensor")
 # Formulas that cancel inside, as 1 + erf(x) does. A backend may round after each of their steps.
-_FORMULAS = re.compile(r"gelu|silu|mish|softplus|log_sigmoid|softmax")
+_FORMULAS = re.compile(r"gelu|silu|mish|softplus|log_sigmoid|softmax|cross_entropy|soft_margin")
 # A quotient is rounded before it is cut to a whole number, even where the result looks exact.
 _QUOTIENTS = re.compile(r"aten::(div|floor_divide|remainder|fmod)_?$")
 
@@ -96,6 +96,14 @@ class Reach:
             return self._kind_varies
         as_a_whole = not self.is_inexact or _norm(self._error) <= _NORM_FACTOR * self._farthest
         return as_a_whole and bool((self._error <= _ELEMENT_FACTOR * self._moved).all())
+
+    def unexcused(self, actual: Any) -> Any:
+        """`actual`, with the CPU's value in each element that is excused, unless all of them are."""
+        if not (self._same_kind and torch.is_tensor(actual)):
+            return actual
+        is_wrong = self._error > _ELEMENT_FACTOR * self._moved
+        is_excused = ~is_wrong & (self._error > 0)
+        return self._expected.where(is_excused, actual) if is_wrong.any() else actual
 
     @property
     def keeps_half_the_digits(self) -> bool:
@@ -157,6 +165,9 @@ class Varied(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op._schema.name
+        if self._formula_eps and op is _aten.log1p.default:  # a formula may spell it out
+            with self:
+                return (1 + args[0]).log()
         written = [tensor for _, tensor in written_by(op, args, kwargs)]
         self.unwritten -= set(map(id, written))
         if op.is_view or _UNVARIED.search(name) or draws.is_random(op):
@@ -171,7 +182,7 @@ class Varied(TorchDispatchMode):
             given, named = mapped(lambda v: wide.get(id(v), wide_dtype(v)), (args, kwargs))
             return results_of([wide[id(t)] for t in written], fn(*given, **named))
 
-        with contextlib.suppress(RuntimeError):  # with no fp64 kernel, it has no excuse
+        with contextlib.suppress(Exception):  # with no fp64 kernel, it has no excuse
             if _EMPTIES.match(name):
                 self.unwritten.add(id(returned))
                 returned.copy_(self._uniform(returned.shape) * 1e4 * (self._number % 2))

@@ -71,6 +71,9 @@ def compare_runs(
     excused = [name for name in differing if reach[name].explains]
     overall = merge([replace(p, mismatches=0) if n in excused else p for n, p in parts.items()])
     if wrong := [name for name in differing if name not in excused]:
+        for name in wrong:  # so that the element which is shown is one without an excuse
+            value, right = pairs[name]
+            parts[name] = _compare(name, reach[name].unexcused(value), right, settings)
         also = f"; also wrong: {some(wrong[1:], 3)}" if wrong[1:] else ""
         return Judgement(
             "wrong",
