@@ -194,6 +194,15 @@ def test_a_side_result_counts_only_if_it_is_used(capsys):
     assert (used.op, "output[1]" in used.detail) == ("aten::nll_loss_forward", True)
 
 
+def test_a_side_result_is_not_blamed_for_a_fault_of_the_op_that_reads_it():
+    def plant():
+        torch.library.impl("aten::nll_loss_backward", "XLA", lambda gradient, x, *_: x * gradient)
+
+    x, labels = data(4, 5).requires_grad_(), torch.tensor([0, 1, 2, 3])
+    fault = locate(nn.functional.cross_entropy, x, labels, prepare=plant)
+    assert fault.op == "aten::nll_loss_backward"
+
+
 def test_an_op_that_raises_and_a_statistic_that_is_written():
     raising = locate(torch.block_diag, data(1, 4))
     assert (raising.op, "it raises" in raising.detail) == ("aten::block_diag", True)

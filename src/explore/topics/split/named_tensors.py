@@ -33,14 +33,16 @@ def roots(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Named
 def reachable(named: Iterable[Named]) -> Iterator[Named]:
     """Each tensor and module in these containers and objects, once, by its shortest path."""
     waiting, seen = collections.deque(named), {}
-    while waiting:
-        path, value = waiting.popleft()
+    last: collections.deque[Named] = collections.deque()  # a model has better names for these
+    while waiting or last:
+        path, value = (waiting or last).popleft()
         if id(value) in seen:
             continue
         seen[id(value)] = value  # kept, so that its id is not used again
         if isinstance(value, torch.Tensor | torch.nn.Module):
             yield path.removeprefix("."), value
-        waiting += [(path + suffix, part) for suffix, part in _parts(value)]
+        queue = last if isinstance(value, torch.optim.Optimizer) else waiting
+        queue += [(path + suffix, part) for suffix, part in _parts(value)]
 
 
 def tensors_in(named: Iterable[Named]) -> dict[str, torch.Tensor]:

@@ -98,7 +98,7 @@ class Reach:
         return as_a_whole and bool((self._error <= _ELEMENT_FACTOR * self._moved).all())
 
     def unexcused(self, actual: Any) -> Any:
-        """`actual`, with the CPU's value in each element that is excused, unless all of them are."""
+        """`actual`, with the CPU's value in each excused element, if some other is wrong."""
         if not (self._same_kind and torch.is_tensor(actual)):
             return actual
         is_wrong = self._error > _ELEMENT_FACTOR * self._moved

@@ -104,6 +104,7 @@ class Stepper(TorchDispatchMode):
         }
         on_cpu = tensors | {key: twin.value for key, twin in inputs.items()}
         replay = Replay(op, args, kwargs, on_cpu)
+        doubted = {k: self._twins.read(tensors[k]) for k, twin in inputs.items() if twin.doubt}
         values = {refs[key]: value for key, value in replay.before.items()}
         described = mapped(lambda t: refs[id(t)], (args, kwargs), only=Tensor)
         self.ops += 1
@@ -147,6 +148,10 @@ class Stepper(TorchDispatchMode):
                 self.uncompared[op.name()] = None
             return returned
         doubt = next((twin.doubt for twin in inputs.values() if twin.doubt), None)
+        if doubt and differences and not op.is_view:
+            # A doubtful input is to blame only if the op is right on XLA's own values of it.
+            own = {key: tensor.clone() for key, tensor in (replay.before | doubted).items()}
+            doubt = None if Replay(op, args, kwargs, own).differences(actual) else doubt
         for index, mismatch in differences.items():
             twin = made[index]
             finding = Finding(step, mismatch, [twin.ref] if twin else [], values)
