@@ -10,7 +10,6 @@ import os
 import sys
 import time
 
-import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -63,16 +62,9 @@ def survey(flags):
 
 
 def seconds(work, flags):
-    start = processor_time()
+    start = time.perf_counter()
     work(flags)
-    return processor_time() - start
-
-
-def processor_time():
-    """Of this process and all that it has started, so that a busy machine does not count."""
-    time.sleep(0.5)  # for the last of them to be reaped
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(process.cpu_times()[:4]) for process in family)
+    return time.perf_counter() - start
 
 
 os.environ["EXPLORE_CORES"] = "1"
