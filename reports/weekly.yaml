@@ -23,7 +23,7 @@ known:
   - &silent
     notebook: operator_support
     cause: 'amax: wrong shape'
-    note: Silently wrong on torch-xla 2.9. The page of operator_support has a workaround.
+    note: Silently wrong on torch-xla 2.9. The page of operator_support shows the call.
     expires: 2027-06-30
   - {<<: *silent, cause: 'amin: wrong shape'}
   - {<<: *silent, cause: 'avg_pool2d: wrong values'}
@@ -33,6 +33,36 @@ known:
   - {<<: *silent, cause: 'native_batch_norm: wrong values'}
   - {<<: *silent, cause: 'norm: wrong values'}
   - {<<: *silent, cause: 'rrelu_with_noise: equal draws'}
+  - {<<: *silent, cause: 'argmax: wrong values'}
+  - {<<: *silent, cause: 'argmin: wrong values'}
+  - {<<: *silent, cause: 'as_strided: wrong values'}
+  - {<<: *silent, cause: 'as_strided_scatter: wrong values'}
+  - {<<: *silent, cause: 'avg_pool3d: wrong values'}
+  - {<<: *silent, cause: 'cross: wrong gradient'}
+  - {<<: *silent, cause: 'diag: wrong gradient'}
+  - {<<: *silent, cause: 'diagflat: wrong gradient'}
+  - {<<: *silent, cause: 'diagonal: wrong gradient'}
+  - {<<: *silent, cause: 'diagonal: wrong values'}
+  - {<<: *silent, cause: 'diagonal_scatter: wrong values'}
+  - {<<: *silent, cause: 'elu: wrong gradient'}
+  - {<<: *silent, cause: 'embedding_bag_forward_only: wrong values'}
+  - {<<: *silent, cause: 'hardsigmoid: wrong gradient'}
+  - {<<: *silent, cause: 'hardswish: wrong gradient'}
+  - {<<: *silent, cause: 'hardtanh: wrong gradient'}
+  - {<<: *silent, cause: 'linalg.matrix_rank: wrong shape'}
+  - {<<: *silent, cause: 'linalg_svd: wrong shape'}
+  - {<<: *silent, cause: 'linalg_vector_norm: wrong NaN or infinity'}
+  - {<<: *silent, cause: 'logdet: wrong gradient'}
+  - {<<: *silent, cause: 'logsumexp: wrong NaN or infinity'}
+  - {<<: *silent, cause: 'nn.functional.selu: wrong gradient'}
+  - {<<: *silent, cause: 'norm.nuc: wrong values'}
+  - {<<: *silent, cause: 'pdist_forward: wrong values'}
+  - {<<: *silent, cause: 'pixel_shuffle: wrong shape'}
+  - {<<: *silent, cause: 'split_with_sizes: wrong values'}
+  - {<<: *silent, cause: 'std.unbiased: wrong gradient'}
+  - {<<: *silent, cause: 'transpose_: wrong shape'}
+  - {<<: *silent, cause: 'upsample_bilinear2d: wrong values'}
+  - {<<: *silent, cause: 'upsample_nearest2d: wrong values'}
   - {<<: *silent, cause: 'contiguous, write: wrong values'}
   - {<<: *silent, cause: 'expand, write to the view: wrong values'}
   - {<<: *silent, cause: 'split: wrong values'}
@@ -50,7 +80,15 @@ known:
   - {<<: *raises, cause: 'raises: NotImplementedError: Could not run ''aten::_sparse_coo_tensor_with_dims_and_tensors'' with arguments'}
   - {<<: *raises, cause: 'raises: The operator aten::unfold appears to be a view operator'}
   - {<<: *raises, cause: 'raises: The operator aten::view_as_complex appears to be a view operator'}
+  - {<<: *raises, cause: 'raises: Expected a proper Tensor but got None (or an undefined Tensor in C++) for argument #N ''LU'''}
+  - {<<: *raises, cause: 'raises: The operator aten::view_as_real appears to be a view operator'}
   - {<<: *raises, cause: 'raises: Type not supported: ComplexHalf'}
+  - &crashes
+    notebook: operator_support
+    cause: 'roll: crash'
+    note: torch-xla 2.9 kills the process here.
+    expires: 2027-06-30
+  - {<<: *crashes, cause: 'nn.functional.nll_loss: crash'}
   - cause: "cuda: a data race"
     note: TVM's CUDA source drops the warp syncs that its IR asks for. allreduce.mend inserts them.
     link: https://github.com/apache/tvm/pull/17632
