@@ -157,10 +157,10 @@ def infer_layout(quantizer: Quantizer, shape: Shape) -> Layout:
     """A large value in the corner changes the codes of exactly those that share its scale."""
     calm, spiked = with_spike(quantizer, shape, (0, 0))
     repeats = not differs(calm.scales, quantizer(calm.x).scales).any()  # a delayed scale does not
-    # A faulty amax may miss the one large value, but then it still follows them all.
+    # A faulty amax may miss the one large value, but it still follows a matrix of huge ones.
     dynamic = repeats and bool(
         differs(calm.scales, spiked.scales).any()
-        or differs(calm.scales, quantizer(_SPIKE * calm.x).scales).any()
+        or differs(calm.scales, quantizer(2.0**14 * calm.x).scales).any()
     )
     changed = differs(calm.codes, spiked.codes)
     changed[0, 0] = True  # it was its block's amax before, and still is
