@@ -56,6 +56,14 @@ def test_a_condition_takes_the_branch_that_a_build_would(condition):
     assert written(cuda.compile(source)) == [1]
 
 
+def test_a_macro_reaches_nvcc_as_it_is():
+    source = "__global__ void k(int* y) { *y = SUM + sizeof(TEXT); assert(false); }\n"
+    defines = {"SUM": "max(10, 20)", "TEXT": '"$HOME"', "NDEBUG": None}
+    assert written(cuda.compile(f"#include <cassert>\n{source}{HOST_CODE}", defines=defines)) == [
+        26
+    ]
+
+
 @given(st.permutations(["#define A B", "#define B (C + 1)", "// #if D", "#if A\n#elif E > 0x1F"]))
 def test_the_macros_that_decide_a_condition_are_followed_through_definitions(lines):
     assert sources.macros_tested("\n".join(lines), ["E"]) == {"C"}

@@ -41,7 +41,9 @@ def _program() -> str | None:
     """From NVIDIA's wheels, or else from a toolkit."""
     folders = [*sys.path, f"{sys.prefix}/nvcc"]  # on a GPU host, the Makefile keeps them apart
     wheels = [file for entry in folders for file in Path(entry).glob("nvidia/cu*/bin/nvcc")]
-    installed = (str(file) for file in [*wheels, nvrtc.toolkit() / "bin/nvcc"] if file.is_file())
+    installed = (
+        str(file.resolve()) for file in [*wheels, nvrtc.toolkit() / "bin/nvcc"] if file.is_file()
+    )
     return next(installed, None) or shutil.which("nvcc")
 
 
@@ -59,11 +61,17 @@ def run(sources: Sources, options: Sequence[str], kernel: str | None) -> Output:
     text = sources.text
     if kernel:  # taking its address instantiates a template, and gives its mangled name
         text += "\n\n" + from_file(NAME_FILE, f"__device__ auto {_CHOSEN} = &{kernel};\n")
-    command = [str(_program()), *_FLAGS, *options, *(f"-I{each}" for each in sources.folders)]
+    # nvcc splits an argument at commas and hands it to a shell, so macros go in as text.
+    macros = [flag[2:].partition("=") for flag in options if re.match(r"-D\w", flag)]
+    head = "".join(f"#define {name} {value if given else 1}\n" for name, given, value in macros)
+    flags = [flag for flag in options if not re.match(r"-D\w", flag)]
+    if odd := [str(each) for each in sources.folders if re.search(r'[$`,"\\]', str(each))]:
+        raise InputError(f'nvcc cannot search {odd[0]}, whose name has one of $ ` , " and \\.')
+    command = [str(_program()), *_FLAGS, *flags, *(f"-I{each}" for each in sources.folders)]
     if re.search(r'#\s*include\s*[<"](?:torch|ATen|c10)/', sources.whole):
         command += _torch_flags()
     settings = {name: value for name, value in os.environ.items() if name.startswith("NVCC_")}
-    described = repr([command, Path(command[0]).stat().st_mtime, settings, sources, text])
+    described = repr([command, Path(command[0]).stat().st_mtime, settings, sources, head, text])
     stored = (
         packages.cache_folder()
         / "ptx"
@@ -73,7 +81,7 @@ def run(sources: Sources, options: Sequence[str], kernel: str | None) -> Output:
         entry = json.loads(stored.read_bytes())
         if _digest(entry["headers"]) == entry["digest"]:
             return Output(*entry["output"])
-    output, headers = _compile(command, sources.main, text)
+    output, headers = _compile(command, sources.main, head, text)
     if output.ptx:
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             stored.parent.mkdir(parents=True, exist_ok=True)
@@ -97,16 +105,18 @@ def _torch_flags() -> list[str]:
     return [*defines, *(f"-isystem={each}" for each in folders), "-Xcompiler=-idirafter,libraries"]
 
 
-def _compile(command: list[str], main: str, text: str) -> tuple[Output, list[str]]:
+def _compile(command: list[str], main: str, head: str, text: str) -> tuple[Output, list[str]]:
     """The output, and every header that was read."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         (folder / "libraries").mkdir()
         for name, types in _LIBRARY_TYPES.items():
             (folder / "libraries" / name).write_text(f"#pragma once\n{types}\n")
-        # nvcc hands names to a shell, so the file's own name is kept from it.
+        (folder / "macros.h").write_text(head, "utf-8", "replace")
         (folder / "explore_main.cu").write_text(from_file(main, text), "utf-8", "replace")
         outputs = ["-MD", "-MF=headers.d", "-o=out.ptx", "explore_main.cu"]
+        # The host compiler reads this before CUDA's own headers, as it would -D.
+        outputs.insert(0, "-Xcompiler=-include,macros.h")
         succeeded = _wait([*command, *outputs], folder, f"nvcc compiles {main}, seconds")
         log, ptx, rule = (
             files.decode(path.read_bytes(), "replace").replace(f"{folder}/", "")
