@@ -127,7 +127,7 @@ def _compile(command: list[str], main: str, head: str, text: str) -> tuple[Outpu
     if not succeeded:
         return Output("", log), []
     headers = [path.replace("\\ ", " ") for path in re.findall(r"(?<=\s)/(?:\\ |\S)+", rule)]
-    chosen = re.search(rf".*\b{_CHOSEN} = ([\w$]+);", ptx)
+    chosen = re.search(rf"(?m)^.*\b{_CHOSEN} = ([\w$]+);", ptx)
     if chosen:
         ptx = ptx.replace(chosen[0], "")
     # Only drivers since 580 load PTX 9, and nothing for an H100 or older needs it.
