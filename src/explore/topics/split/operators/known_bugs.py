@@ -49,7 +49,7 @@ KNOWN_BUGS = (
     _gradient(f"{_NN}celu", "F.celu(x)", _ELU),
     _gradient(f"{_NN}selu", "F.selu(x)", _SELU),
     # These pass a gradient on at their very corners, where PyTorch does not.
-    _gradient(f"{_NN}relu6", "F.relu6(x + 1)", met_in="An input of exactly 0, as from padding."),
+    _gradient(f"{_NN}relu6", "F.relu6(x + 1)", met_in="ReLU6 of exactly 0, as in padding."),
     _gradient(f"{_NN}hardtanh", "F.hardtanh(x)", "x.where(x.abs() < 1, x.detach().sign())"),
     _gradient(f"{_NN}hardswish", "F.hardswish(3 * x)"),
     _gradient(f"{_NN}hardsigmoid", "F.hardsigmoid(3 * x)"),

@@ -28,6 +28,8 @@ def judge(snippet: Snippet, case: Case, settings: Settings) -> Trial:
     both = _judge(snippet, case, settings)
     if not snippet.tracked or not (both.symptom or both.result.verdict == "skipped"):
         return both
+    if both.result.artifacts.get("right", "").startswith("gradient of"):  # outputs would come first
+        return both.in_backward()
     forward = _judge(replace(snippet, tracked=frozenset()), case, settings)
     return forward if forward.symptom or not both.symptom else both.in_backward()
 
@@ -74,7 +76,11 @@ def simplest(snippet: Snippet, case: Case, settings: Settings) -> tuple[Snippet,
 
     def still_fails(candidate: Snippet) -> bool:
         nonlocal best
-        trial = judge(candidate, case, settings)
+        if best.is_backward and best.result.verdict == "error":
+            # The error is the backward pass's own, so the forward pass need not be compiled.
+            trial = _judge(candidate, case, settings).in_backward()
+        else:
+            trial = judge(candidate, case, settings)
         if (trial.symptom, trial.is_backward) == (best.symptom, best.is_backward):
             best = trial
         return best is trial
