@@ -1,6 +1,7 @@
 """One op again on the CPU: what it should have given, and whether XLA's result is as good."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -103,9 +104,10 @@ class Replay:
         reaches, _ = sensitivity.reaches({index: pairs[index] for index in differences}, again)
         for index, reach in reaches.items():
             seen = differences[index]
+            may_be_rounding = reach.is_inexact and math.isfinite(seen.max_abs + reach.excess)
             if reach.explains:
                 del differences[index]
-            elif reach.keeps_half_the_digits and not self._is_wrong_in_fp64(index, *pairs[index]):
+            elif may_be_rounding and not self._is_wrong_in_fp64(index, *pairs[index]):
                 detail = f"it loses precision, {reach.excess:,.1f} times what rounding explains"
                 differences[index] = Difference(
                     f"{detail}: {seen.detail}", seen.max_abs, reach.excess
