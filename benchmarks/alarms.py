@@ -63,7 +63,7 @@ def tally(folder: Path, calls: int) -> Counter[str]:
         [line.label for line in lines for _ in line.results],
         ratios=len(ours),
         judged=sum(map(is_timed, ours)),
-        retimed=sum("processes" in result.metrics for result in ours),
+        retimed=sum("other_ratio" in result.metrics for result in ours),
     )
 
 

@@ -167,6 +167,13 @@ def test_a_fix_and_the_shelf_life_open_the_summary_and_changes_precede_one_offs(
     assert page.index("hanges since") < page.index("One-off runs")
 
 
+def test_a_plan_that_has_stopped_running_gives_its_own_shelf_life(folder):
+    folder.publish(notebook(case()), series="stopped")
+    text = folder.publish(notebook(case()), after=46)
+    (line,) = (line for line in text.splitlines() if "Plan stopped" in line)
+    assert "out of date after Tuesday 13 January 2026" in line
+
+
 def test_an_idle_accelerator_is_named_with_its_fix(folder):
     host = notebook().host | {
         "name": "h",

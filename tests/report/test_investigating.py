@@ -166,6 +166,16 @@ def test_an_overdue_report_says_so_in_its_banner_and_its_tab(browser, tmp_path, 
     assert page.title().startswith("All quiet") == (days < 8)
 
 
+def test_the_tab_says_so_when_a_plan_further_down_is_overdue(browser, tmp_path):
+    folder = Folder(tmp_path)
+    folder.publish(notebook(case()), series="stopped")
+    folder.publish(notebook(case()), after=46)
+    page = browser.new_page()
+    page.clock.set_fixed_time(MONDAY + timedelta(days=47))
+    page.goto((folder.out / "index.html").as_uri())
+    assert page.title().startswith("Needs attention")
+
+
 def test_on_a_phone_every_column_of_a_matrix_is_in_view(browser, folder):
     page, _ = open_page(browser, folder.last.folder / "views.html", 375)
     boxes = [chip.bounding_box() for chip in page.locator(".matrix .wrong").all()]

@@ -105,3 +105,35 @@ def test_deleted_runs_leave_no_dead_link_after_the_next_run(tmp_path):
         assert targets
         assert [each for each in targets if not (path.parent / unquote(each)).exists()] == []
     assert f'rel="next" href="../{runs[3].name}/nb.html"' in (runs[1] / "nb.html").read_text()
+
+
+def test_a_run_whose_clock_was_ahead_does_not_hide_a_later_fix(tmp_path):
+    folder = Folder(tmp_path)
+    folder.publish(notebook(case("wrong")), marks=[known()])
+    folder.add(notebook(case("wrong")), marks=[known()], after=70)
+    read_history(folder.out).accepted.save()
+    ahead = [folder.last.id]
+    folder.publish(notebook(case()), marks=[known()], after=-56, stamped_later=ahead)
+    summary = folder.add(notebook(case("wrong")), marks=[known()], stamped_later=ahead)
+    assert summary.concerns == ["1 newly wrong"]
+
+
+def test_an_older_run_that_is_put_back_accepts_nothing_anew(tmp_path):
+    folder = Folder(tmp_path)
+    folder.publish(notebook(case("wrong")), marks=[known()])
+    folder.publish(notebook(case("wrong")), marks=[known()], after=-7)
+    folder.publish(notebook(case()), marks=[known()], after=14)
+    assert folder.add(notebook(case("wrong")), marks=[known()]).concerns == ["1 newly wrong"]
+
+
+def test_an_interrupted_run_does_not_settle_what_is_accepted(tmp_path):
+    folder = Folder(tmp_path)
+    folder.publish(notebook(case("wrong"), status="interrupted"), marks=[known()])
+    assert folder.add(notebook(case("wrong"), case("wrong", 2)), marks=[known()]).concerns == []
+
+
+def test_another_notebook_does_not_take_the_place_of_one_that_never_ran(tmp_path):
+    folder, old = Folder(tmp_path), notebook(case("wrong"))
+    folder.publish(old, notebook(name="gpu", status="skipped"), marks=[known()])
+    summary = folder.add(old, notebook(case("wrong", 2), name="other"), marks=[known()])
+    assert [line.label for line in summary.cards[1].findings] == ["changed"]

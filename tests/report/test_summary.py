@@ -4,6 +4,7 @@ import math
 import shutil
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import mistune
@@ -13,6 +14,7 @@ from made_up import MONDAY, Folder, case, known, notebook, timed
 
 import explore as api
 from explore import Metric
+from explore.batch.runner import time_again
 from explore.report import markdown, site
 from explore.report.changes import history
 from explore.report.changes.front import Front, State
@@ -26,6 +28,19 @@ def folder(tmp_path):
 
 def kinds(summary):
     return [line.label for line in summary.changes]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [(1.3, 1.15, ["slower"]), (1.3, 1.05, []), (0.7, 1.15, []), (1.3, 0.85, [])],
+)
+def test_a_second_process_confirms_only_a_move_the_same_way(folder, first, second, expected):
+    folder.add(notebook(*timed(1.0)))
+    moved = folder.add(notebook(*timed(first))).speed_changes
+    again = store.Executed(notebook(*timed(second)))
+    venue = SimpleNamespace(execute=lambda jobs, report: report(again))
+    time_again(folder.last, SimpleNamespace(entries=[]), venue, moved)
+    assert kinds(folder.summary()) == expected
 
 
 @pytest.mark.quick

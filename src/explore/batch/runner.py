@@ -85,7 +85,7 @@ def time_again(run: Run, plan: Plan, venue: Venue, moved: Mapping[str, Mapping[s
     """Execute notebooks once more, so that a change of speed counts only if two processes saw it.
 
     `moved` maps a notebook's name to the `identity` of each case that seemed "slower" or "faster".
-    Of such a case's two timings, the run keeps the one that moved less.
+    Of such a case's two timings, the run keeps the one that moved less, and adds `other_ratio`.
     """
     first = {execution.name: execution for execution in run.notebooks}
 
@@ -93,11 +93,10 @@ def time_again(run: Run, plan: Plan, venue: Venue, moved: Mapping[str, Mapping[s
         second = again.get(identity(result))
         if not (way and second and "ratio" in second.metrics):
             return result
-        pick = min if way == "slower" else max
-        kept = pick(result, second, key=lambda each: each.metrics["ratio"].value)
-        ratios = " and ".join(f"{each.metrics['ratio'].value:.3g}" for each in (result, second))
-        detail = f"{kept.detail}; timed in two processes, with the ratios {ratios}"
-        return replace(kept, detail=detail, metrics=kept.metrics | {"processes": Metric(2)})
+        low, high = sorted((result, second), key=lambda each: each.metrics["ratio"].value)
+        kept, other = (low, high) if way == "slower" else (high, low)
+        other_ratio = Metric(other.metrics["ratio"].value, "x")
+        return replace(kept, metrics=kept.metrics | {"other_ratio": other_ratio})
 
     def report(executed: Executed) -> None:
         second = executed.without_secrets().execution

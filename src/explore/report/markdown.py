@@ -93,23 +93,23 @@ def _opening(front: Front, style: _Plain) -> Iterator[str]:
     date = f", {when(summary.run.started)}" if summary else ""
     yield style.heading(1, style.text(title + date))
     yield style.strong(lead.verdict)
-    lines = [style.text(f"Plan {other.name}. {other.verdict}") for other in others]
+    lines = []
+    for other in others:
+        shelf_life = f" {other.summary.shelf_life}" if other.summary else ""
+        lines.append(style.text(f"Plan {other.name}. {other.verdict}{shelf_life}"))
     if summary:
         run = summary.run
-        known = (
-            f" The plan marks {plural(count, 'finding')} as known."
-            if (count := summary.known_cases)
-            else ""
-        )
         counts = f"{plural(len(run.notebooks), 'notebook')}: {display.counts_text(run.results)}."
+        if summary.known_cases:
+            counts += f" The plan marks {plural(summary.known_cases, 'finding')} as known."
         worse = [line for line in summary.changes if line.attention]
         news = [*worse[:_MOST_NEWS], *summary.fixes[:_MOST_NEWS]]
-        own = [counts + known, *map(_brief, news), *summary.idle]
+        own = [counts, *map(_brief, news)]
         if rest := len(worse) + len(summary.fixes) - len(news):
-            own.insert(1 + len(news), f"The page has {plural(rest, 'more change')}.")
+            own.append(f"The page has {plural(rest, 'more change')}.")
         if not summary.now.one_off:
             own.append(summary.shelf_life)
-        lines = [*map(style.text, own), *lines]
+        lines = [*map(style.text, [*own, *summary.idle]), *lines]
         if run.series.url:
             lines.append(style.link("The whole report", f"runs/{quote(run.id)}/index.html"))
     yield "\n".join(f"- {line}" for line in lines)

@@ -109,9 +109,8 @@ def _siblings(history: History, now: Digest) -> tuple[list[Digest], int]:
 def _unlink_deleted_runs(out: Path, history: History) -> None:
     """Take out every link to a run that was on the last list of runs, and is gone."""
     listing = out / "runs.html"
-    listed = re.findall(
-        r'href="runs/([^"/]+)/', listing.read_text("utf-8") if listing.exists() else ""
-    )
+    page = listing.read_text("utf-8") if listing.exists() else ""
+    listed = re.findall(r'href="runs/([^"/]+)/', page)
     if gone := [name for name in map(unquote, listed) if not (out / "runs" / name).exists()]:
         for plan in {run.plan for run in history.runs}:
             siblings = [run for run in history.runs if run.plan == plan and run.has_pages]

@@ -59,7 +59,12 @@ def main() -> None:
             (scratch / "notes.tmp").replace(scratch / guard.NOTES_FILE)
 
     raised_in_threads: list[threading.ExceptHookArgs] = []
-    threading.excepthook = raised_in_threads.append
+
+    def note_what_a_thread_raised(raised: threading.ExceptHookArgs) -> None:
+        threading.__excepthook__(raised)  # at once, since the cell may wait for it and never end
+        raised_in_threads.append(raised)
+
+    threading.excepthook = note_what_a_thread_raised
 
     def show_what_threads_raised() -> None:  # as the cell's own, which the runner then fails
         while raised_in_threads:

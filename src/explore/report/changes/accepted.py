@@ -35,10 +35,9 @@ class _Record:
     setting: list[str]  # its parameters, toolchain and file, by which it is known under a new name
     findings: dict[str, str] | None = None  # to its `outcome`; None until the notebook has run
     ended: dict[str, float] = field(default_factory=dict)  # when a case first came out otherwise
-    checked: float = 0.0  # the time of the last run that was taken into account
 
-    def name_at(self, moment: float) -> str | None:
-        return max((each for each in self.names if each[0] <= moment), default=(0, None))[1]
+    def name_at(self, moment: float) -> str:
+        return max((each for each in self.names if each[0] <= moment), default=self.names[0])[1]
 
     def holds(self, key: str, came_out: str, moment: float) -> bool:
         if self.findings is None:
@@ -82,7 +81,7 @@ class Accepted:
         marks = (self._plans.get(key, {}) for key in (f"{plan}", f"{plan}{_ONE_OFF}"))
         records = next((each[mark.id] for each in marks if mark.id in each), [])
         moment = run.moment.timestamp()
-        own = [record for record in records if record.name_at(moment) == name]
+        own = [record for record in records if record.name_at(moment) == name][:1]
         finding = case_id(result), outcome(result), moment
         settled = [record for record in records if record.findings is not None]
         return not records or any(record.holds(*finding) for record in own or settled)
@@ -96,20 +95,22 @@ def _update(
         record = next((each for each in records if each.name_at(moment) == name), None)
         record = record or _enrol(records, run, name, is_new)
         is_finished = trace.status == "finished"
-        if record.findings is None and (is_finished or trace.findings):
+        if record.findings is None and trace.status != "interrupted":
             fitting = _fitting(load(run.folder), mark_id, name) if trace.findings else {}
-            record.findings, record.checked = (fitting if is_finished else fitting or None), moment
-        if is_finished and moment > record.checked and not run.one_off:
-            record.setting, record.checked = trace.lineage, moment
+            record.findings = fitting if fitting or is_finished else None
+        if is_finished and not run.one_off:
+            record.setting = trace.lineage
             for key, accepted in (record.findings or {}).items():
                 if trace.findings.get(key) != accepted and key not in trace.untried:
-                    record.ended.setdefault(key, moment)
+                    record.ended[key] = min(moment, record.ended.get(key, moment))
 
 
 def _enrol(records: list[_Record], run: "Digest", name: str, is_new_mark: bool) -> _Record:
     """An entry that is younger than the mark is an old one renamed, or shares the others' set."""
     setting, moment = run.notebooks[name].lineage, run.moment.timestamp()
-    gone = [each for each in records if each.name_at(moment) not in (None, *run.notebooks)]
+    gone = [each for each in records if each.name_at(moment) not in run.notebooks]
+    # One that has never run would accept anything, so only the same file may take its place.
+    gone = [each for each in gone if each.findings is not None or each.setting == setting]
     if alike := [each for each in gone if each.setting[:-1] == setting[:-1]]:
         renamed = max(alike, key=lambda each: each.setting == setting)
         renamed.names.append((moment, name))

@@ -189,7 +189,9 @@ def _speed(old: Metric, now: Result, effect: float) -> Iterator[Change]:
     if not (old.value > 0 and new.value > 0):
         return
     how = f"{old.value:.3g} → {new.value:.3g} times its baseline ({new.value / old.value - 1:+.0%})"
-    if "processes" in now.metrics:  # one of them met the whole threshold, and this is the other
+    if other := now.metrics.get("other_ratio"):  # of the process that saw the larger change
+        if (other.value > old.value) != (new.value > old.value):
+            return
         how, effect = f"{how}, confirmed in a fresh process", effect**CONFIRMING_SHARE
     if _clearly_above(new, old, effect):
         yield Change("slower", now, how, "ratio")

@@ -88,15 +88,11 @@ def change_lines(
         (first, source), results = group[0], [change.result for change, _ in group]
         is_excused = kind == "newly wrong" and not attention
         status = "newly known" if is_excused else _STATUS_OF_KIND.get(kind, kind)
-        search = _search(status, results)
         is_gone = source is not run  # then the link is to the earlier run, which has no such status
-        if is_gone or kind == "fixed":  # a fixed case has lost the cause by which it is grouped
-            listing = f"id={'|'.join(map(case_id, results))}"
-            search = (
-                listing
-                if len(results) <= _MOST_LISTED
-                else _search("" if is_gone else status, results)
-            )
+        search = _search("" if is_gone else status, results)
+        # A fixed case has lost the cause by which it is grouped.
+        if (is_gone or kind == "fixed") and len(results) <= _MOST_LISTED:
+            search = f"id={'|'.join(map(case_id, results))}"
         address = link(source, execution, first.result, search)
         if about == stopped:  # the reason why is on this run's page
             address = link(run, execution)

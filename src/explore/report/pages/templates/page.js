@@ -146,7 +146,7 @@
     due.textContent = `This report is out of date: a newer run was expected by ${due.dataset.after.slice(0, 10)}.`;
     box.className = "alarm";
     box.querySelector("h1, .verdict").textContent = "Needs attention";
-    if (box.querySelector("h1")) document.title = document.title.replace("All quiet", "Needs attention");
+    document.title = document.title.replace("All quiet", "Needs attention");
   }
   if (window.top !== window) document.querySelector(".in-a-frame").classList.add("shown");
 })();
