@@ -247,11 +247,13 @@ def cache(context: click.Context) -> None:
 @cache.command(name="list")
 def list_cache() -> None:
     """Show each environment, with its size."""
-    from explore import console
+    from explore import console, packages
     from explore.batch.toolchains import cache
 
     found = cache.entries()
-    click.echo(f"Cache: {cache.root()}\n{console.cached(found) if found else 'It is empty.'}")
+    click.echo(
+        f"Cache: {packages.cache_folder()}\n{console.cached(found) if found else 'It is empty.'}"
+    )
 
 
 @cache.command()

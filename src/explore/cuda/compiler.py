@@ -12,8 +12,14 @@ from typing import Any
 from explore.cuda import nvcc, nvrtc, signatures
 from explore.cuda.signatures import Parameter
 from explore.cuda.simulator import program, ptx
-from explore.cuda.sources import Sources, gather, macros_tested, read, without_comments
-from explore.cuda.sources import require_bounded as require_bounded
+from explore.cuda.sources import (
+    Sources,
+    gather,
+    macros_tested,
+    read,
+    require_bounded,
+    without_comments,
+)
 from explore.errors import InputError, nearest
 from explore.words import listed, some
 
@@ -44,7 +50,6 @@ class Kernel:
     parameters: tuple[Parameter, ...] = field(repr=False)
     # The user's files by their numbers in the PTX; "" is `source`. None if it names none.
     own_files: dict[int, str] | None = field(default=None, repr=False)
-    missing_headers: tuple[str, ...] = ()
     recompile: Callable[..., "Kernel"] | None = field(default=None, repr=False)  # with "-G"
     made_by: "partial[Kernel] | None" = field(default=None, repr=False)  # for a reproducer
 

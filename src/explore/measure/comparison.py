@@ -89,10 +89,12 @@ class Comparison:
         if self.ok:
             closely = f"to within {self.max_abs:.2g}" if self.max_abs else "exactly"
             caveat = f", counting {self._missing:,} NaN, None or masked" if self._missing else ""
-            return f"all {self.total:,} values match {closely}{caveat}"
+            match = "the value matches" if self.total == 1 else f"all {self.total:,} values match"
+            return f"{match} {closely}{caveat}"
         faults = list(self.problems[:2])
         if self.first:
-            faults.append(f"{self.mismatches:,} of {self.total:,} values differ")
+            if self.total > 1:
+                faults.append(f"{self.mismatches:,} of {self.total:,} values differ")
             faults.append(str(self.first[0]))
         return "; ".join(faults)
 

@@ -149,7 +149,7 @@ def test_any_text_ends_in_a_verdict_and_a_kernel_that_writes_nothing_never_passe
     ("line", "named"),
     [
         ("cub::WarpReduce<float> reducer;", "cannot compile"),
-        ('asm volatile("cp.async.wait_all;");', "cp.async.wait_all"),
+        ('asm volatile("barrier.cluster.arrive;");', "barrier.cluster.arrive"),
         ("barrier(1);", "barrier"),
         ("B[t] = A[0.5f];", "integral"),
         ("B[t] = nowhere;", "nowhere"),

@@ -6,7 +6,6 @@ An environment counts only once its record is written, which is the last step of
 import contextlib
 import fcntl
 import json
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import IO
 
 from explore.errors import InputError, nearest
 from explore.files import write_atomically
+from explore.packages import cache_folder
 
 _RECORD = "toolchain.json"
 
@@ -31,17 +31,12 @@ class Cached:
         return sum(file.lstat().st_size for file in self.folder.rglob("*"))
 
 
-def root() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("EXPLORE_CACHE") or Path(shared, "explore")).expanduser().absolute()
-
-
 @contextlib.contextmanager
 def in_use(name: str) -> Iterator[Path]:
     """The environment's folder, which `clear` leaves alone meanwhile."""
     with _lock(f"{name}.use") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        yield root() / "toolchains" / name
+        yield cache_folder() / "toolchains" / name
 
 
 @contextlib.contextmanager
@@ -61,7 +56,7 @@ def building(folder: Path, label: str) -> Iterator[None]:
 
 def entries() -> list[Cached]:
     found = []
-    for folder in sorted(root().glob("toolchains/*/")):
+    for folder in sorted(cache_folder().glob("toolchains/*/")):
         try:
             label = json.loads((folder / _RECORD).read_bytes())["label"]
             used = (folder / _RECORD).stat().st_mtime
@@ -103,9 +98,9 @@ def _remove_if_idle(folder: Path) -> bool:
 
 def _lock(name: str) -> IO[str]:
     try:
-        (root() / "locks").mkdir(parents=True, exist_ok=True)
-        return (root() / "locks" / name).open("a+")
+        (cache_folder() / "locks").mkdir(parents=True, exist_ok=True)
+        return (cache_folder() / "locks" / name).open("a+")
     except OSError as error:
         raise InputError(
-            f"Cannot write to {root()}: {error.strerror}. EXPLORE_CACHE names another folder."
+            f"Cannot write to {cache_folder()}: {error.strerror}. EXPLORE_CACHE names another folder."
         ) from None

@@ -72,6 +72,8 @@ def of_numbers(rows: list[Any]) -> NDArray[Any]:
 def random_like(value: Any, write: Write) -> str:
     """Draws from the global generator, with the mean and the spread of `value`, or in its range."""
     shape = list(value.shape)
+    if size(value) > 2**24:  # the figures come from a sample, since a copy might not fit in memory
+        value = value[tuple(slice(None, None, 1 + n // int(2 ** (22 / len(shape)))) for n in shape)]
     if not is_tensor(value):
         if value.dtype.kind in "biu":
             span = f"{int(value.min())}, {int(value.max()) + 1}"

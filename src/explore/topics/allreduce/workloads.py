@@ -128,7 +128,7 @@ def _check(
         tuple(int(extents.get(f"{index}.{axis}", 1)) for axis in "xyz")
         for index in ("blockIdx", "threadIdx")
     )
-    kernel = cuda.compile(without_includes(source))
+    kernel = cuda.compile(without_includes(source), options=["--minimal"])  # so NVRTC, as in TVM
     # TVM sorts a kernel's arguments by name, and the output is the one that is not an input.
     arrays = dict(zip(("x_ptr", "weight_ptr"), inputs, strict=False))
     output = np.full(right.shape, -1, dtype)

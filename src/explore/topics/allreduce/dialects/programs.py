@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from explore import cuda
-from explore.cuda import NotModelled, compiler, nvrtc, signatures
+from explore.cuda import NotModelled, compiler, nvrtc, signatures, sources
 from explore.cuda.simulator import program, ptx
 from explore.errors import InputError
 from explore.topics.allreduce.dialects import instructions, translation
@@ -38,10 +38,6 @@ def compile_one(kernel: Kernel, lanes: int) -> Compiled:
         line, complaint = min(errors, key=lambda each: each[0], default=(0, ""))
         what = f"{complaint.lstrip(': ')}, on line {line}" if errors else str(error)
         raise NotModelled(f"The simulator cannot compile this source: {what}") from None
-    if built.missing_headers:
-        header = built.missing_headers[0]
-        line = text.count("\n", 0, text.find(header)) + 1
-        raise NotModelled(f"The simulator cannot find the header {header}, on line {line}.")
     return _link(ptx.parse(built.ptx, built.own_files), built.entry, text)
 
 
@@ -54,7 +50,7 @@ def compile_together(kernels: Sequence[Kernel], lanes: int) -> Iterator[Compiled
     for number, kernel in enumerate(kernels):
         with contextlib.suppress(NotModelled):
             text = translate(kernel)
-            compiler.require_bounded(text)
+            sources.require_bounded(text)
             if not re.search(r"#\s*(?:include|undef|line)\b", text):
                 texts[number] = re.sub(r'extern\s*"C"', 'extern "C++"', text)
     module = _one_module(texts, kernels[0].target, lanes) if len(texts) > 1 else ptx.Module()

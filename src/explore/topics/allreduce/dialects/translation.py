@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 
 from explore.cuda import NotModelled
-from explore.cuda.host_code import without_comments
 from explore.cuda.simulator import ptx
+from explore.cuda.sources import without_comments
 from explore.topics.allreduce.devices.cuda import without_includes
 from explore.topics.allreduce.kernels import Kernel
 

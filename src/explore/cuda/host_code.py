@@ -1,1 +1,0 @@
-from explore.cuda.sources import without_comments as without_comments
