@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from explore import packages
@@ -21,6 +22,8 @@ DEVICES = ("cuda", "tpu", "neuron", "mps", "cpu")  # best first
 SEED_VARIABLE = "EXPLORE_SEED"
 CORES_VARIABLE = "EXPLORE_CORES"
 DEVICE_VARIABLE = "EXPLORE_DEVICE"
+# How many launches this process has simulated, and whether torch only seems to have a GPU.
+simulation = SimpleNamespace(launches=0, is_pretending=False)
 
 _ROOT = Path("/")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -63,6 +66,8 @@ def pick_device(
     """
     one_of("library", library, _TRIALS)
     where, wanted = "on this machine", name.strip().lower()
+    if simulation.is_pretending and library == "torch" and "cuda" in among:
+        return choose_device(name, among, ["cuda", "cpu"], "within cuda.capture")
     if wanted != "auto":
         chosen = choose_device(name, among, list(devices()), where)
         if why := obstacle(chosen, library):

@@ -213,7 +213,7 @@ def test_triton_s_decorators_and_grid_functions_work():
     options = {"grid": lambda given: (len(given["x"]),), "expected": {1: specimens.softmax(x)}}
     values, _ = check(tuned(kernel), x, np.zeros_like(x), 20, **options)
     assert (values.verdict, values.case["block"]) == ("pass", "(64, 1, 1)")
-    assert "only num_warps=2" in values.detail
+    assert "checked 2 of 2 autotuned configurations" in values.detail
     with pytest.raises(InputError, match="BLOCK"):
         check(specimens.triton_kernel("softmax"), x, x, 20, grid=1)
 

@@ -6,12 +6,13 @@ Arrays that overlap share one allocation, so a kernel sees the same aliasing as 
 import ctypes
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from explore.cuda import unwritten
 from explore.cuda.signatures import Parameter
 from explore.cuda.simulator import floats, ptx
 from explore.cuda.simulator.floats import Array
@@ -26,6 +27,26 @@ _NARROW = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float
 
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or _is_tensor(value) or is_cupy(value)
+
+
+def arrays_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from arrays_in(value)
+        elif is_array(value):
+            yield value
+
+
+def snapshot(values: Iterable[Any]) -> Callable[[], None]:
+    """A function that gives the arrays among `values` their present contents again."""
+    saved = [(view, view.original().copy()) for view in (View("", a) for a in arrays_in(values))]
+
+    def restore() -> None:
+        for view, contents in saved:
+            if view.original().tobytes() != contents.tobytes():
+                view.write(..., contents)
+
+    return restore
 
 
 def _is_tensor(value: Any) -> bool:
@@ -51,7 +72,8 @@ def on_cpu(value: Any) -> Any:
 
 def _as_integers(tensor: Any) -> Any:
     """NumPy lacks some of torch's dtypes, so a tensor travels as integers of the same size."""
-    return tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+    # Through `data`, since autograd does not notice what a kernel writes.
+    return tensor.data.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
 
 
 class View:
@@ -143,7 +165,9 @@ class View:
         )
 
     def write_back(self) -> None:
-        index, contents = self.written()
+        self.write(*self.written())
+
+    def write(self, index: Any, contents: Array) -> None:
         if _is_tensor(self.array):
             _as_integers(self.array)[index] = (
                 sys.modules["torch"].from_numpy(contents).to(self.array.device)
@@ -197,9 +221,11 @@ class Allocation:
         self.valid = None if valid.all() else valid.__getitem__
 
     def buffer(self) -> Buffer:
-        return self.pages or Buffer(
+        buffer = self.pages or Buffer(
             "global", len(self.data), self.element, contents=self.data, valid=self.valid
         )
+        buffer.unwritten = unwritten.pattern_in(self.views[0].array)
+        return buffer
 
     def _covers(self, offsets: Array) -> Any:
         return np.any([view.locate(offsets)[2] for view in self.views], axis=0)

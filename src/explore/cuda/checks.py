@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from explore.cuda import arguments, dropped_inputs, launcher
+from explore import host
+from explore.cuda import arguments, dropped_inputs, launcher, private_apis, triton_kernels
 from explore.cuda import device as gpu
 from explore.cuda.arguments import Arguments, View
 from explore.cuda.findings import CAUSES, Hazard, NotModelled, StepLimit
 from explore.cuda.launcher import MAX_STEPS, Call, Extent
+from explore.cuda.simulator.traffic import Traffic
 from explore.errors import InputError
 from explore.measure.comparison import (
     Comparison,
@@ -27,6 +29,7 @@ from explore.measure.reproducers.literals import arguments as spelled
 from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.results import FINDINGS, Case, Metric, Result, Results
+from explore.results.verdicts import VERDICTS
 from explore.words import listed
 
 # After any other hazard a GPU may hang, or lose its context for the rest of the process.
@@ -74,8 +77,65 @@ def check(
         **constants: A Triton function's keyword arguments and options.
     """
     require_tolerances(rtol, atol)
-    on_gpu = gpu.chosen(device, blocks)
-    call = launcher.prepare(kernel, args, grid, block, shared, constants, blocks)
+    on_gpu = not host.simulation.is_pretending and gpu.chosen(device, blocks)
+    judged: list[tuple[Call, Result, Result]] = []
+
+    def judge_once(call: Call) -> None:
+        with private_apis.real_tensors():
+            judged.append(
+                (call, *_judge(call, args, expected, rtol, atol, name, on_gpu, max_steps))
+            )
+
+    has_hooks = triton_kernels.is_triton(kernel) and private_apis.has_hooks(kernel)
+    restore = arguments.snapshot((*args, *constants.values()) if has_hooks else ())
+    try:
+        launcher.each_call(kernel, args, grid, block, shared, constants, blocks, judge_once)
+    finally:
+        restore()
+    calls, *columns = zip(*judged, strict=True)
+    values, hazards = (_worst(calls, results) for results in columns)
+
+    last = calls[-1].grid  # each configuration may have a grid of its own
+    launch = {"grid": grid if calls[1:] else last.blocks, "block": block, "shared": shared or None}
+    launch |= {**constants, "blocks": list(last.chosen) or None}
+    launch |= {"max_steps": None if max_steps == MAX_STEPS else max_steps}
+    judging: dict[str, Any] = {"rtol": rtol, "atol": atol}
+    judging["device"] = "cuda" if values.evidence == "accelerator" else "cpu"
+    return Results(
+        _with_reproducer(
+            result,
+            (kernel, *args),
+            {k: v for k, v in (launch | options).items() if v is not None or k in constants},
+            right,
+        )
+        for result, options, right in [
+            (values, judging, expected),
+            (hazards, {"device": "cpu"}, None),
+        ]
+    )
+
+
+def _worst(calls: Sequence[Call], results: Sequence[Result]) -> Result:
+    """One result for all of an autotuner's configurations. The last of them is the winner."""
+    pairs = list(zip(calls, results, strict=True))[::-1]
+    call, result = min(pairs, key=lambda pair: VERDICTS.index(pair[1].verdict))
+    if not (call.triton and call.tuning.configs):
+        return result
+    culprit = f"; with {call.triton.config}" if result.verdict in FINDINGS else ""
+    return replace(result, case=results[-1].case, detail=f"{result.detail}{culprit}; {call.tuning}")
+
+
+def _judge(
+    call: Call,
+    args: Sequence[Any],
+    expected: Mapping[int | str, Any] | None,
+    rtol: float | None,
+    atol: float | None,
+    name: str | None,
+    on_gpu: bool,
+    max_steps: int,
+) -> tuple[Result, Result]:
+    """The values and the hazards of one launch."""
     bound = call.bind()
     outputs = _outputs(bound, args, expected)
     point = {"kernel": call.kernel.name, "grid": call.grid.blocks, "block": call.grid.block}
@@ -85,9 +145,11 @@ def check(
         Case("/".join(filter(None, ("cuda", name, question))), point, "simulator")
         for question in ("values", "hazards")
     )
+    if not call.grid.block_count:
+        return of_values.skipped("the grid is empty"), of_hazards.skipped("the grid is empty")
     steps, caveats = 0, ""
     try:
-        state, _ = launcher.simulate(call, bound, max_steps)
+        state, _ = launcher.simulate(call, bound, max_steps, traffic=Traffic())
         search = launcher.in_every_schedule(call, state, max_steps)
         found, caveats, steps = search.hazards, search.note, state.counts.get("thread_steps", 0)
         if not found and call.kernel.recompile and len(call.kernel.ptx) > _MOST_RECOMPILED:
@@ -99,11 +161,12 @@ def check(
         on_gpu &= isinstance(error, NotModelled)
     else:
         values = _judge_values(
-            of_values.ran_on("simulated"), bound, outputs, rtol, atol, blocks is not None
+            of_values.ran_on("simulated"), bound, outputs, rtol, atol, bool(call.grid.chosen)
         )
         hazards = judge_hazards(
             of_hazards, found, call.kernel.source, "cuda", None, call.other_sources
         )
+        hazards = with_traffic(hazards, state.traffic)
         on_gpu &= all(hazard.kind in SURVIVABLE for hazard in found)
         on_gpu &= "outside_addresses" not in state.counts  # the GPU is given copies elsewhere
         if any(hazard.kind == "bounds" for hazard in found):
@@ -122,23 +185,22 @@ def check(
     clue = None
     if values.verdict == "wrong" and steps and not any(each.pages for each in bound.allocations):
         clue = dropped_inputs.explain(call, outputs, rtol, atol, steps, max_steps)
-
-    launch = {"grid": call.grid.blocks, "block": block, "shared": shared or None, **constants}
-    launch |= {"blocks": list(call.grid.chosen) or None}
-    launch |= {"max_steps": None if max_steps == MAX_STEPS else max_steps}
-    judging: dict[str, Any] = {"rtol": rtol, "atol": atol, "device": "cuda" if on_gpu else "cpu"}
-    return Results(
-        _with_reproducer(
-            replace(result, detail="; ".join(filter(None, (result.detail, note, call.note)))),
-            (kernel, *args),
-            {k: v for k, v in (launch | options).items() if v is not None or k in constants},
-            right,
-        )
-        for result, note, options, right in [
-            (values, clue, judging, expected),
-            (hazards, caveats, {"device": "cpu"}, None),
-        ]
+    values, hazards = (
+        replace(result, detail="; ".join(filter(None, (result.detail, note, call.note))))
+        for result, note in [(values, clue), (hazards, caveats)]
     )
+    return values, hazards
+
+
+def with_traffic(result: Result, traffic: Traffic | None) -> Result:
+    if not traffic or not (moved := traffic.total("moved")):
+        return result
+    metrics = {
+        "bank_conflicts": Metric(traffic.total("conflicts"), better="lower"),
+        "bytes_used": Metric(100 * traffic.total("used") / moved, "%", "higher"),
+    }
+    artifacts = result.artifacts | {"memory by line": str(traffic)}
+    return replace(result, metrics=result.metrics | metrics, artifacts=artifacts)
 
 
 def _with_reproducer(

@@ -2,31 +2,33 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from explore import validate
-from explore.cuda import arguments, triton_kernels
+from explore import host, validate
+from explore.cuda import arguments, h100, private_apis, triton_kernels
 from explore.cuda import device as gpu
 from explore.cuda.arguments import Allocation, Arguments
 from explore.cuda.compiler import Kernel
 from explore.cuda.findings import Hazard, Thread
+from explore.cuda.private_apis import Tuning
 from explore.cuda.simulator import dataflow, ptx, scheduler
 from explore.cuda.simulator.hazards import Grid
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import address_of, first_free_slot, slot_of
+from explore.cuda.simulator.traffic import Traffic
 from explore.cuda.simulator.wave import HeadStart, Launch
 from explore.errors import InputError
 from explore.results import Evidence
 from explore.words import listed, some
 
 MAX_STEPS = 200_000
+MAX_CONFIGS = 8
 # The limits of an H100.
 _BLOCK_LIMITS, _GRID_LIMITS = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
-_BLOCK_THREADS, _SHARED_BYTES = 1024, 227 * 1024
 _UNUSED_READS = "reads whose values are thrown away"
 _LAST_TICKET = "the missing fence after the counter by which the last block knows itself"
 Extent = int | Sequence[int]
@@ -58,6 +60,7 @@ class Search(NamedTuple):
     hazards: list[Hazard]
     excuses: set[str]
     gaps: set[str]
+    traffic: Traffic | None = None
 
     @property
     def note(self) -> str:
@@ -74,13 +77,23 @@ class Call:
     grid: Grid
     shared: int
     note: str = ""  # what this launch leaves out
-    other_sources: Mapping[str, str] = field(default_factory=dict)  # by a hazard's `file`
+    triton: triton_kernels.Specialized | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @property
+    def other_sources(self) -> Mapping[str, str]:
+        """By a hazard's `file`."""
+        return self.triton.sources if self.triton else {}
 
     def bind(self, for_gpu: bool = False) -> Arguments:
         """Fresh copies of the arguments. Paged ones also know which elements were written."""
         paged = False if for_gpu else bool(self.grid.chosen) or None
         kernel, slots = self.kernel, self.kernel.program.kernel.parameters
         return arguments.bind(kernel.name, kernel.parameters, slots, self.values, paged)
+
+
+# Each is told of every simulated launch, and of what it found or why it stopped.
+listeners: list[Callable[[Call, Search | InputError], None]] = []
 
 
 def launch(
@@ -113,23 +126,80 @@ def launch(
         max_steps: The instructions that the simulator issues for a block before it gives up.
         **constants: A Triton function's keyword arguments and options.
     """
-    on_gpu = gpu.chosen(device, blocks)
-    call = prepare(kernel, args, grid, block, shared, constants, blocks)
-    bound = call.bind(on_gpu)
-    if on_gpu:
-        gpu.run(call.kernel, bound, call.grid, call.shared)
-        run = Run(None, "accelerator", call.kernel.ptx)
+    on_gpu = not host.simulation.is_pretending and gpu.chosen(device, blocks)
+    runs: list[Run] = []
+
+    def run_once(call: Call) -> None:
+        runs.append(run(call, max_steps, on_gpu))
+
+    most = 1 if on_gpu else MAX_CONFIGS
+    each_call(kernel, args, grid, block, shared, constants, blocks, run_once, most)
+    return runs[-1] if on_gpu else _merged(runs)
+
+
+def _merged(runs: list[Run]) -> Run:
+    """The last is the launch itself, and the others tried an autotuner's configurations."""
+    hazards = {(h.kind, h.file, h.line): h for each in runs for h in each.hazards}
+    return replace(runs[-1], _hazards=tuple(hazards.values()))
+
+
+def run(call: Call, max_steps: int, on_gpu: bool = False) -> Run:
+    """Launch, tell the listeners, and write the outputs unless it is an autotuner's trial."""
+    if not call.grid.block_count:
+        return Run((), "none", call.kernel.ptx)
+    with private_apis.real_tensors():
+        if on_gpu:
+            gpu.run(call.kernel, bound := call.bind(for_gpu=True), call.grid, call.shared)
+            ran = Run(None, "accelerator", call.kernel.ptx)
+        else:
+            bound, found = _examine(call, max_steps)
+            where = f", with {call.triton.config}" if call.triton and call.tuning.configs else ""
+            hazards = (replace(each, message=each.message + where) for each in found.hazards)
+            note = "; ".join(filter(None, (found.note, call.note, str(call.tuning))))
+            ran = Run(tuple(hazards), "simulated", call.kernel.ptx, note)
+        if not call.tuning.is_trial:
+            for view in [view for view in bound.views if view.changed()]:
+                view.write_back()
+    return ran
+
+
+def _examine(call: Call, max_steps: int) -> tuple[Arguments, Search]:
+    """A launch that is listened to gets a verdict, so it is searched as `check` would."""
+    host.simulation.launches += 1
+    try:
+        traffic = Traffic() if listeners else None
+        state, _ = simulate(call, bound := call.bind(), max_steps, traffic=traffic)
+        search = in_every_schedule if listeners else hazards_of
+        found = search(call, state, max_steps)._replace(traffic=traffic)
+    except InputError as error:
+        for listener in listeners:
+            listener(call, error)
+        raise
+    for listener in listeners:
+        listener(call, found)
+    return bound, found
+
+
+def each_call(
+    kernel: Any,
+    args: Sequence[Any],
+    grid: Any,
+    block: Extent | None,
+    shared: int,
+    constants: Mapping[str, Any],
+    blocks: Sequence[Extent] | None,
+    visit: Callable[[Call], None],
+    max_configs: int = MAX_CONFIGS,
+) -> None:
+    """Visit a launch, and before it the trials of its autotuner, if it has one."""
+
+    def prepared(function: Any, args: Any, constants: Any, grid: Any, tuning: Tuning) -> None:
+        visit(prepare(function, args, grid, block, shared, constants, blocks, tuning))
+
+    if triton_kernels.is_triton(kernel):
+        triton_kernels.each_launch(kernel, args, constants, grid, prepared, max_configs)
     else:
-        found = hazards_of(call, simulate(call, bound, max_steps)[0], max_steps)
-        run = Run(
-            tuple(found.hazards),
-            "simulated",
-            call.kernel.ptx,
-            "; ".join(filter(None, [found.note, call.note])),
-        )
-    for view in [view for view in bound.views if view.changed()]:
-        view.write_back()
-    return run
+        prepared(kernel, args, constants, grid, Tuning())
 
 
 def prepare(
@@ -140,18 +210,16 @@ def prepare(
     shared: int,
     constants: Mapping[str, Any],
     blocks: Sequence[Extent] | None = None,
+    tuning: Tuning | None = None,
 ) -> Call:
-    note, sources = "", {}
+    built, note = None, ""
     if triton_kernels.is_triton(kernel):
         if block is not None or shared:
             raise InputError("Triton chooses block and shared itself. Pass num_warps instead.")
         built = triton_kernels.specialize(kernel, args, constants)
-        kernel, args, note, sources = built.kernel, built.values, built.note, built.sources
-        grid, block, shared = (
-            grid(built.named) if callable(grid) else grid,
-            built.threads,
-            built.shared,
-        )
+        kernel, args = built.kernel, built.values
+        grid = grid(built.named) if callable(grid) else grid
+        block, shared = 32 * built.compiled.metadata.num_warps, built.compiled.metadata.shared
     elif not isinstance(kernel, Kernel):
         raise TypeError(
             f"Expected a kernel from cuda.compile or a Triton function, not {type(kernel).__name__}"
@@ -163,24 +231,26 @@ def prepare(
         )
     elif block is None:
         raise InputError("Give the threads in a block, as in block=256.")
-    extents = Grid(_extent("grid", grid, _GRID_LIMITS), _extent("block", block, _BLOCK_LIMITS))
+    least = 0 if built else 1  # Triton skips an empty grid
+    extents = Grid(
+        _extent("grid", grid, _GRID_LIMITS, least), _extent("block", block, _BLOCK_LIMITS)
+    )
     if blocks is not None:
         extents = replace(extents, chosen=_chosen(blocks, extents.blocks))
         ran = some(map(extents.label, range(extents.block_count)), 8)
-        note = "; ".join(
-            filter(None, [note, f"of {math.prod(extents.blocks):,} blocks, only these ran: {ran}"])
-        )
-    call = Call(kernel, args, extents, validate.whole_number("shared", shared), note, sources)
+        note = f"of {math.prod(extents.blocks):,} blocks, only these ran: {ran}"
+    shared = validate.whole_number("shared", shared)
+    call = Call(kernel, args, extents, shared, note, built, tuning or Tuning())
     _require_launchable(call)
     return call
 
 
-def _extent(name: str, given: Any, limits: Thread) -> Thread:
+def _extent(name: str, given: Any, limits: Thread, least: int = 1) -> Thread:
     sizes = list(given) if isinstance(given, Iterable) else [given]
     if not 1 <= len(sizes) <= 3:
         raise InputError(f"{name} is a number, or a tuple of up to three, not {given!r}.")
     x, y, z = (
-        validate.whole_number(f"{name}.{axis}", size, 1, limit)
+        validate.whole_number(f"{name}.{axis}", size, least, limit)
         for axis, size, limit in zip("xyz", [*sizes, 1, 1], limits, strict=False)
     )
     return x, y, z
@@ -207,7 +277,7 @@ def _require_launchable(call: Call) -> None:
     """Refuse what a GPU would refuse."""
     program, name, threads = call.kernel.program, call.kernel.name, call.grid.block_size
     directives = program.kernel.directives
-    if threads > (most := math.prod(directives.get("maxntid", (_BLOCK_THREADS,)))):
+    if threads > (most := math.prod(directives.get("maxntid", (h100.BLOCK_THREADS,)))):
         raise InputError(f"A block of {name} may have {most:,} threads, not {threads:,}.")
     if (*(exact := directives.get("reqntid", call.grid.block)), 1, 1)[:3] != call.grid.block:
         raise InputError(f"{name} needs a block of {exact}, not {call.grid.block}.")
@@ -216,9 +286,9 @@ def _require_launchable(call: Call) -> None:
             f"{name} declares {static:,} bytes of static shared memory, and the limit is "
             f"{gpu.STATIC_SHARED_BYTES:,}. Declare it extern, and pass its size as shared=."
         )
-    if static + call.shared > _SHARED_BYTES:
+    if static + call.shared > h100.SHARED_BYTES:
         raise InputError(
-            f"A block may have {_SHARED_BYTES:,} bytes of shared memory, "
+            f"A block may have {h100.SHARED_BYTES:,} bytes of shared memory, "
             f"not {static + call.shared:,}."
         )
 
@@ -262,7 +332,7 @@ def in_every_schedule(call: Call, run: Launch, max_steps: int) -> Search:
             break
         head_start = HeadStart(backwards, 2 * run.counts["longest_wave"])
         other = simulate(call, call.bind(), max_steps, head_start=head_start)[0]
-        hazards, excuses, gaps = hazards_of(call, other, max_steps)
+        hazards, excuses, gaps, _ = hazards_of(call, other, max_steps)
         when = f", when the {'last' if backwards else 'first'} warps and blocks run ahead"
         hazards = [replace(hazard, message=hazard.message + when) for hazard in hazards]
         found = Search(hazards, found.excuses | excuses, found.gaps | gaps)

@@ -1,17 +1,16 @@
-"""A Triton function as PTX, specialized on its arguments as a launch would be. It needs no GPU.
-
-Private calls, seen on Triton 3.5 and 3.6: `create_function_from_signature` and `_pack_args`.
-"""
+"""A Triton function as PTX, specialized on its arguments as a launch would be. It needs no GPU."""
 
 import functools
 import inspect
 import linecache
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
-from explore.cuda import arguments
+from explore.cuda import arguments, private_apis
 from explore.cuda.compiler import Kernel
 from explore.cuda.findings import NotModelled
 from explore.cuda.signatures import Parameter
@@ -19,7 +18,6 @@ from explore.cuda.simulator import ptx
 from explore.errors import InputError
 from explore.words import dtype_name
 
-CAPABILITY = 90
 _DECLARED = {"fp32": "float", "fp64": "double", "fp16": "__half", "bf16": "__nv_bfloat16"}
 
 
@@ -28,20 +26,18 @@ class Specialized:
     kernel: Kernel
     values: list[Any]  # one for each parameter of the PTX
     named: dict[str, Any]  # every argument and constant, as a grid function expects them
-    threads: int
-    shared: int
-    note: str
-    cubin: bytes
+    config: str  # its constants and options
+    compiled: Any  # Triton's own CompiledKernel
     sources: dict[str, str]  # of the helpers' files or cells, by the names that hazards give them
 
 
 class _Pointer:
     """All that Triton asks of a tensor when it compiles."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, dtype: Any = None) -> None:
         import torch
 
-        self.array, self.dtype = array, getattr(torch, dtype_name(array.dtype), None)
+        self.array, self.dtype = array, dtype or getattr(torch, dtype_name(array.dtype), None)
         if self.dtype is None:
             raise InputError(f"Triton has no type for an array of {array.dtype}.")
 
@@ -53,33 +49,24 @@ def is_triton(kernel: Any) -> bool:
     return any(base.__module__.startswith("triton.") for base in type(kernel).__mro__)
 
 
-def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any]) -> Specialized:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime import jit
+def require_compiler() -> None:
+    if "triton" in sys.modules and sys.modules["triton"].knobs.runtime.interpret:
+        raise InputError("Kernels run on the simulator here. Start with TRITON_INTERPRET unset.")
 
-    function, constants, note = _unwrapped(function, args, dict(constants))
-    target = GPUTarget("cuda", CAPABILITY, 32)
-    backend = make_backend(target)
-    binder = jit.create_function_from_signature(function.signature, function.params, backend)
+
+def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any]) -> Specialized:
+    """`function` has no autotuner or heuristics around it."""
+    files = _files(function)
+    keywords = {name: _for_triton(value) for name, value in constants.items()}
     try:
-        keywords = {name: _for_triton(value) for name, value in constants.items()}
-        bound, kinds, options = binder(*map(_for_triton, args), **keywords)
-        options, signature, *fixed = function._pack_args(backend, keywords, bound, kinds, options)
-        source, files = ASTSource(function, signature, *fixed), _files(function)
         # Triton's cache ignores where code is, and a notebook cell is a new file after each edit.
-        key = source.hash() + repr(files)
-        source.hash = lambda: key
-        compiled = triton.compile(source, target=target, options=options.__dict__)
-    except (TypeError, KeyError, triton.CompilationError) as error:
-        causes = "\n".join(str(each) for each in (error, error.__cause__) if each)
-        message = causes.replace("dynamic_func", function.__name__)
-        raise InputError(
-            f"{function.__name__} does not compile for these arguments: {message}"
-        ) from None
-    if compiled.metadata.global_scratch_size:
-        raise NotModelled("A Triton kernel that makes tensor descriptors cannot be launched here.")
+        compiled, signature, bound = private_apis.compile_for_h100(
+            function, [*map(_for_triton, args)], keywords, repr(files)
+        )
+    except (TypeError, KeyError) as error:
+        raise _not_compiled(function, error) from None
+    if compiled.metadata.global_scratch_size or "tensordesc" in str(signature):
+        raise NotModelled(f"{function.__name__} uses tensor descriptors, and TMA is not modelled.")
 
     passed = [leaf for name, kind in signature.items() for leaf in _leaves(name, kind, bound[name])]
     kernel = _kernel(
@@ -88,48 +75,62 @@ def specialize(function: Any, args: Sequence[Any], constants: Mapping[str, Any])
     )  # fmt: skip
     scratch = [None] * (len(kernel.parameters) - len(passed))
     named = {name: getattr(value, "array", value) for name, value in bound.items()}
-    threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
     values = [value for _, value in passed] + scratch
     sources = {name: "".join(linecache.getlines(file)) for file, name in files.items()}
-    return Specialized(kernel, values, named, threads, shared, note, compiled.asm["cubin"], sources)
+    fixed = {each.name: named[each.name] for each in function.params if each.is_constexpr}
+    fixed |= {name: getattr(compiled.metadata, name) for name in ("num_warps", "num_stages")}
+    config = ", ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in fixed.items())
+    return Specialized(kernel, values, named, config, compiled, sources)
+
+
+def each_launch(
+    kernel: Any,
+    args: Sequence[Any],
+    constants: Mapping[str, Any],
+    grid: Any,
+    launch: private_apis.Launcher,
+    max_configs: int,
+) -> None:
+    """Call `launch` as the kernel's autotuner and heuristics would launch the function in them."""
+    from triton.errors import TritonError
+
+    require_compiler()
+    try:
+        if private_apis.is_plain(kernel):
+            launch(kernel, args, constants, grid, private_apis.Tuning())
+            return
+        interception = private_apis.Interception(launch, specialize, max_configs)
+        with interception.installed(), private_apis.choosing(kernel, constants):
+            kernel[grid](*args, **constants)
+    except TritonError as error:
+        raise _not_compiled(kernel, error) from None
+
+
+def _not_compiled(kernel: Any, error: Exception) -> InputError:
+    name = private_apis.layers(kernel)[-1].__name__
+    causes = "\n".join(str(each) for each in (error, error.__cause__) if each)
+    return InputError(
+        f"{name} does not compile for these arguments: {causes.replace('dynamic_func', name)}"
+    )
+
+
+def file_name(code: CodeType) -> str:
+    file = Path(code.co_filename)
+    if file.stem.isdigit() or not file.exists():
+        return "its cell" if code.co_name == "<module>" else f"the cell that defines {code.co_name}"
+    return file.name
 
 
 def _files(kernel: Any) -> dict[str, str]:
     """The files of a kernel and its helpers, each with its name in a hazard. Its own is ""."""
     functions, files = [kernel.fn], {kernel.fn.__code__.co_filename: ""}
     for function in functions:
-        file = Path(function.__code__.co_filename)
-        is_cell = file.stem.isdigit() or not file.exists()
-        name = f"the cell that defines {function.__name__}" if is_cell else file.name
-        files.setdefault(function.__code__.co_filename, name)
+        files.setdefault(function.__code__.co_filename, file_name(function.__code__))
         scope = inspect.getclosurevars(function)
         for value in (*scope.globals.values(), *scope.nonlocals.values()):
-            if is_triton(value) and hasattr(value, "fn") and value.fn not in functions:
+            if private_apis.is_plain(value) and value.fn not in functions:
                 functions.append(value.fn)
     return files
-
-
-def _unwrapped(
-    function: Any, args: Sequence[Any], constants: dict[str, Any]
-) -> tuple[Any, Any, str]:
-    """Apply @triton.heuristics, and take one configuration of @triton.autotune."""
-    note = ""
-    while not hasattr(function, "_pack_args"):
-        if configs := getattr(function, "configs", None):
-            constants = {**configs[0].all_kwargs(), **constants}
-            chosen = ", ".join(f"{name}={constants[name]}" for name in configs[0].all_kwargs())
-            note = f"of its autotuned configurations, only {chosen} was run"
-        elif heuristics := getattr(function, "values", None):
-            for name, rule in heuristics.items():
-                constants[name] = rule(
-                    {**dict(zip(function.arg_names, args, strict=False)), **constants}
-                )
-        else:
-            raise InputError(
-                "This Triton function cannot be compiled. Define it with TRITON_INTERPRET unset."
-            )
-        function = function.fn
-    return function, constants, note
 
 
 def _for_triton(value: Any) -> Any:
@@ -137,6 +138,8 @@ def _for_triton(value: Any) -> Any:
         return tuple(map(_for_triton, value))
     if arguments.is_array(value):
         return _Pointer(value)
+    if type(value).__name__ == "TensorWrapper":  # from triton.reinterpret
+        return _Pointer(value.base, value.dtype)
     return value.item() if type(value).__module__ == "numpy" else value
 
 
@@ -148,7 +151,7 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[Parameter, Any]]
         yield Parameter(name, _DECLARED.get(kind, "")), getattr(value, "array", value)
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _kernel(
     text: str, entry: str, files: tuple[tuple[str, str], ...], parameters: tuple[Parameter, ...]
 ) -> Kernel:

@@ -1,13 +1,14 @@
 """Asking the runtimes that this process has already started where work ran, and waiting for it.
 
-Nothing here imports a runtime or starts one. Private names that it reads: torch-xla 2.9's
-`_XLAC._xla_runtime_is_initialized`, and `interpreter_builder.grid_idx` of Triton 3.5 and 3.6.
+Nothing here imports a runtime or starts one. The one private name that it reads is torch-xla
+2.9's `_XLAC._xla_runtime_is_initialized`.
 """
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from explore.host import simulation
 from explore.measure.nesting import is_array, leaves
 from explore.results import Evidence
 
@@ -19,7 +20,9 @@ def evidence_of(output: Any) -> Evidence | None:
     arrays = [leaf for _, leaf in leaves(output) if is_array(leaf) and hasattr(leaf, "device")]
     if not arrays:
         return None
-    return "accelerator" if any(map(_on_accelerator, arrays)) else "cpu"
+    if not any(map(_on_accelerator, arrays)):
+        return "cpu"
+    return "simulated" if simulation.is_pretending else "accelerator"
 
 
 def _on_accelerator(array: Any) -> bool:
@@ -49,25 +52,14 @@ def _mps() -> Any:
     return torch.mps if torch.mps.current_allocated_memory() else None
 
 
-def _triton_interpreter() -> Any:
-    return getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
-
-
-def forget_triton_launches() -> None:
-    if interpreter := _triton_interpreter():
-        interpreter.grid_idx = None  # each program that it runs sets this
-
-
-def triton_interpreted() -> bool:
-    """Whether Triton's interpreter has run a program since `forget_triton_launches`."""
-    return getattr(_triton_interpreter(), "grid_idx", None) is not None
-
-
-def settle(seen: Evidence | None) -> Evidence:
+def settle(seen: Evidence | None, launches: int | None = None) -> Evidence:
     """The label for work that may have left no tensor to look at.
 
     That ran on the CPU if this process has started no accelerator. Otherwise nothing is claimed.
+    `launches` is what `simulation.launches` was before the work.
     """
+    if launches not in (None, simulation.launches):
+        return "simulated"
     if seen:
         return seen
     return "none" if _cuda() or _mps() or _xla_device_type() not in (None, "CPU") else "cpu"

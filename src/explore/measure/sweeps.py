@@ -123,15 +123,16 @@ def _evaluate(
 ) -> tuple[Result | list[Result] | None, Ending]:
     """The case's results, and what a script has to do to see them again."""
     ending: Ending = "raised"
+    launches = host.simulation.launches
     try:
         returned = fn(**point)
         ending = "gave nothing usable"
         if isinstance(returned, Comparison):
-            ran = case.ran_on(runtimes.settle(returned.evidence))
+            ran = case.ran_on(runtimes.settle(returned.evidence, launches))
             listed = {"first mismatches": "\n".join(map(str, returned.first))}
             return judge(ran, returned, artifacts=listed), "compared"
         if isinstance(returned, Mapping):
-            ran = case.ran_on(runtimes.settle(runtimes.evidence_of(returned)))
+            ran = case.ran_on(runtimes.settle(runtimes.evidence_of(returned), launches))
             return ran.result("measured", metrics=returned), "gave one"
         if isinstance(returned, Result):
             return _within(case, returned, check), "gave one"

@@ -1,6 +1,3 @@
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -266,21 +263,6 @@ def test_a_refused_dtype_is_unsupported_unless_all_are():
     assert set(fp8.diagnose(only_bf16, **SMALL).counts()) == {"unsupported", "skipped", "pass"}
     assert set(fp8.diagnose(only_bf16, dtypes="float32", **SMALL).counts()) == {"error", "skipped"}
     assert causes(fp8.diagnose(lambda x: quantizer()(x.mul_(2)), **SMALL)) == {"input overwritten"}
-
-
-def test_what_tritons_interpreter_rounds_wrongly_is_no_finding(monkeypatch):
-    """With a stand-in for the interpreter, whose programs leave their index behind."""
-    builder = SimpleNamespace(grid_idx=(0, 0, 0))
-    module = SimpleNamespace(interpreter_builder=builder)
-    monkeypatch.setitem(sys.modules, "triton.runtime.interpreter", module)
-
-    def interpreted(x):
-        builder.grid_idx = (0, 0, 0)
-        return quantizer(fault="unknown")(x)
-
-    first = fp8.diagnose(interpreted, **SMALL)[0]
-    assert (first.verdict, first.evidence) == ("unsupported", "simulated")
-    assert causes(fp8.diagnose(quantizer(fault="unknown"), **SMALL)) == {"unknown"}
 
 
 @pytest.mark.needs("torchao")

@@ -7,7 +7,7 @@ import numpy as np
 
 from explore.cuda.findings import NotModelled
 from explore.cuda.simulator.floats import Array
-from explore.cuda.simulator.hazards import UNSET
+from explore.cuda.simulator.hazards import UNSET, either
 from explore.cuda.simulator.ordering import Message
 from explore.cuda.simulator.program import Step
 from explore.cuda.simulator.races import History, extended
@@ -44,6 +44,7 @@ class Buffer:
         self.origins = np.full(cells, UNSET) if contents is None else None
         self.history = History(cells, space == "shared") if space in ("shared", "global") else None
         self.messages: dict[int, Message] = {}  # what a thread learns by reading a flag, by offset
+        self.unwritten: Any = None  # a word that, where it is found, nothing has written
         self.start = 0  # its address, less that of the middle of its slot
         # Of asynchronous writes (True) and reads: for each four bytes, how many, and the last step.
         self.in_flight: dict[bool, Array] = {}
@@ -88,6 +89,17 @@ class Buffer:
         return self.data.view(dtype), offsets >> dtype.itemsize.bit_length() - 1
 
     def origins_at(self, offsets: Array, size: int) -> Array | None:
+        origins = self._tracked_origins(offsets, size)
+        if self.unwritten is None:
+            return origins
+        words, first = self.typed(self.unwritten.dtype, offsets)
+        starts = np.arange(0, size, words.itemsize)
+        marked = words[first[:, None] + starts // words.itemsize] == self.unwritten
+        if not marked.any():
+            return origins
+        return either(origins, marked @ ((1 << words.itemsize) - 1 << starts))
+
+    def _tracked_origins(self, offsets: Array, size: int) -> Array | None:
         if self.origins is None:
             return None
         cells = self.cells(offsets, size)

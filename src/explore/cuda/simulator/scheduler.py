@@ -6,6 +6,7 @@ are released once nothing else can run, and so are threads that spin on a flag. 
 lets single warps and blocks run ahead instead.
 """
 
+import functools
 import math
 import re
 
@@ -260,10 +261,11 @@ def _prepare(program: Program, step: Step) -> Action:
     if not step.guard:
         return action
     guard = Operand(program, step, step.guard.replace(" ", ""), "pred")
+    is_select = functools.cache(lambda: _trace_as_select(program, step, guard))
 
     def guarded(wave: Wave) -> bool | None:
         on, (holds, origin) = wave.on, guard.read(wave)
-        if wave.launch.flows is not None:
+        if wave.launch.flows is not None and not is_select():
             wave.flow([], [guard.register])
         if origin is not None and (unknown := origin != 0).any():
             wave.on = on[unknown]
@@ -283,6 +285,25 @@ def _prepare(program: Program, step: Step) -> Action:
         return None
 
     return guarded
+
+
+def _trace_as_select(program: Program, step: Step, guard: Operand) -> bool:
+    """A branch that only chooses values, as in `tanh`, matters no more than those values do.
+
+    So its condition flows into them where the two ways meet. Returns whether this is such a branch.
+    """
+    choice = decoder.choice_at(program, step) if step.targets else None
+    if not choice or choice.uses_scratch or guard.register in choice.registers:
+        return False
+    end = program.steps[choice.end]
+    action = end.run or _prepare(program, end)
+
+    def meet(wave: Wave) -> bool | None:
+        wave.flow(choice.registers, [*choice.registers, guard.register])
+        return action(wave)
+
+    end.run = meet
+    return True
 
 
 def _jump(program: Program, step: Step) -> Action:

@@ -18,6 +18,7 @@ from explore.cuda.simulator.ordering import Order
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.ptx import Register, Variable
 from explore.cuda.simulator.registers import Registers, Value
+from explore.cuda.simulator.traffic import Traffic
 
 SPACES = ("shared", "global")
 CARRY = Register("carry", 1)
@@ -61,6 +62,7 @@ class Launch:
     flows: list[Flow] | None = None  # recorded only in a second run that looks into a finding
     used_loads: dict[int, Array] | None = None  # for each load, the threads that use its value
     shuffles: list[Shuffle] | None = None
+    traffic: Traffic | None = None
     head_start: HeadStart | None = None
     last_ticket_acquires: bool = False  # as if a fence followed the last block's count of itself
     # For arrays whose addresses the kernel may find in its data: the caller's address, by slot.

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explore import packages, validate
+from explore import host, packages, validate
 from explore.errors import InputError, one_line
 from explore.measure import runtimes
 from explore.measure.comparison import compare, judge
@@ -33,7 +33,6 @@ from explore.topics.rotary.arguments import (
 from explore.topics.rotary.kernel.apply import apply_rotary, eager
 from explore.topics.rotary.kernel.operands import Operands
 from explore.topics.rotary.kernel_faults import ROUNDINGS, judge_whole
-from explore.topics.rotary.user_calls import excuse_the_interpreter
 
 _PREFIX = "benchmark_"
 _SIGNATURE = inspect.signature(apply_rotary)
@@ -193,24 +192,19 @@ def _run(
         getattr(instance, _PREFIX + workload),
         getattr(instance, f"verify_{workload}", None),
     )
-    runtimes.forget_triton_launches()
+    launches = host.simulation.launches
     recorder.recording = True
     method()
     recorder.recording, calls = False, recorder.calls
     seen = runtimes.evidence_of([instance.out, *(call.after for call in calls)])
-    case = case.ran_on("simulated" if runtimes.triton_interpreted() else runtimes.settle(seen))
+    case = case.ran_on(runtimes.settle(seen, launches))
 
     results = []
     if verify:
         reference = verify()  # first, since it may be what sets self.out
         results.append(_verified(case.having(step="verify"), instance.out, reference))
     if calls:
-        judged = [
-            excuse_the_interpreter(
-                judge_whole(case.having(step="fp64"), c.before, c.after, c.conj), c.after[0].dtype
-            )
-            for c in calls
-        ]
+        judged = [judge_whole(case.having(step="fp64"), c.before, c.after, c.conj) for c in calls]
         results.append(next((result for result in judged if result.verdict != "pass"), judged[0]))
     yield from results
     if any(result.verdict != "pass" for result in results):

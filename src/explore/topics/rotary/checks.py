@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from explore import host, validate
+from explore.cuda.captures import Anywhere, with_launches
 from explore.measure.jobs import Job, run_jobs
 from explore.measure.sweeps import function_name
 from explore.results import Case, Result, Results
@@ -27,7 +28,7 @@ from explore.topics.rotary.guard_regions import NoRoomError, no_room_to_copy, st
 from explore.topics.rotary.kernel.operands import DTYPES, Operands
 from explore.topics.rotary.kernel_faults import exactly, judge_call, renamed
 from explore.topics.rotary.layouts import FAR, LAYOUTS, Setup, lay_out, scenarios
-from explore.topics.rotary.user_calls import CallFailedError, attempt, excuse_the_interpreter
+from explore.topics.rotary.user_calls import CallFailedError, attempt
 
 
 @interrupts.scope()
@@ -47,6 +48,8 @@ def check(
 
     A case is `wrong` if a value is further from fp64 than rounding in its dtype explains, and a
     `hazard` if the values are right but other memory changed. `cause` names the mistake.
+    With no GPU, a function that launches Triton kernels runs in `cuda.capture`. Its results are
+    `simulated`, and a race or an overrun in it is a `hazard` too.
 
     Args:
         kernel: A function `(x1, x2, cos, sin, out1, out2, conj)`, or a module that has one.
@@ -70,7 +73,8 @@ def check(
     label, jobs = f"rotary/{name or function_name(fn)}", []
     for setup in setups:
         case = Case(label, vars(setup), f"torch:{device}")
-        jobs.append(Job(case, functools.partial(_run_case, fn, case, setup, device, seed)))
+        run = functools.partial(with_launches, _run_case, Anywhere(fn), case, setup, device, seed)
+        jobs.append(Job(case, run))
     is_apart = isolate or timeout is not None
     results = run_jobs(
         label, jobs, Isolation(host.cores(), timeout, ["torch"]) if is_apart else None
@@ -114,7 +118,7 @@ def _run_case(fn: Kernel, case: Case, setup: Setup, device: str, seed: int) -> R
         result = replace(result, detail=f"{result.detail}. {stray}")
         if any(arena.wrapped() for arena in arenas):
             return renamed(result, "32-bit offsets")
-    return excuse_the_interpreter(result, setup.dtype)
+    return result
 
 
 def _with_context(results: Results) -> Results:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explore.cuda import NotModelled
 from explore.measure import runtimes
 from explore.results import Case, Result
 from explore.topics.rotary.arguments import Kernel
@@ -23,7 +24,6 @@ def attempt(case: Case, fn: Kernel, first: Tensor, *rest: Any, lead: str = "") -
 
     If it raises, so does this, a CallFailedError whose detail begins with `lead`.
     """
-    runtimes.forget_triton_launches()
     try:
         with torch.no_grad():
             returned = fn(first, *rest)
@@ -31,18 +31,7 @@ def attempt(case: Case, fn: Kernel, first: Tensor, *rest: Any, lead: str = "") -
             torch.cuda.synchronize()  # a launch that fails says so only here
     except Exception as error:
         result = case.failed(error, lead)
-        if isinstance(error, NotImplementedError):
+        if isinstance(error, NotImplementedError | NotModelled):
             result = replace(result, verdict="unsupported")
-        elif "active drivers" in str(error):
-            hint = "Without a GPU, set TRITON_INTERPRET=1 before importing triton."
-            result = replace(result, detail=f"{result.detail} {hint}")
         raise CallFailedError(result) from None
-    evidence = "simulated" if runtimes.triton_interpreted() else runtimes.evidence_of(first)
-    return case.ran_on(evidence), returned
-
-
-def excuse_the_interpreter(result: Result, dtype: torch.dtype) -> Result:
-    if (result.verdict, result.evidence, dtype) != ("wrong", "simulated", torch.bfloat16):
-        return result
-    why = "Triton's interpreter gets bf16 wrong (triton-lang/triton#8322), so this proves nothing"
-    return replace(result, verdict="unsupported", cause=None, detail=f"{why}: {result.detail}")
+    return case.ran_on(runtimes.evidence_of(first)), returned

@@ -75,7 +75,7 @@ class Pointer:
             and not (all_bits | buffer.alignment) & self.width - 1
             and (buffer.valid is None or self._within(buffer, address - start).all())
         ):
-            return [_part(wave, buffer, _EVERY, address - start)], None
+            return [_part(wave, buffer, _EVERY, address - start, self.width)], None
         wave.log.require_defined(origin, "is an address")
         usable = np.ones(len(address), bool) if origin is None else origin == 0
         if not self.wraps:
@@ -130,7 +130,7 @@ class Pointer:
                 )
                 usable[chosen[~fine]] = False
             if fine.any():
-                yield _part(wave, buffer, chosen[fine], offsets[fine])
+                yield _part(wave, buffer, chosen[fine], offsets[fine], self.width)
 
     def _complain(
         self, wave: Wave, verb: str, buffer: Buffer, thread: int, offset: int, inside: bool
@@ -150,8 +150,11 @@ class Pointer:
         wave.report("alignment" if inside else "bounds", thread, f"{verb} {message}")
 
 
-def _part(wave: Wave, buffer: Buffer, chosen: Any, offsets: Array) -> Part:
+def _part(wave: Wave, buffer: Buffer, chosen: Any, offsets: Array, width: int) -> Part:
     threads = wave.on[chosen]
+    if traffic := wave.launch.traffic:
+        lanes = (wave.warp * 32 + wave.lane)[threads] if wave.grid.block_size % 32 else threads
+        traffic.add(wave.log.step.place[:2], buffer.space, lanes, offsets, width)
     if buffer.space == "shared" and len(buffer.data) > buffer.stride:
         offsets += wave.block[threads] * buffer.stride
     elif buffer.space == "local":

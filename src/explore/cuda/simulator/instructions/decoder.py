@@ -1,7 +1,7 @@
 """Each step as a function of the wave: arithmetic, moves and branches here, the rest by name."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -230,27 +230,41 @@ def skip_undecided(wave: Wave, step: Step, origin: Array) -> None:
     That is harmless while the two ways only compute registers and meet again. Otherwise it is
     reported, and the threads go past the step as if the condition were false.
     """
-    program, written = wave.launch.program, []
+    if choice := choice_at(wave.launch.program, step):
+        for register in choice.registers:
+            wave.write(register, np.zeros(1, f"u{register.size}"), origin | 0xFF)
+        wave.resume(choice.end, wave.on)
+        return
+    wave.log.require_defined(origin, "decides what the thread does")
+    is_forward = step.targets and step.targets[0] >= step.index
+    wave.resume(step.targets[0] if is_forward else step.index + 1, wave.on)
+
+
+class Choice(NamedTuple):
+    """A condition whose two ways only compute values, and then meet again."""
+
+    registers: list[ptx.Register]  # that either way sets
+    end: int  # the step at which they meet
+    uses_scratch: bool  # in local memory, as the math library does
+
+
+def choice_at(program: Program, step: Step) -> Choice | None:
+    written, uses_scratch = [], False
     frontier, seen = {step.index}, set[int]()
     rank = functools.partial(_rank_of, program)
     while not seen or len(frontier) > 1:
         current = program.steps[index := min(frontier, key=rank)]
         is_jump = current.opcode in ("bra", "nop")
         if (seen and index == step.index) or not (is_jump or _only_computes(current)):
-            wave.log.require_defined(origin, "decides what the thread does")
-            if not step.targets or step.targets[0] < step.index:
-                wave.resume(step.index + 1, wave.on)
-            else:
-                wave.resume(step.targets[0], wave.on)
-            return
-        if not is_jump and not current.opcode.startswith("st.local"):
+            return None
+        if current.opcode.startswith("st.local"):
+            uses_scratch = True
+        elif not is_jump:
             written += registers_in(current, ptx.split_operands(current.operands)[0])
         seen.add(index)
         frontier = (frontier | set(program.successors(index))) - (seen - {step.index})
         frontier -= {index} - set(program.successors(index))
-    for register in written:
-        wave.write(register, np.zeros(1, f"u{register.size}"), origin | 0xFF)
-    wave.resume(frontier.pop() if frontier else step.index + 1, wave.on)
+    return Choice(written, frontier.pop() if frontier else step.index + 1, uses_scratch)
 
 
 def _rank_of(program: Program, index: int) -> tuple[int, int]:

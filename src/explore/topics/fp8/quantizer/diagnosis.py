@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from explore import host, validate
+from explore.cuda.captures import Anywhere, with_launches
 from explore.errors import InputError, one_line
 from explore.measure import runtimes
 from explore.measure.jobs import Job, run_jobs
@@ -40,7 +41,6 @@ _OTHER_SHAPES = ("ragged rows", "ragged columns", *_LARGE_SHAPES)
 _FAULTS_OF_AN_EDGE = ("unknown", "scale too small", "scale too large")
 _DTYPES = ("float32", "bfloat16", "float16")
 _MOST_VALUES = 1 << 24
-_THE_INTERPRETERS_FAULTS = ("unknown", "ties not to even", "subnormals flushed", "no saturation")
 _REFUSALS = (AssertionError, ValueError, TypeError, RuntimeError)
 
 
@@ -60,6 +60,8 @@ def diagnose(
     It infers which values share a scale, then tries ordinary, zero, tiny and huge blocks, negative
     outliers, midpoints, and other shapes. There is a Result for each dtype and probe. The `cause`
     of a wrong one names the fault or is "unknown", and its detail gives the first wrong block.
+    With no GPU, a function that launches Triton kernels runs in `cuda.capture`. Its results are
+    `simulated`, and a race or an overrun in it is a `hazard`.
 
     Args:
         quantizer: Takes a contiguous 2-D tensor x, and returns `(codes, scales)` with x about
@@ -88,13 +90,9 @@ def diagnose(
     evidence = runtimes.settle(runtimes.evidence_of(torch.empty(0, device=device)))
 
     def examine(case: Case, dtype: torch.dtype) -> Iterator[Result]:
-        subject = Quantizer(quantizer, form, dtype, device, torch.empty(0).device)
-        runtimes.forget_triton_launches()
+        subject = Quantizer(Anywhere(quantizer), form, dtype, device, torch.empty(0).device)
         with on_cpu():
-            for result in _Examination(subject, case.ran_on(evidence), shape, seed).results(
-                required
-            ):
-                yield _as_interpreted(result) if runtimes.triton_interpreted() else result
+            yield from _Examination(subject, case.ran_on(evidence), shape, seed).results(required)
 
     cases = {getattr(torch, n): Case(check, {"dtype": n}, f"torch:{device}") for n in names}
     jobs = [Job(case, functools.partial(examine, case, dtype)) for dtype, case in cases.items()]
@@ -134,7 +132,9 @@ class _Examination:
         passed: list[str] = []
         for probe in PROBES:
             case = self.case.having(probe=probe)
-            result = self._attempt(case, probe) if passed or probe == _FIRST else _skipped(case)
+            is_tried = passed or probe == _FIRST
+            result = with_launches(self._attempt, case, probe) if is_tried else _skipped(case)
+            self.case = self.case.ran_on(result.evidence) if is_tried else self.case
             if result.verdict == "pass":
                 passed.append(probe)
             elif result.verdict == "unsupported":
@@ -248,13 +248,6 @@ def _skipped(case: Case) -> Result:
 def _is_refusal(error: Exception) -> bool:
     """An assertion or a failed reshape. A fault on the GPU is a RuntimeError too, but is none."""
     return isinstance(error, _REFUSALS) and "CUDA" not in str(error)
-
-
-def _as_interpreted(result: Result) -> Result:
-    if result.verdict == "wrong" and result.cause in _THE_INTERPRETERS_FAULTS:
-        why = "Triton's interpreter rounds to FP8 wrongly, so this proves nothing. Run it on a GPU."
-        result = replace(result, verdict="unsupported", cause=None, detail=f"{why} {result.detail}")
-    return result if result.evidence == "none" else replace(result, evidence="simulated")
 
 
 def _excusing_refused_dtypes(results: Results) -> Iterator[Result]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from explore.cuda.captures import Anywhere
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.results import Case
@@ -39,6 +40,9 @@ class Caller:
     axes: int  # of M-RoPE, or 0
     longest: int = 0
 
+    def __post_init__(self) -> None:
+        self.call = Anywhere(self.fn)
+
     def forward(
         self, probe: Probe, dtype: torch.dtype, random: torch.Generator
     ) -> tuple[Observation, Case, str]:
@@ -47,9 +51,9 @@ class Caller:
         arena.remember()
         original = x.clone()
         given, lead = (x.detach(), self._positions(probe)), self._call(probe, x)
-        ran, returned = attempt(self.case, self.fn, *given, lead=lead)
+        ran, returned = attempt(self.case, self.call, *given, lead=lead)
         y = _as_tensor(returned, x, ran)
-        if not isinstance(returned, Tensor) and ran.evidence != "simulated":
+        if not isinstance(returned, Tensor):
             ran = ran.ran_on(runtimes.evidence_of(returned) or ran.evidence)
         self.longest = max(self.longest, probe.length)
         seen = Observation(probe, exactly(original), exactly(y), dtype, self.longest)
@@ -74,7 +78,7 @@ class Caller:
         gradient_before = exactly(incoming)
         x = leaf.requires_grad_().clone()  # autograd lets nothing overwrite a leaf
         try:
-            y = self.fn(x, self._positions(probe))
+            y = self.call(x, self._positions(probe))
         except Exception as error:
             why = f"it raises for an x that requires a gradient ({one_line(error, 120)})"
             raise NoGradientError(why) from None
@@ -82,7 +86,8 @@ class Caller:
             raise NoGradientError("its output is not connected to x in autograd")
         after = exactly(_as_tensor(y, x, self.case))
         try:
-            (gradient,) = torch.autograd.grad(y, leaf, incoming, materialize_grads=True)
+            with self.call.as_in_its_calls():
+                (gradient,) = torch.autograd.grad(y, leaf, incoming, materialize_grads=True)
         except Exception as error:
             if isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error)):
                 raise NoGradientError(f"it has none ({one_line(error, 120)})") from None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from explore import validate
+from explore.cuda.captures import with_launches
 from explore.errors import InputError, one_of
 from explore.measure.jobs import Job, run_jobs
 from explore.measure.reproducers.scripts import calling_again
@@ -27,7 +28,7 @@ from explore.topics.rotary.diagnosis.reference import Observation, Rope
 from explore.topics.rotary.kernel_faults import Expected, judged
 from explore.topics.rotary.rope import require_even
 from explore.topics.rotary.scaling import Scaling
-from explore.topics.rotary.user_calls import CallFailedError, excuse_the_interpreter
+from explore.topics.rotary.user_calls import CallFailedError
 
 USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CONTEXT = 8192  # long enough for fp16, whose integers are exact up to 2048, to show
@@ -177,6 +178,9 @@ class Examination:
         self.caller.case = self.caller.case.having(dtype=dtype)
         if (self.caller.device, dtype) == ("mps", torch.float64):
             return self.caller.case.result("unsupported", "Metal has no fp64")
+        return with_launches(self._examine_or_fail, dtype)
+
+    def _examine_or_fail(self, dtype: torch.dtype) -> Result:
         try:
             return self._examine(dtype)
         except CallFailedError as failure:
@@ -263,15 +267,14 @@ class Examination:
             if all(map(rope.explains, calls)):
                 sentence = f"It computes the RoPE of the config's {layer_type} layers."
                 return _named(result, Fault("wrong layer type", sentence))
-        named = _named(result, name_the_fault(right, calls))
-        return excuse_the_interpreter(named, calls[0].dtype) if named.cause == "unknown" else named
+        return _named(result, name_the_fault(right, calls))
 
     def _explain_gradient(
         self, result: Result, right: Rope, calls: Sequence[Observation]
     ) -> Result:
         result = _named(result, name_the_gradient_fault(right, calls))
         if result.cause == "wrong gradient":
-            return excuse_the_interpreter(result, calls[0].dtype)
+            return result
         if self.backward is None and result.cause in ("gradient not rotated", "partial gradient"):
             advice = "If it is only for inference, pass backward=False"
             return replace(result, detail=f"{result.detail}. {advice}")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explore import host
 from explore.topics.rotary.kernel import cpu
 from explore.topics.rotary.kernel.operands import (
     NAMES,
@@ -42,7 +43,8 @@ def apply_rotary(
     if conj not in (True, False):
         raise TypeError(f"conj must be True or False, not {conj!r}.")
     is_plain = in_plain_memory(*operands)
-    call = _fingerprint(operands, conj) if is_plain and x1.is_cuda else None
+    is_on_gpu = is_plain and x1.is_cuda and not host.simulation.is_pretending
+    call = _fingerprint(operands, conj) if is_on_gpu else None
     if call and (launch_again := _remembered.get(call)):
         _refuse_gradients(operands)
         launch_again()

@@ -15,25 +15,10 @@ _PAIRS_PER_PROGRAM, _INTERLEAVED_PAIRS_PER_PROGRAM = 1024, 512  # the fastest on
 _RANK = 4
 
 
-# bf16 travels as int16 and is converted by hand. That costs nothing in a kernel bound by memory,
-# and Triton's interpreter, whose own casts to bf16 are wrong, can then test the code that ships.
 @triton.jit
 def _load(pointers, mask):  # type: ignore[no-untyped-def]
     value = tl.load(pointers, mask=mask, other=0)
-    if value.dtype == tl.int16:
-        value = (value.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif value.dtype == tl.float16:
-        value = value.to(tl.float32)
-    return value
-
-
-@triton.jit
-def _store(pointers, value, mask):  # type: ignore[no-untyped-def]
-    if pointers.dtype.element_ty == tl.int16:
-        bits = value.to(tl.int32, bitcast=True)
-        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        value = tl.where(value != value, 0x7FC0, nearest_even)
-    tl.store(pointers, value.to(pointers.dtype.element_ty), mask=mask)
+    return value if value.dtype == tl.float64 else value.to(tl.float32)
 
 
 @triton.jit
@@ -51,7 +36,7 @@ def _load_rows(start, strides, i, j, k, channel, mask):  # type: ignore[no-untyp
 
 @triton.jit
 def _store_rows(start, strides, i, j, k, channel, first, second, mask):  # type: ignore[no-untyped-def]
-    _store(_at(start, strides, i, j, k, 0) + channel, tl.interleave(first, second), mask)
+    tl.store(_at(start, strides, i, j, k, 0) + channel, tl.interleave(first, second), mask)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -83,8 +68,8 @@ def rotary_kernel(  # type: ignore[no-untyped-def]
     if INTERLEAVED_OUT:
         _store_rows(out1, out1_strides, i, j, k, channel, first, second, channel_mask)
     else:
-        _store(_at(out1, out1_strides, i, j, k, column), first, mask)
-        _store(_at(out2, out2_strides, i, j, k, column), second, mask)
+        tl.store(_at(out1, out1_strides, i, j, k, column), first, mask)
+        tl.store(_at(out2, out2_strides, i, j, k, column), second, mask)
 
 
 def launches(operands: Operands, conj: bool) -> Iterator[tuple[int, tuple[Any, ...]]]:
@@ -104,10 +89,9 @@ def launches(operands: Operands, conj: bool) -> Iterator[tuple[int, tuple[Any, .
     rows = pairs // columns
     column_blocks = triton.cdiv(sizes[3], columns)
     programs = triton.cdiv(sizes[0] * sizes[1] * sizes[2], rows) * column_blocks
-    tensors = [t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in operands]
     for index in itertools.product(*(range(axis.size) for axis in outer)):
-        starts = list(tensors)
-        for n, tensor in enumerate(tensors if outer else ()):
+        starts = list(operands)
+        for n, tensor in enumerate(operands if outer else ()):
             offset = sum(i * axis.strides[n] for i, axis in zip(index, outer, strict=True))
             starts[n] = tensor.as_strided(sizes, strides[n], tensor.storage_offset() + offset)
         yield programs, (*starts, *strides, sizes, column_blocks, conj, rows, columns, *interleaved)

@@ -1,0 +1,202 @@
+"""torch, as it behaves on a host with an H100. All tensors really stay in the CPU's memory.
+
+Each storage remembers which side it is meant to be on. One that was made before the pretence began
+counts as on the GPU, so that existing tensors can be passed to a kernel.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from explore import host
+from explore.cuda import h100, private_apis, unwritten
+
+_GPU, _CPU, _Generator = torch.device("cuda", 0), torch.device("cpu"), torch.Generator
+_PLACES = {  # what a tensor on the GPU answers
+    Tensor.device.__get__: _GPU,
+    Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    Tensor.get_device: 0,
+}
+_EMPTY = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+}
+# What autocast computes in fp32 on CUDA, and leaves alone on the CPU.
+_IN_FP32 = {
+    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p"),
+    *("log2", "pow", "__pow__", "reciprocal", "rsqrt", "softplus", "softmax", "log_softmax"),
+    *("layer_norm", "group_norm", "norm", "normalize", "sum", "cumsum", "cumprod", "logsumexp"),
+}
+
+
+def _tensors(*values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors(*value)
+        elif isinstance(value, Tensor) and private_apis.has_storage(value):
+            yield value
+
+
+def _side_of(tensor: Tensor) -> str | None:
+    """Either "cuda" or "cpu", or None if it was made out of our sight."""
+    return getattr(tensor.untyped_storage(), "side", None)
+
+
+def _side_named(device: Any) -> str | None:
+    if isinstance(device, Tensor):
+        return _side_of(device) or "cuda"
+    if type(device) is int:
+        return "cuda"
+    return torch.device(device).type if isinstance(device, str | torch.device) else None
+
+
+class _OnGpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        inputs = list(_tensors(*args, *kwargs.values()))
+        sides = {_side_of(each) or "cuda" for each in inputs if each.is_cpu}
+        side = "cuda" if "cuda" in sides else "cpu"
+        if func in _PLACES and side == "cuda":
+            return _PLACES[func]
+        if name in ("device", "_parse_to"):
+            return func(*args, **kwargs)
+        if func in (Tensor.cuda, Tensor.cpu, Tensor.pin_memory):
+            func, args, kwargs = Tensor.to, (args[0], "cuda" if name == "cuda" else "cpu"), {}
+        if kwargs.get("device") is None and (default := private_apis.default_device(func)):
+            kwargs["device"] = default
+        target = args[1] if func is Tensor.to and args[1:] else None
+        if (asked := _side_named(kwargs.get("device")) or _side_named(target)) in ("cuda", "cpu"):
+            side = asked
+            if "device" in kwargs:
+                kwargs["device"] = _CPU
+            elif not isinstance(target, Tensor):
+                args = (args[0], _CPU, *args[2:])
+        kwargs.pop("pin_memory", None)
+        is_widened = name in _IN_FP32 and side == "cuda" and torch.is_autocast_enabled("cuda")
+        if is_widened and not kwargs.get("dtype"):
+            args = [each.float() if _is_half(each) else each for each in args]
+        with private_apis.cuda_kernel_of(func if side == "cuda" else None, self):
+            returned = func(*args, **kwargs)
+        if asked == side and inputs and returned is inputs[0] and _side_of(returned) != side:
+            returned = returned.clone()  # a move to the other side makes a copy
+        for output in _tensors(returned):
+            if output.is_cpu and not _side_of(output):
+                storage: Any = output.untyped_storage()
+                storage.side = side
+                if name in _EMPTY and side == "cuda":
+                    unwritten.fill(output)
+                elif any(map(unwritten.pattern_in, inputs)):
+                    storage.from_empty = True
+        return returned
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+class _Inert(contextlib.nullcontext[None]):
+    """A device, a stream or an event. Each launch ends before the next begins, so none waits."""
+
+    device, idx, cuda_stream = _GPU, 0, 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def query(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or _Inert()
+
+    def elapsed_time(self, end: Any) -> float:
+        return math.nan  # a simulation says nothing of time
+
+    synchronize = record = wait = wait_event = wait_stream = query
+
+
+class _AnyGenerator(type):
+    """Stands in for the class torch.Generator, and makes each one on the CPU."""
+
+    def __call__(cls, device: Any = None) -> Any:
+        return _Generator()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _Generator)
+
+
+_ANSWERS = {
+    **dict.fromkeys(["is_available", "is_bf16_supported"], True),
+    **dict.fromkeys(["current_stream", "default_stream", "stream"], _Inert()),
+    **dict.fromkeys(["init", "set_device", "set_stream", "synchronize", "empty_cache"]),
+    **dict.fromkeys(["manual_seed", "manual_seed_all", "reset_peak_memory_stats"]),
+    **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], 0),
+    "is_current_stream_capturing": False,
+    "device_count": 1,
+    "get_device_name": h100.FOR_TORCH["name"],
+    "get_device_capability": divmod(h100.CAPABILITY, 10),
+    "get_device_properties": SimpleNamespace(**h100.FOR_TORCH),
+    "mem_get_info": (h100.FOR_TORCH["total_memory"],) * 2,
+}
+
+
+@contextlib.contextmanager
+def pretending() -> Iterator[None]:
+    mode, real_compile = _OnGpu(), torch.compile
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner: Any, name: str, fake: Callable[..., Any]) -> None:
+            """Whoever keeps the fake, as by `from torch.cuda import …`, gets the truth later."""
+            real = getattr(owner, name)
+
+            def either(*args: Any, **kwargs: Any) -> Any:
+                return (fake if host.simulation.is_pretending else real)(*args, **kwargs)
+
+            stack.enter_context(mock.patch.object(owner, name, either))
+
+        def answer(name: str, value: Any) -> None:
+            patch(torch.cuda, name, lambda *args, **kwargs: value)
+
+        def on_cpu_too(name: str, now: Any) -> None:
+            """Only the CPU's autocast casts these tensors, so it follows CUDA's."""
+            real = getattr(torch, name)
+            stack.callback(real, "cpu", now)
+            patch(torch, name, lambda *a: (real(*a), a[0] == "cuda" and real("cpu", a[1]))[0])
+
+        def compile_eagerly(*args: Any, **kwargs: Any) -> Any:
+            """Inductor would generate code for the CPU, and hide the launches in the function."""
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return real_compile(*args, **kwargs)
+
+        for name, value in _ANSWERS.items():
+            answer(name, value)
+        patch(torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state())
+        patch(torch.cuda, "set_rng_state", lambda state, *a, **k: torch.set_rng_state(state))
+        patch(torch, "compile", compile_eagerly)
+        if "torch._dynamo" in sys.modules:
+            compile_eagerly()
+        on_cpu_too("set_autocast_enabled", torch.is_autocast_enabled("cpu"))
+        on_cpu_too("set_autocast_dtype", torch.get_autocast_dtype("cpu"))
+        for patched in (
+            mock.patch.object(host.simulation, "is_pretending", True),
+            mock.patch.multiple(torch.cuda, Stream=_Inert, Event=_Inert, device=_Inert),
+            mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
+            mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
+            mock.patch.object(Tensor, "record_stream", _Inert.query),
+            private_apis.in_backward_too(mode),
+            mode,
+        ):
+            stack.enter_context(patched)
+        yield

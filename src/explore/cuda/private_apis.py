@@ -1,0 +1,262 @@
+"""All that `explore.cuda` uses of Triton's and torch's private APIs.
+
+Seen on Triton 3.5 and torch 2.9. Each is imported only when it is needed.
+"""
+
+import contextlib
+import functools
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from explore.cuda import h100
+
+# Takes a @triton.jit function, its arguments, its keywords and its grid.
+Launcher = Callable[[Any, Sequence[Any], Mapping[str, Any], Any, "Tuning"], object]
+_compiled: dict[str, Any] = {}
+_MOST_KEPT = 256
+
+
+@dataclass
+class Tuning:
+    """How far an autotuner has got with one shape of launch."""
+
+    checked: int = 0
+    configs: int = 0  # those that its pruning left, less those that an H100 cannot run
+    is_trial: bool = False  # the launch under way tries a configuration, and must write nothing
+
+    def __str__(self) -> str:
+        count = f"{self.checked} of {self.configs} autotuned configurations"
+        return f"checked {count}" if self.configs else ""
+
+
+def compile_for_h100(
+    function: Any, args: Sequence[Any], keywords: Mapping[str, Any], salt: str
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Triton's compiled kernel, and the type and the value of each argument, by name.
+
+    `salt` is more of the key under which Triton caches the kernel.
+    """
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime import jit
+
+    target = GPUTarget("cuda", h100.CAPABILITY, 32)
+    backend = make_backend(target)
+    debug = keywords.get("debug", function.debug) or triton.knobs.runtime.debug
+    keywords = {**keywords, "debug": debug}
+    binder = jit.create_function_from_signature(function.signature, function.params, backend)
+    bound, kinds, options = binder(*args, **keywords)
+    options, signature, *fixed = function._pack_args(backend, keywords, bound, kinds, options)
+    source = ASTSource(function, signature, *fixed)
+    source.hash = functools.partial(str, source.hash() + salt)
+    if len(_compiled) > _MOST_KEPT:
+        _compiled.clear()
+    if (key := source.hash() + options.hash()) not in _compiled:
+        _compiled[key] = triton.compile(source, target=target, options=options.__dict__)
+    if (shared := _compiled[key].metadata.shared) > h100.SHARED_BYTES:
+        raise triton.OutOfResources(shared, h100.SHARED_BYTES, "shared memory")
+    return _compiled[key], signature, bound
+
+
+def is_plain(kernel: Any) -> bool:
+    """Whether it is a @triton.jit function with no autotuner or heuristics around it."""
+    return hasattr(kernel, "_pack_args")
+
+
+def layers(kernel: Any) -> list[Any]:
+    """Its autotuner and heuristics, from the outside in, and last the @triton.jit function."""
+    return [kernel] if is_plain(kernel) else [kernel, *layers(kernel.fn)]
+
+
+def has_hooks(kernel: Any) -> bool:
+    """Whether its autotuner runs code that may change the arguments."""
+    return any(
+        tuner.reset_to_zero or tuner.user_defined_pre_hook or any(c.pre_hook for c in tuner.configs)
+        for tuner in layers(kernel)
+        if hasattr(tuner, "configs")
+    )
+
+
+@contextlib.contextmanager
+def choosing(kernel: Any, keywords: Mapping[str, Any]) -> Iterator[None]:
+    """Keywords that an autotuner would set choose one configuration, where Triton refuses them."""
+    with contextlib.ExitStack() as stack:
+        for tuner in layers(kernel):
+            configs = getattr(tuner, "configs", [])
+            if any(keywords.keys() & config.all_kwargs().keys() for config in configs):
+                settings = [config.all_kwargs() for config in configs]
+                same = [sum(keywords.get(k, ...) == v for k, v in s.items()) for s in settings]
+                nearest = same.index(max(same))
+                rest = {k: v for k, v in settings[nearest].items() if k not in keywords}
+                chosen = SimpleNamespace(pre_hook=configs[nearest].pre_hook, all_kwargs=rest.copy)
+                stack.enter_context(mock.patch.object(tuner, "configs", [chosen]))
+        yield
+
+
+class Interception:
+    """Sends Triton's launches to `launch`, from below its own autotuner and heuristics.
+
+    The first configuration that compiles wins. Before it runs, the others are launched as trials:
+    `max_configs` in all, spread evenly over the autotuner's list.
+    """
+
+    def __init__(self, launch: Launcher, specialize: Any, max_configs: int) -> None:
+        self.launch, self.specialize, self.max_configs = launch, specialize, max_configs
+        self.tuning = Tuning()
+        self.tuned: dict[Any, tuple[dict[Any, Any], Tuning]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        from triton.runtime import Autotuner, JITFunction
+
+        tune = getattr(Autotuner.run, "original", Autotuner.run)
+
+        def autotune(tuner: Any, /, *args: Any, **keywords: Any) -> Any:
+            with self._autotuning(tuner, args, keywords):
+                return tune(tuner, *args, **keywords)
+
+        autotune.original = tune  # type: ignore[attr-defined]
+        with (
+            mock.patch.object(JITFunction, "run", lambda *a, **k: self._run(*a, **k)),
+            mock.patch.object(Autotuner, "run", autotune),
+        ):
+            yield
+
+    def _run(self, function: Any, /, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        for hook in function.pre_run_hooks:
+            hook(*args, **keywords)
+        if warmup or (self.tuning.is_trial and not self.tuning.checked):
+            return self.specialize(function, args, keywords).compiled
+        return self.launch(function, args, keywords, grid, self.tuning)
+
+    @contextlib.contextmanager
+    def _autotuning(self, tuner: Any, args: Any, keywords: Mapping[str, Any]) -> Iterator[None]:
+        """The tuner's own cache is set aside: it may hold a GPU's choice, and must not get ours."""
+        shapes = tuple(
+            value if isinstance(value, int | str) else getattr(value, "shape", None)
+            for value in (*args, *keywords.values())
+        )
+        cache, tuning = self.tuned.setdefault((tuner, shapes), ({}, Tuning()))
+
+        def prune(keywords: Any) -> list[Any]:
+            configs = list(type(tuner).prune_configs(tuner, keywords))
+            tuning.checked, tuning.configs = 0, len(configs)
+            gaps = min(self.max_configs, len(configs)) - 1
+            return [configs[n * (len(configs) - 1) // max(gaps, 1)] for n in range(gaps + 1)]
+
+        def bench(launch: Callable[[], None], **_: Any) -> list[float]:
+            tuning.is_trial = True
+            try:
+                launch()
+            except Exception:  # Triton passes over one that does not fit the device
+                tuning.configs -= 1
+                raise
+            finally:
+                tuning.is_trial = False
+            tuning.checked += 1
+            return [tuning.checked] * 3
+
+        ours = {"cache": cache, "cache_results": False, "prune_configs": prune, "do_bench": bench}
+        with mock.patch.dict(vars(tuner), ours), mock.patch.object(self, "tuning", tuning):
+            yield
+            winner = tuner.best_config
+        tuner.best_config = winner
+
+
+@contextlib.contextmanager
+def h100_driver() -> Iterator[None]:
+    """Triton's CUDA driver, with an H100 in place of the CUDA library."""
+    from triton.backends.driver import GPUDriver
+    from triton.backends.nvidia.driver import CudaDriver
+    from triton.compiler.compiler import max_shared_mem
+    from triton.runtime import driver
+
+    def launcher(source: Any, metadata: Any) -> Callable[..., Any]:
+        """For a kernel from `warmup`, which is given its grid, six handles and its arguments."""
+        options = {name: getattr(metadata, name) for name in ("num_warps", "num_stages", "debug")}
+        return lambda *given: source.fn[given[:3]](*given[9:], **options)
+
+    ours = CudaDriver.__new__(CudaDriver)
+    GPUDriver.__init__(ours)
+    ours.launcher_cls, ours.get_current_stream = launcher, lambda device=0: 0
+    ours.utils = SimpleNamespace(
+        get_device_properties=lambda device: dict(h100.FOR_TRITON), load_binary=_load_binary
+    )
+    max_shared_mem.cache_clear()
+    try:
+        with mock.patch.multiple(driver, _active=ours, _default=ours):
+            yield
+    finally:
+        max_shared_mem.cache_clear()
+
+
+def _load_binary(name: str, cubin: bytes, *_: Any) -> tuple[int, ...]:
+    """Two handles, the registers of a thread, its spills, and the most threads in a block."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        tool = sys.modules["triton"].knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    return 0, 0, registers, stack // 4, h100.BLOCK_THREADS
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Within it, tensors tell where they really are."""
+    torch = sys.modules.get("torch")
+    return torch._C.DisableTorchFunction() if torch else contextlib.nullcontext()
+
+
+def has_storage(tensor: Any) -> bool:
+    """A sparse tensor has none, nor has one within `torch.vmap`."""
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
+
+
+def in_backward_too(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """A TorchFunctionMode is off while it handles a call, and so for all of `backward()`."""
+    import torch
+
+    engine = torch.autograd.graph._engine_run_backward
+
+    def run(*args: Any, **keywords: Any) -> Any:
+        is_on = mode in torch.overrides._get_current_function_mode_stack()
+        with contextlib.nullcontext() if is_on else mode:
+            return engine(*args, **keywords)
+
+    return mock.patch.object(torch.autograd, "_engine_run_backward", run)
+
+
+def default_device(func: Any) -> Any:
+    """Where `func` makes its tensor under `torch.set_default_device` or `with torch.device`."""
+    devices = sys.modules.get("torch.utils._device")
+    return devices.CURRENT_DEVICE if devices and func in devices._device_constructors() else None
+
+
+def cuda_kernel_of(func: Any, mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Within it, a `torch.library.custom_op` runs its CUDA code, with `mode` on."""
+    operators = sys.modules["torch._library.custom_ops"].OPDEFS
+    name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", None)
+    if (custom := operators.get(name) if isinstance(name, str) else None) is None:
+        return contextlib.nullcontext()
+    kernels = custom._backend_fns
+    kernel = kernels.get("cuda") or kernels.get(None) or kernels["cpu"]
+
+    def on_gpu(*args: Any, **keywords: Any) -> Any:
+        with mode:
+            return kernel(*args, **keywords)
+
+    if not kernels.keys() & {"cpu", None}:
+        custom.register_kernel("cpu", _no_cpu_kernel)
+    return mock.patch.dict(kernels, dict.fromkeys(kernels, on_gpu))
+
+
+def _no_cpu_kernel(*args: Any, **keywords: Any) -> None:
+    raise NotImplementedError("This operator has no kernel for the CPU.")

@@ -1,0 +1,314 @@
+import inspect
+import math
+import subprocess
+import sys
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import explore
+from explore import cuda
+from explore.cuda.simulator.traffic import Traffic
+from explore.errors import InputError
+
+triton = pytest.importorskip("triton", reason="run: pip install '.[triton]'")
+tl = triton.language
+
+
+@triton.jit
+def copy(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n), at < n)
+
+
+@triton.jit
+def add_one(x, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 128)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at) + 1)  # right only if BLOCK divides n
+
+
+@triton.jit
+def total_of(x, total, ATOMIC: tl.constexpr):
+    mine = tl.load(x + tl.program_id(0))
+    if ATOMIC:
+        tl.atomic_add(total, mine)
+    else:
+        tl.store(total, tl.load(total) + mine)
+
+
+def copied(x, n=None):
+    y = torch.empty_like(x)
+    copy[(1,)](x, y, n or len(x), BLOCK=128)
+    return y
+
+
+def tuned(*blocks):
+    return triton.autotune([triton.Config({"BLOCK": n}) for n in blocks], key=["n"])(add_one)
+
+
+def blocks(meta):
+    return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+def test_tensors_are_where_the_program_puts_them():
+    earlier = torch.ones(2)
+    with cuda.capture():
+        host = torch.zeros(3)
+        moved, layer = host.cuda(), torch.nn.Linear(3, 2).to("cuda:0")
+        moved += 1
+        generator = torch.Generator(device="cuda").manual_seed(0)
+        drawn = torch.rand(2, device=0, generator=generator)
+        on_gpu = [moved, moved[1:], layer(moved), layer.weight, host.to(moved), drawn, earlier]
+        with torch.device("cuda"):
+            on_gpu.append(torch.ones(1))
+        on_gpu += [torch.as_tensor(host, device="cuda"), torch.vmap(torch.neg)(moved)]
+        assert {(t.device, t.is_cuda) for t in on_gpu} == {(torch.device("cuda", 0), True)}
+        assert {t.device.type for t in (host, host + 1, moved.cpu(), host.pin_memory())} == {"cpu"}
+        assert host.tolist() == [0, 0, 0] and moved.to("cuda") is moved
+        assert isinstance(generator, torch.Generator) and explore.pick_device() == "cuda"
+        assert explore.compare(moved, torch.ones(3)).evidence == "simulated"
+        with pytest.raises(InputError, match="cannot reach x, which is on the CPU"):
+            copied(host)
+
+
+def test_autocast_streams_and_a_training_step():
+    with cuda.capture(), torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.current_stream())
+        layer, x = torch.nn.Linear(3, 2, device="cuda"), torch.ones(4, 3, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            y = layer(x)
+            assert (y.dtype, y.softmax(1).dtype) == (torch.bfloat16, torch.float32)
+        assert layer(x).dtype == torch.float32
+        y.sum().backward()
+        assert layer.bias.grad.is_cuda and layer.bias.grad.tolist() == [4, 4]
+
+
+def test_nothing_stays_patched_even_after_an_error():
+    owners = torch, torch.cuda, torch.autograd, torch.Tensor, triton.JITFunction
+    before = [dict(vars(owner)) for owner in owners], torch.cuda.is_available()
+    with pytest.raises(ZeroDivisionError), cuda.capture():
+        x, kept = torch.ones(1, device="cuda"), torch.cuda.is_available
+        with torch.autocast("cuda"):
+            raise ZeroDivisionError
+    for owner, old in zip(owners, before[0], strict=True):
+        assert [name for name, value in old.items() if vars(owner)[name] is not value] == []
+    assert not x.is_cuda and kept() == before[1]
+    assert torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def test_the_backward_pass_takes_the_gpus_branch_and_its_race_is_found():
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            add_one[(1,)](x, 128, 128)  # which autograd does not see, as on a GPU
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, dy):
+            (x,), total = ctx.saved_tensors, torch.zeros(1, device="cuda")
+            total_of[(2 if dy.device.type == "cuda" else 1,)](x, total, False)
+            return total.expand(128)
+
+    with cuda.capture() as captured:
+        y = Sum.apply(torch.ones(128, device="cuda", requires_grad=True))
+        y.backward(retain_graph=True)
+        torch.autograd.backward(y)
+    found = [(result.case["kernel"], result.cause) for result in captured.results]
+    assert found == [("add_one", None), ("total_of", "cuda: a data race")]
+
+
+@pytest.mark.parametrize(("writer", "races"), [(0, False), (32, True)])
+def test_a_read_that_only_chooses_a_value_races_if_that_value_is_used(writer, races):
+    kernel = cuda.compile(""".version 8.0 .target sm_90 .address_size 64
+    .entry choose(.param .u64 x, .param .u64 y, .param .u32 writer) {
+      .reg .b64 %x, %y; .reg .b32 %t, %n, %seen, %chosen; .reg .pred %p, %q, %r;
+      ld.param.u64 %x, [x]; ld.param.u64 %y, [y]; ld.param.u32 %n, [writer];
+      mov.u32 %t, %tid.x; mov.u32 %chosen, 5;
+      ld.global.u32 %seen, [%x]; setp.lt.u32 %p, %seen, 9;
+      @%p bra done;
+      mov.u32 %chosen, 6;
+    done:
+      setp.eq.u32 %q, %t, %n; @%q st.global.u32 [%y], %chosen;
+      setp.eq.u32 %r, %t, 0; @%r st.global.u32 [%x], 1;
+      ret;
+    }""")
+    x, y = np.zeros((2, 4), np.uint32)
+    assert bool(cuda.launch(kernel, x, y, writer, grid=1, block=64, device="cpu").hazards) == races
+
+
+def test_a_custom_op_runs_its_cuda_code():
+    @torch.library.custom_op("capture_test::copied", mutates_args=(), device_types="cuda")
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        return copied(x)
+
+    with cuda.capture() as captured:
+        assert operator(torch.arange(100.0, device="cuda")).tolist() == list(range(100))
+    assert captured.results.counts() == {"pass": 1}
+    with pytest.raises(NotImplementedError):
+        operator(torch.ones(1))
+
+
+def test_repeated_launches_are_one_result_which_keeps_a_later_hazard():
+    with cuda.capture() as captured:
+        x = torch.ones(100, device="cuda")
+        for n in (100, 101, 100):
+            copied(x, n)
+    (result,) = captured.results
+    assert (result.verdict, result.metrics["launches"].value) == ("hazard", 3)
+    assert result.case["config"].startswith("BLOCK=128, num_warps=4")
+    line = inspect.getsourcelines(copied)[1] + 2
+    assert result.detail.endswith(f"launched on line {line} of test_capture.py")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_empty_memory_is_undefined_until_something_writes_it(dtype):
+    def verdict(prepare):
+        with cuda.capture() as captured:
+            copied(prepare(torch.empty(100, dtype=dtype, device="cuda")))
+        return captured.results[-1].verdict
+
+    def filled(x, end):
+        x[:50], x[50:end] = 1, 0xF5
+        return x
+
+    assert verdict(lambda x: x) == verdict(torch.clone) == "hazard"
+    assert verdict(lambda x: filled(x, 96)) == "hazard"
+    assert verdict(lambda x: filled(x, 100)) == verdict(lambda x: x.random_(256)) == "pass"
+    assert verdict(lambda x: copied(x.zero_())) == "pass"
+    assert verdict(lambda x: copied(x.zero_(), 60)) == "hazard"
+
+
+def test_each_configuration_is_checked_and_only_one_writes():
+    kernel = tuned(64, 128, 256)  # the first does not compile
+    with cuda.capture() as captured:
+        x = torch.zeros(128, device="cuda")
+        kernel[blocks](x, 128)
+        kernel[blocks](x, 128)
+    assert set(x.tolist()) == {2} and kernel.cache == {}
+    verdicts = {r.case["config"][:9]: r.verdict for r in captured.results}
+    assert verdicts == {"BLOCK=128": "pass", "BLOCK=256": "hazard"}
+    assert captured.results[0].detail.endswith("checked 2 of 2 autotuned configurations")
+    with cuda.capture(max_configs=1) as captured:
+        tuned(128, 256)[blocks](x, 128)
+    assert captured.results[0].detail.endswith("checked 1 of 2 autotuned configurations")
+
+
+def test_launch_and_check_try_each_configuration_too():
+    x = torch.zeros(128)
+    _, hazards = cuda.check(tuned(128, 256), x, 128, grid=blocks, device="cpu")
+    assert hazards.verdict == "hazard" and "with BLOCK=256" in hazards.detail
+    run = cuda.launch(tuned(128, 256), x, 128, grid=blocks, device="cpu")
+    assert "with BLOCK=256" in run.hazards[0].message and set(x.tolist()) == {1}
+    assert not cuda.launch(tuned(256, 128), x, 128, grid=1, BLOCK=128, device="cpu").hazards
+
+
+def test_check_undoes_what_an_autotuners_hook_did():
+    config = triton.Config({"ATOMIC": True}, pre_hook=lambda args: args["total"].zero_())
+    kernel, total = triton.autotune([config], key=[])(total_of), torch.tensor([7.0])
+    right = {1: torch.tensor([2.0])}
+    values, _ = cuda.check(kernel, torch.ones(2), total, grid=2, expected=right, device="cpu")
+    assert (values.verdict, total.item()) == ("pass", 7)
+
+
+def test_a_kernel_from_warmup_knows_its_registers_and_launches():
+    with cuda.capture() as captured:
+        x, y = torch.ones(100, device="cuda"), torch.zeros(100, device="cuda")
+        kernel = copy.warmup(x, y, 100, BLOCK=128, grid=(1,))
+        assert not captured.results
+        kernel[(1, 1, 1)](x, y, 100, 128)
+    assert 4 <= kernel.n_regs <= 32 and y.sum() == 100 and len(captured.results) == 1
+
+
+def test_what_cannot_be_simulated_stops_the_program():
+    timed = cuda.compile("__global__ void timed(int* y) { *y = 1; *y = clock(); }")
+    with cuda.capture() as captured, pytest.raises(cuda.NotModelled, match="clock"):
+        cuda.launch(timed, y := np.zeros(1, np.int32), grid=1, block=1, device="cuda")
+    assert captured.results.counts() == {"unsupported": 1} and y[0] == 0
+
+
+TRANSPOSE = """__global__ void transpose(const float* x, float* y) {
+  __shared__ float tile[32][32 + PAD];
+  tile[threadIdx.y][threadIdx.x] = x[threadIdx.x * 32 + threadIdx.y];
+  __syncthreads();
+  y[threadIdx.y * 32 + threadIdx.x] = tile[threadIdx.x][threadIdx.y];
+}"""
+
+
+def test_a_transpose_has_its_known_conflicts_until_it_is_padded():
+    def launch(pad):
+        kernel = cuda.compile(TRANSPOSE, defines={"PAD": pad})
+        cuda.launch(kernel, *np.zeros((2, 1024), np.float32), grid=1, block=(32, 32), device="cpu")
+        return {"pad": pad}
+
+    with cuda.capture() as captured:
+        launch(0), launch(1)
+    plain, padded = captured.results
+    assert [r.metrics["bank_conflicts"].value for r in (plain, padded)] == [32 * 31, 0]
+    assert math.isclose(plain.metrics["bytes_used"].value, 100 * (1 + 1) / (8 + 1))
+    assert plain.artifacts["memory by line"].splitlines() == [
+        "line 3: uses 12% of 32,768 bytes moved",
+        "line 5: uses 100% of 4,096 bytes moved",
+        "line 5: 992 bank conflicts, up to 32-way",
+    ]
+    assert explore.sweep(launch, [{"pad": 1}])[0].evidence == "simulated"
+
+
+@given(
+    st.dictionaries(st.integers(0, 95), st.integers(0, 300), min_size=1),
+    st.sampled_from([1, 2, 4, 8, 16]),
+)
+def test_traffic_agrees_with_counting_byte_by_byte(elements, width):
+    lanes = sorted(elements)
+    of_warp, of_pass = defaultdict(set), defaultdict(set)
+    for lane in lanes:
+        for byte in range(elements[lane] * width, (elements[lane] + 1) * width):
+            of_warp[lane // 32].add(byte)
+            of_pass[lane // min(32, 128 // width)].add(byte // 4)
+    traffic, offsets = Traffic(), np.array([elements[lane] * width for lane in lanes])
+    for space in ("global", "shared"):
+        traffic.add(("", 1), space, np.array(lanes), offsets, width)
+    assert traffic.total("used") == sum(map(len, of_warp.values()))
+    assert traffic.total("moved") == sum(32 * len({b // 32 for b in w}) for w in of_warp.values())
+    ways = [max(Counter(word % 32 for word in words).values()) for words in of_pass.values()]
+    assert traffic.total("conflicts") == sum(ways) - len(ways)
+
+
+SUITE = """
+import contextlib, torch, triton, triton.language as tl
+
+@triton.jit
+def clear(x):
+    tl.store(x + tl.arange(0, 128), 0.0)
+
+def test_fits():
+    clear[(1,)](x := torch.ones(128, device="cuda"))
+    assert not x.any()
+
+def test_overruns():
+    with contextlib.suppress(Exception):
+        clear[(1,)](torch.ones(100, device="cuda"))
+"""
+
+
+def test_a_hazard_fails_its_test_under_pytest(tmp_path, monkeypatch):
+    def run(*flags):
+        command = [sys.executable, "-m", "pytest", "-p", "explore.pytest_plugin", *flags]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "test_idle.py").write_text(
+        "import sys\ndef test_idle(): assert not {'numpy', 'torch'} & sys.modules.keys()"
+    )
+    assert "1 passed" in run()
+    (tmp_path / "conftest.py").write_text("import torch\nassert torch.cuda.is_available()")
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    report = run("--simulate-gpu", "test_suite.py")
+    assert "1 failed, 1 passed" in report and "FAILED test_suite.py::test_overruns" in report
+    assert "but its length is 100" in report and "hazard (1): clear" in report
