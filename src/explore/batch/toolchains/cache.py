@@ -102,5 +102,5 @@ def _lock(name: str) -> IO[str]:
         return (cache_folder() / "locks" / name).open("a+")
     except OSError as error:
         raise InputError(
-            f"Cannot write to {cache_folder()}: {error.strerror}. EXPLORE_CACHE names another folder."
+            f"Cannot write to {cache_folder()}: {error.strerror}. Set EXPLORE_CACHE to another."
         ) from None
