@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import explore
 from explore import cuda
@@ -71,6 +72,7 @@ def test_tensors_are_where_the_program_puts_them():
         assert {t.device.type for t in (host, host + 1, moved.cpu(), host.pin_memory())} == {"cpu"}
         assert host.tolist() == [0, 0, 0] and moved.to("cuda") is moved
         assert isinstance(generator, torch.Generator) and explore.pick_device() == "cuda"
+        assert torch.accelerator.current_accelerator().type == "cuda"
         assert explore.compare(moved, torch.ones(3)).evidence == "simulated"
         with pytest.raises(InputError, match="cannot reach x, which is on the CPU"):
             copied(host)
@@ -84,7 +86,7 @@ def test_autocast_streams_and_a_training_step():
             y = layer(x)
             assert (y.dtype, y.softmax(1).dtype) == (torch.bfloat16, torch.float32)
         assert layer(x).dtype == torch.float32
-        y.sum().backward()
+        checkpoint(torch.relu, layer(x) + 9, use_reentrant=False).sum().backward()
         assert layer.bias.grad.is_cuda and layer.bias.grad.tolist() == [4, 4]
 
 

@@ -137,6 +137,7 @@ class _AnyGenerator(type):
         return isinstance(value, _Generator)
 
 
+_INERT = ("Stream", "Event", "device", "device_of")
 _ANSWERS = {
     **dict.fromkeys(["is_available", "is_bf16_supported"], True),
     **dict.fromkeys(["current_stream", "default_stream", "stream"], _Inert()),
@@ -145,6 +146,8 @@ _ANSWERS = {
     **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], 0),
     "is_current_stream_capturing": False,
     "device_count": 1,
+    "current_accelerator": torch.device("cuda"),
+    "current_device_index": 0,
     "get_device_name": h100.FOR_TORCH["name"],
     "get_device_capability": divmod(h100.CAPABILITY, 10),
     "get_device_properties": SimpleNamespace(**h100.FOR_TORCH),
@@ -167,7 +170,9 @@ def pretending() -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, name, either))
 
         def answer(name: str, value: Any) -> None:
-            patch(torch.cuda, name, lambda *args, **kwargs: value)
+            for owner in (torch.cuda, torch.accelerator):
+                if hasattr(owner, name):
+                    patch(owner, name, lambda *args, **kwargs: value)
 
         def on_cpu_too(name: str, now: Any) -> None:
             """Only the CPU's autocast casts these tensors, so it follows CUDA's."""
@@ -191,11 +196,11 @@ def pretending() -> Iterator[None]:
         on_cpu_too("set_autocast_dtype", torch.get_autocast_dtype("cpu"))
         for patched in (
             mock.patch.object(host.simulation, "is_pretending", True),
-            mock.patch.multiple(torch.cuda, Stream=_Inert, Event=_Inert, device=_Inert),
+            *(mock.patch.object(torch.cuda, name, _Inert) for name in _INERT),
             mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
             mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             mock.patch.object(Tensor, "record_stream", _Inert.query),
-            private_apis.in_backward_too(mode),
+            private_apis.in_autograd_too(mode),
             mode,
         ):
             stack.enter_context(patched)

@@ -220,18 +220,32 @@ def has_storage(tensor: Any) -> bool:
     return bool(sys.modules["torch"]._C._has_storage(tensor))
 
 
-def in_backward_too(mode: Any) -> contextlib.AbstractContextManager[Any]:
-    """A TorchFunctionMode is off while it handles a call, and so for all of `backward()`."""
-    import torch
-
-    engine = torch.autograd.graph._engine_run_backward
+def _with_mode_on(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A TorchFunctionMode is off while it handles a call, and so in all that the call calls."""
 
     def run(*args: Any, **keywords: Any) -> Any:
-        is_on = mode in torch.overrides._get_current_function_mode_stack()
+        is_on = mode in sys.modules["torch"].overrides._get_current_function_mode_stack()
         with contextlib.nullcontext() if is_on else mode:
-            return engine(*args, **keywords)
+            return function(*args, **keywords)
 
-    return mock.patch.object(torch.autograd, "_engine_run_backward", run)
+    return run
+
+
+@contextlib.contextmanager
+def in_autograd_too(mode: Any) -> Iterator[None]:
+    """Keep `mode` on in the backward pass, and in the hooks by which checkpoints save tensors."""
+    torch = sys.modules["torch"]
+    engine = _with_mode_on(mode, torch.autograd._engine_run_backward)
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def push_hooks(*hooks: Any) -> None:
+        push(*(_with_mode_on(mode, hook) for hook in hooks))
+
+    with (
+        mock.patch.object(torch.autograd, "_engine_run_backward", engine),
+        mock.patch.object(torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
+    ):
+        yield
 
 
 def default_device(func: Any) -> Any:
@@ -247,12 +261,7 @@ def cuda_kernel_of(func: Any, mode: Any) -> contextlib.AbstractContextManager[An
     if (custom := operators.get(name) if isinstance(name, str) else None) is None:
         return contextlib.nullcontext()
     kernels = custom._backend_fns
-    kernel = kernels.get("cuda") or kernels.get(None) or kernels["cpu"]
-
-    def on_gpu(*args: Any, **keywords: Any) -> Any:
-        with mode:
-            return kernel(*args, **keywords)
-
+    on_gpu = _with_mode_on(mode, kernels.get("cuda") or kernels.get(None) or kernels["cpu"])
     if not kernels.keys() & {"cpu", None}:
         custom.register_kernel("cpu", _no_cpu_kernel)
     return mock.patch.dict(kernels, dict.fromkeys(kernels, on_gpu))

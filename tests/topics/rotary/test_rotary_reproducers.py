@@ -74,7 +74,8 @@ def test_the_kernel_gets_the_very_tensors_that_check_gave_it(dtype, run):
 
     layouts = [name for name in rotary.layouts.LAYOUTS if "2^31" not in name]
     results = rotary.check(spy, device="cpu", dtypes=dtype, layouts=layouts, seed=5, **SMALL)
-    given = seen.copy()
+    given = seen[::2]  # each failure is tried again, in case it is for want of a GPU
+    assert given == seen[1::2]
     seen.clear()
     for result in results:
         text = result.artifacts["reproducer"]
@@ -130,7 +131,10 @@ class Rope(torch.nn.Module):
         lambda: rotary.diagnose(
             lambda x, offset: unscaled(x, offset[:, None] + torch.arange(x.shape[1])),
             16,
-            scaling={"rope_theta": 5e5, "rope_local_base_freq": 1e4},
+            scaling={
+                "full_attention": {"rope_theta": 5e5},
+                "sliding_attention": {"rope_theta": 1e4},
+            },
             layer_type="sliding_attention",
             batched=True,
             **QUICK,
