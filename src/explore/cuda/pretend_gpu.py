@@ -137,7 +137,6 @@ class _AnyGenerator(type):
         return isinstance(value, _Generator)
 
 
-_INERT = ("Stream", "Event", "device", "device_of")
 _ANSWERS = {
     **dict.fromkeys(["is_available", "is_bf16_supported"], True),
     **dict.fromkeys(["current_stream", "default_stream", "stream"], _Inert()),
@@ -170,7 +169,7 @@ def pretending() -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, name, either))
 
         def answer(name: str, value: Any) -> None:
-            for owner in (torch.cuda, torch.accelerator):
+            for owner in (torch.cuda, getattr(torch, "accelerator", None)):
                 if hasattr(owner, name):
                     patch(owner, name, lambda *args, **kwargs: value)
 
@@ -187,6 +186,8 @@ def pretending() -> Iterator[None]:
 
         for name, value in _ANSWERS.items():
             answer(name, value)
+        for name in ("Stream", "Event", "device", "device_of"):
+            stack.enter_context(mock.patch.object(torch.cuda, name, _Inert))
         patch(torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state())
         patch(torch.cuda, "set_rng_state", lambda state, *a, **k: torch.set_rng_state(state))
         patch(torch, "compile", compile_eagerly)
@@ -196,7 +197,6 @@ def pretending() -> Iterator[None]:
         on_cpu_too("set_autocast_dtype", torch.get_autocast_dtype("cpu"))
         for patched in (
             mock.patch.object(host.simulation, "is_pretending", True),
-            *(mock.patch.object(torch.cuda, name, _Inert) for name in _INERT),
             mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
             mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             mock.patch.object(Tensor, "record_stream", _Inert.query),
