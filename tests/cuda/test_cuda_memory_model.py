@@ -20,6 +20,10 @@ __global__ void k(int* x, int* y) { const int t = threadIdx.x, b = blockIdx.x; v
 SWAP = "int seen = *y, guess; do { guess = seen; seen = atomicCAS(y, guess, max(t, guess)); } while (seen != guess);"
 LAST_BLOCK = "x[b] = b + 1; FENCE; if (atomicAdd(y, 1) == 2) { y[1] = x[0] + x[1]; y[0] = 0; }"
 
+RELAY = """for (int i = 0; i < 3; ++i)
+  if (t < 64) { x[t] = i; asm volatile("bar.arrive 1, 128; bar.sync 2, 128;" ::: "memory"); }
+  else { asm volatile("bar.sync 1, 128;" ::: "memory"); y[t] += x[127 - t]; asm volatile("bar.arrive 2, 128;" ::: "memory"); }"""
+
 
 def hazards(body, grid, block, **options):
     x, y = np.zeros((2, 512), "i4")
@@ -50,6 +54,9 @@ def test_the_simulator_agrees_with_the_definition_on_random_programs():
         ("x[b] = 1; FENCE; atomicExch(y + b, 1); y[8 + b] = atomicAdd(y + b + 1, 0); FENCE; x[8 + b] = x[b + 1];", 3, 1, "first warps"),
         ("__syncthreads(); x[t] = 1; FENCE; atomicExch(y + t, 1); y[64 + t] = atomicAdd(y + (t ^ 32), 0); FENCE; x[64 + t] = x[t ^ 32];", 1, 64, "last warps"),
         ('asm volatile("bar.sync %0;" :: "r"(t / 32));', 1, 64, "waits at barrier 1"),
+        ('x[t] = t; asm volatile("bar.sync 1, 64;"); y[t] = x[t ^ 32];', 1, 128, "may take the place"),
+        ('asm volatile("bar.sync 1, 48;");', 1, 64, "no multiple of 32"),
+        ('asm volatile("bar.sync 1, %0;" :: "r"(t < 32 ? 96 : 64));', 1, 64, "gives 96"),
         ("__shared__ int one, s[8]; one = *x; s[t] = t; __syncthreads(); ((int4*)y)[t] = ((int4*)s)[t % 2]; x[1] = one;", 1, 8, "__align__(16)"),
     ],
 )  # fmt: skip
@@ -67,6 +74,7 @@ def test_a_faulty_kernel_does_not_pass(body, grid, block, words):
         ("while (atomicCAS(y, 0, 1)) {} FENCE; x[0] += t; FENCE; atomicExch(y, 0);", 2, 8, None),
         ("x[b] = b; FENCE; if (atomicAdd(y, 1) == 2) { FENCE; y[1] = x[0] + x[1]; y[0] = 0; }", 3, 1, None),
         ("__shared__ int s[8]; s[t] = t; __syncthreads(); ((int4*)y)[t] = ((int4*)s)[t % 2];", 1, 8, None),
+        (RELAY, 1, 128, None),
         (LAST_BLOCK, 3, 1, "the missing fence after the counter"),
         ("y[0] = 7;", 2, 64, "writes of equal values"),
         (SWAP, 2, 32, "the plain read that starts a compare-and-swap loop"),

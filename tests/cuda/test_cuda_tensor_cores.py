@@ -72,6 +72,25 @@ def test_a_missing_proxy_fence_and_a_missing_mask_are_found_on_their_lines(matmu
     assert (stray.kind, stray.line) == ("bounds", line_of(matmuls.matmul, "left ="))
 
 
+@pytest.mark.parametrize(
+    ("between", "kinds"),
+    [
+        ("FENCE; bar.sync 0;", []),
+        ("bar.sync 0; FENCE;", []),
+        ("bar.sync 1, 128; FENCE;", []),
+        ("bar.sync 0; @odd FENCE; bar.sync 0;", []),
+        ("@odd FENCE; bar.sync 0;", ["race"]),
+    ],
+)
+def test_a_proxy_fence_covers_only_the_stores_that_come_before_it(between, kinds):
+    probe = next(each for each in matrix_probes.probes() if "wgmma" in each.opcode)
+    instead = f"setp.eq.u32 odd, t, 0; {between}".replace("FENCE", "fence.proxy.async")
+    kernel = cuda.compile(probe.ptx.replace("fence.proxy.async;\nbar.sync 0;", instead))
+    outputs = np.zeros((16, 128), "u4")
+    run = cuda.launch(kernel, probe.inputs(), outputs, grid=1, block=128, device="cpu")
+    assert [hazard.kind for hazard in run.hazards] == kinds
+
+
 def numbers_of(type_, words):
     unsigned = words.ravel().view(f"u{matrix_probes.BYTES[type_]}")
     if type_[0] == "s":

@@ -67,6 +67,10 @@ class Order:
         # [thread, lane]: the time up to which that lane of its own warp is ordered before it.
         self._heard: Array | None = None
         self.has_clocks = False
+        # By block and number, rows of the threads and the times that last filled a named barrier.
+        self.last_filled: dict[tuple[int, int], Array] = {}
+        self._proxy_fence = np.zeros(count, np.int64)  # the time of each thread's last
+        self._proxy_fenced = np.zeros_like(self.last_barrier)  # up to when, for all of a block
 
     @functools.cached_property
     def _clocks(self) -> Array:
@@ -140,6 +144,25 @@ class Order:
                 near[thread] = self.past(thread, time)
                 if scope is Scope.DEVICE:
                     far[thread] = near[thread]
+
+    def proxy_fence(self, threads: Array, time: int) -> None:
+        """It covers a thread's own stores, and its block's from before it last synchronized."""
+        blocks = threads // self.grid.block_size
+        reach = self.last_barrier[blocks]
+        if self._heard is not None:
+            reach = np.maximum(reach, self._heard[threads].max(axis=1))
+        if self.has_clocks:
+            known = self._clocks[_KNOWN, threads]
+            reach = np.maximum(reach, [_entries(each)[1].max() if each else 0 for each in known])
+        np.maximum.at(self._proxy_fenced, blocks, reach)
+        self._proxy_fence[threads] = time
+
+    def lacks_proxy_fence(self, threads: Array, times: Array) -> Array:
+        """Whether no proxy fence covers what these threads stored at these times."""
+        of_block = self._proxy_fenced.repeat(self.grid.block_size)
+        return np.asarray(
+            times > np.maximum(self._proxy_fence, of_block).take(threads, mode="clip")
+        )
 
     def have_fenced(self, threads: Array) -> Array:
         return np.asarray(self._clocks[_RELEASED_NEAR, threads], bool)

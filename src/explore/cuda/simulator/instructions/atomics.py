@@ -155,7 +155,7 @@ def _compare_and_swap(data: Array, index: Array, expected: Array, new: Array) ->
 
 def fence(program: Program, step: Step) -> Action:
     if re.fullmatch(r"fence\.proxy\.async(\.shared::cta)?", step.opcode):
-        return lambda wave: wave.last_proxy_fence.put(wave.block[wave.on], wave.log.tick())
+        return lambda wave: wave.order.proxy_fence(wave.on, wave.log.tick())
     words = modifiers(step, "sc acq_rel acquire release cta gl gpu sys")
     semantics = accesses.scope_of(words), "release" not in words, "acquire" not in words
     return lambda wave: wave.order.fence(wave.on, wave.log.tick(), *semantics)

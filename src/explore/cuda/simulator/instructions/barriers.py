@@ -26,6 +26,7 @@ class Arrival(NamedTuple):
     spaces: Any = SPACES  # the memory that the barrier orders
     number: int = 0  # of the block's sixteen barriers
     past: Clock | None = None  # at a named barrier, what the threads bring to it
+    expects: int = 0  # and how many threads they say that it waits for
 
 
 def barrier(program: Program, step: Step) -> Action:
@@ -199,15 +200,33 @@ def _arrive_by_name(wave: Wave, step: Step, threads: Array, name: int, count: in
     arrivals = wave.at_named_barrier.setdefault(key, [])
     time = wave.log.tick()
     past = join(wave.order.past(thread, time) for thread in threads.tolist())
-    arrivals.append(Arrival(step, threads, time, past=past))
+    arrivals.append(Arrival(step, threads, time, past=past, expects=count))
+    _check_named(wave, key, arrivals[0], arrivals[-1])
     present = warps.lanes_of(wave, np.unique(np.concatenate([a.threads for a in arrivals])))
     whole = (present != 0) & (present == warps.lanes_of(wave, wave.everyone[wave.alive]))
     if whole.sum() * wave.grid.lanes >= count:
         _release_by_name(wave, key)
 
 
+def _check_named(wave: Wave, key: tuple[int, int], first: Arrival, new: Arrival) -> None:
+    """All give one count. Each use comes after the last, or timing decides which warps meet."""
+    thread, gives = new.threads[0], f"gives barrier {key[1]} a count of {new.expects}"
+    if new.expects % wave.grid.lanes:
+        wave.report("barrier", thread, f"{gives}, which is no multiple of {wave.grid.lanes}")
+    elif new.expects != first.expects:
+        does = f"{gives}, but {wave.name(first.threads[0])} gives {first.expects}"
+        wave.report("barrier", thread, does, other=first.step)
+    elif key in wave.order.last_filled:
+        others, times = wave.order.last_filled[key]
+        later = np.full(len(others), wave.first + thread)
+        if (rivals := others[wave.order.unordered(wave.first + others, times - 1, later)]).size:
+            does = f"{gives}, but more come: it may take the place of {wave.name(rivals[0])}"
+            wave.report("barrier", thread, does)
+
+
 def _release_by_name(wave: Wave, key: tuple[int, int]) -> None:
     arrivals = wave.at_named_barrier.pop(key)
+    wave.order.last_filled[key] = np.array([(each.threads[0], each.time) for each in arrivals]).T
     waiting = [arrival for arrival in arrivals if "arrive" not in arrival.step.opcode]
     for arrival in waiting:
         wave.resume(arrival.step.index + 1, arrival.threads)

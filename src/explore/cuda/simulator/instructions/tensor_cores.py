@@ -281,12 +281,15 @@ class _Described:
 def _require_proxy_fence(wave: Wave, part: Part) -> None:
     """wgmma sees a plain store only after a proxy fence. cp.async needs none, in practice."""
     assert part.buffer.history
-    times = part.buffer.history.writes[part.buffer.cells(part.offsets, 8, 2)] & 0x7FFFFFFF
-    unfenced = times > wave.last_proxy_fence[wave.block[part.threads], None]
+    stamps = part.buffer.history.writes[part.buffer.cells(part.offsets, 8, 2)]
+    times = stamps & 0x7FFFFFFF
+    unfenced = wave.order.lacks_proxy_fence((stamps >> 32) - wave.first, times)
     for time in np.flatnonzero(np.bincount(times[unfenced])).tolist():
         if (store := wave.log.accesses[time]).name != "cp":
             thread = part.threads[(unfenced & (times == time)).any(axis=1).argmax()]
-            does = f"multiplies what was stored on {where(store)}, with no fence.proxy.async since"
+            does = (
+                f"multiplies what was stored on {where(store)}, which no fence.proxy.async covers"
+            )
             wave.report("race", thread, does, other=store, space="shared")
 
 
