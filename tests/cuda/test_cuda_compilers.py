@@ -36,10 +36,11 @@ def test_both_compilers_give_the_same_program(runs_of_nvcc):
       y[1] = std::is_same_v<decltype(INT64_MAX), long> + 2 * std::is_same_v<uintptr_t, ulong>;
       y[2] = 4 * std::abs(y[2] - 0.75f) + 40 * abs(y[2] - 0.25f);
       y[3] = __cplusplus;
+      y[4] = sizeof(INFINITY + NAN);
     }
     """
-    assert written(cuda.compile(source), 4) == [3, 3, 13, 201703] and not runs_of_nvcc
-    assert written(cuda.compile(source + HOST_CODE), 4) == [3, 3, 13, 201703] and runs_of_nvcc
+    assert written(cuda.compile(source), 5) == [3, 3, 13, 201703, 4] and not runs_of_nvcc
+    assert written(cuda.compile(source + HOST_CODE), 5) == [3, 3, 13, 201703, 4] and runs_of_nvcc
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,12 @@ def test_a_condition_takes_the_branch_that_a_build_would(condition):
     #endif
     }}"""
     assert written(cuda.compile(source)) == [1]
+
+
+def test_a_source_may_turn_its_own_assertions_on_and_off():
+    source = "#include <assert.h>\n__global__ void k(int* y) { assert(++*y); }"
+    assert written(cuda.compile(f"#define NDEBUG\n{source}")) == [0]
+    assert written(cuda.compile(f"#undef NDEBUG\n{source}", defines={"NDEBUG": None})) == [1]
 
 
 def test_a_macro_reaches_nvcc_as_it_is():

@@ -165,12 +165,13 @@ def _compile(sources: Sources, flags: list[str], name: str | None) -> nvrtc.Outp
 def _could_differ(sources: Sources, flags: list[str]) -> str | None:
     """NVRTC has stand-ins for the system's headers, and another release and macros than nvcc."""
     given = [*_SHARED_MACROS, *re.findall(r"(?m)^-D(\w+)", "\n".join(flags))]
-    versions = re.findall(
-        r"\b(?:__CUDACC_VER\w*|(?:CUDA|CUDART|CUB|CCCL|THRUST)_VERSION)\b",
+    # NVRTC defines assert before it reads the source, so the source's own NDEBUG comes too late.
+    settled = re.findall(
+        r"\b(?:__CUDACC_VER\w*|(?:CUDA|CUDART|CUB|CCCL|THRUST)_VERSION|NDEBUG)\b",
         without_comments(sources.whole),
     )
     hidden = [name for name, _ in sources.headers.values() if name in nvrtc.HEADERS]
-    if names := sorted({*macros_tested(sources.whole, given), *versions, *hidden}):
+    if names := sorted({*macros_tested(sources.whole, given), *settled, *hidden}):
         return f"Only nvcc knows what {some(names, 3)} would be in your build."
     return None
 

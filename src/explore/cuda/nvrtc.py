@@ -33,10 +33,11 @@ HEADERS = {
     )
     + _AS_STD,
 }
-# These make int64_t a long long for NVRTC, where the system's headers make it a long.
-_DECLARE_INT64 = (
+# For NVRTC these make int64_t a long long, and INFINITY and NAN doubles. The system's headers make
+# them a long, and floats.
+_DECLARE_OTHER_TYPES = (
     "cuda/std/__cuda/cstdint_prelude.h cuda/std/cstdint cuda_awbarrier_helpers.h "
-    "cuda_pipeline_helpers.h"
+    "cuda_pipeline_helpers.h cuda/std/detail/libcxx/include/cmath"
 )
 
 
@@ -70,10 +71,13 @@ def _installation() -> tuple[ctypes.CDLL, list[Path]] | None:
 
 
 @functools.cache
-def _with_the_system_s_integers(*folders: Path) -> dict[str, str]:
-    found = [(name, folder / name) for name in _DECLARE_INT64.split() for folder in folders[::-1]]
+def _with_the_system_s_types(*folders: Path) -> dict[str, str]:
+    found = [
+        (name, folder / name) for name in _DECLARE_OTHER_TYPES.split() for folder in folders[::-1]
+    ]
     texts = {name: path.read_text() for name, path in found if path.is_file()}
-    texts = {name: re.sub(r"# *define U?INT64_M(IN|AX) .*", "", t) for name, t in texts.items()}
+    in_prelude = re.compile(r"# *define (U?INT64_M(IN|AX)|INFINITY|NAN) .*")
+    texts = {name: in_prelude.sub("", text) for name, text in texts.items()}
     texts["explore_prelude.h"] = PRELUDE
     return {name: re.sub(r"long (long u?int64_t;)", r"\1", text) for name, text in texts.items()}
 
@@ -97,7 +101,7 @@ def run(
     if not (installation := _installation()):
         raise InputError(str(absent()))
     library, folders = installation
-    every_header = {**HEADERS, **_with_the_system_s_integers(*folders), **(headers or {})}
+    every_header = {**HEADERS, **_with_the_system_s_types(*folders), **(headers or {})}
     flags = ["-default-device", "--pre-include=explore_prelude.h", *options]
     flags.append("--diag-suppress=47")  # libcu++ defines some of the prelude's macros again
     flags += [f"-I{folder}" for folder in folders]
