@@ -63,6 +63,25 @@ def by_hand(model, optimizer, x):
             parameter.grad.zero_()
 
 
+def without_backward(model, optimizer, x):
+    gradients = torch.autograd.grad(loss := loss_of(model, x), list(model.parameters()))
+    with torch.no_grad():
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter -= 1e-7 * gradient
+    return loss
+
+
+def then_another_pass(model, optimizer, x):
+    by_hand(model, optimizer, x)
+    model[0](x).sum().backward()
+
+
+def leaving_gradients(model, optimizer, x):
+    """As the generator's step of a GAN leaves them on the discriminator."""
+    tutorial(model, optimizer, x)
+    model[0](x).sum().backward()
+
+
 def setup(activation):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), activation(), nn.Dropout(0.2), nn.Linear(16, 5))
@@ -77,7 +96,11 @@ def judged(calls, modes="lazy", functionalization=True):
 
 
 @pytest.mark.parametrize(
-    "step", [tutorial, with_autocast, accumulating_with_checkpoints, with_a_closure, by_hand]
+    "step",
+    [
+        *(tutorial, with_autocast, accumulating_with_checkpoints, with_a_closure),
+        *(by_hand, without_backward, then_another_pass, leaving_gradients),
+    ],
 )
 def test_a_right_step_passes_and_a_wrong_gradient_cannot_hide(step):
     right, wrong = judged([(step, *setup(nn.Tanh)), (step, *setup(nn.ELU))])
@@ -100,11 +123,30 @@ def test_dropout_gets_a_verdict_in_each_mode():
 
 def test_a_wrong_update_is_found_though_the_gradients_are_right():
     def step(model, optimizer, x):
-        optimizer.param_groups[0]["lr"] = 0.02 if x.is_xla else 0.01
+        optimizer.param_groups[0]["lr"] = 2e-7 if x.is_xla else 1e-7
         return tutorial(model, optimizer, x)
 
     (result,) = judged([(step, *setup(nn.Tanh))])
     assert (result.verdict, "gradient" in result.artifacts["what differs"]) == ("wrong", False)
+
+
+def test_a_tensor_that_the_function_itself_tracks_has_its_gradient_compared():
+    def forward(x):
+        return functional.elu(x.requires_grad_())
+
+    def saliency(x):
+        (total := forward(x).sum()).backward()
+        return total
+
+    assert [r.verdict for r in judged([(forward, X), (saliency, X)])] == ["wrong", "wrong"]
+
+
+def test_a_generator_may_be_an_argument():
+    def noisy(x, generator):
+        return x + torch.randn(x.shape, generator=generator).to(x.device)
+
+    (result,) = judged([(noisy, X, torch.Generator().manual_seed(3))])
+    assert result.verdict == "pass", result.detail
 
 
 def test_an_excuse_is_as_narrow_as_its_reason():

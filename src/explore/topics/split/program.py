@@ -4,6 +4,7 @@ Pickling finds every tensor, wherever it is: an argument, a module's weight, or 
 the function closes over. Each rebuild is a fresh copy, so the caller's objects are never touched.
 """
 
+import functools
 import io
 import pickle
 import sys
@@ -60,9 +61,13 @@ class Program:
         This sets globals of the user's modules, so it is only for a case's own process.
         """
 
+        @functools.cache  # a generator that is met twice stays one
+        def generator(_: int, state: bytes) -> torch.Generator:
+            return torch.Generator().set_state(torch.tensor(list(state), dtype=torch.uint8))
+
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: int) -> Any:
-                return tensors[key]
+            def persistent_load(self, key: int | tuple[int, bytes]) -> Any:
+                return tensors[key] if isinstance(key, int) else generator(*key)
 
         unpickler = Unpickler(io.BytesIO(self.pickled))
         loaded: tuple[Call, list[named_tensors.Variable]] = unpickler.load()
@@ -97,10 +102,12 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     classes: set[type] = set()
     code: list[Any] = []
 
-    def position(value: Any) -> int | None:
+    def position(value: Any) -> int | tuple[int, bytes] | None:
         classes.add(type(value))
         if isinstance(value, type | types.FunctionType):
             code.append(value)
+        if type(value) is torch.Generator:  # its state is a tensor, but stays on the CPU
+            return id(value), bytes(value.get_state().tolist())
         if not isinstance(value, torch.Tensor):
             return None
         return positions.setdefault(id(value), (len(positions), value))[0]

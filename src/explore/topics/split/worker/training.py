@@ -20,9 +20,9 @@ _autocast: dict[str, torch.dtype] = {}  # by device, while it is on. A dispatch 
 class Gradients:
     """The gradients of a program's `roots`, under names such as "gradient of weight".
 
-    Each is caught where an optimizer reads it, or else where `backward` leaves it. An optimizer
-    is then `fed` the gradient of that name from XLA's run. So both sides update from the same bits,
-    and Adam's division cannot make a fault of their rounding.
+    Each is caught where an optimizer reads it, or else where each `backward` or `autograd.grad`
+    leaves it. An optimizer is then `fed` the gradient of that name from XLA's run. So both sides
+    update from the same bits, and Adam's division cannot make a fault of their rounding.
     """
 
     def __init__(
@@ -30,18 +30,26 @@ class Gradients:
     ) -> None:
         self.read: dict[str, Tensor | None] = {}  # by an optimizer
         self.is_step = False  # whether the program runs a backward pass or an optimizer itself
-        self._unread: dict[str, Tensor] = {}
-        self._roots = {name: t for name, t in zip(names, roots, strict=True) if t.requires_grad}
-        self._names = {id(root): name for name, root in self._roots.items()}
+        self._unread: dict[str, list[Tensor]] = {}  # one for each backward pass
+        self._all = dict(zip(names, roots, strict=True))
+        self._names = {id(root): name for name, root in self._all.items()}
         self._fed, self._steps = fed, 0
+
+    @property
+    def _roots(self) -> dict[str, Tensor]:
+        """Those that collect a gradient now. The program may call `requires_grad_` itself."""
+        return {name: t for name, t in self._all.items() if t.requires_grad and t.is_leaf}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        watched = self._roots
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            for root in self._roots.values():
+            for name, root in watched.items():
+                hooks.enter_context(root.register_hook(functools.partial(self._arrived, name)))
                 hooks.enter_context(root.register_post_accumulate_grad_hook(self._accumulated))
             yield
+        self.is_step |= any(t.grad is not None for n, t in self._roots.items() if n not in watched)
 
     def left(self) -> dict[str, Tensor]:
         """What a step has left in `.grad`."""
@@ -53,8 +61,15 @@ class Gradients:
 
         Equal weights would hide misplaced values.
         """
-        if self.is_step:
-            return self.read | {f"gradient of {n}": grad for n, grad in self._unread.items()}
+        caught = self.read | ({} if self.is_step else self._weighted(outputs))
+        for name, gradients in self._unread.items():
+            for number, gradient in enumerate(gradients, 1):
+                is_first = self.is_step and f"gradient of {name}" not in caught
+                which = "" if is_first else f" (unread, pass {number})"
+                caught[f"gradient of {name}{which}"] = gradient
+        return caught
+
+    def _weighted(self, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
         tracked = [t for t in outputs.values() if isinstance(t, Tensor) and t.requires_grad]
         for root in self._roots.values():
             root.grad = None
@@ -78,10 +93,15 @@ class Gradients:
         }
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _arrived(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._unread.setdefault(name, []).append(_copy(gradient))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _accumulated(self, root: Tensor) -> None:
         self.is_step = True
-        if root.grad is not None:
-            self._unread[self._names[id(root)]] = _copy(root.grad)
+        if root.grad is not None:  # the sum takes the place of the term that has just arrived
+            self._unread.setdefault(self._names[id(root)], [])[-1:] = [_copy(root.grad)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from explore.measure.comparison import Comparison, compare_at, merge
+from explore.measure.formats import FORMATS
 from explore.results import Verdict
 from explore.topics.split.locating.op_history import identical
 from explore.topics.split.program import Program
@@ -13,7 +14,7 @@ from explore.topics.split.settings import Settings
 from explore.topics.split.worker import draws, modes, sensitivity
 from explore.topics.split.worker.modes import Outcome, Values
 from explore.topics.split.worker.sensitivity import is_inexact, widened
-from explore.words import some
+from explore.words import dtype_name, some
 
 _TRUSTED_ERROR = 0.1  # two results that are further apart, though both may be right, prove nothing
 
@@ -43,8 +44,14 @@ def compare_runs(
     }
     # Python decides what is kept, and may go by the device: a cache for each, say.
     kept = {name: value for name, value in actual.kept.items() if name in expected.kept}
-    on_xla = replace(actual, after=written, kept=kept).by_name(program)
-    on_cpu = expected.by_name(program)
+    is_strict = settings.rtol is not None or settings.atol is not None
+
+    def by_name(outcome: Outcome) -> Values:
+        if expected.is_step and not is_strict:
+            outcome = _with_updates(program, outcome, expected)
+        return outcome.by_name(program)
+
+    on_xla, on_cpu = by_name(replace(actual, after=written, kept=kept)), by_name(expected)
     pairs = {
         name: _under_autocast(on_xla.get(name), on_cpu.get(name), expected.autocast)
         for name in [*expected.outputs, *(expected.gradients if expected.is_step else ()), *on_xla]
@@ -59,14 +66,13 @@ def compare_runs(
         return Judgement("measured" if why else "pass", overall, why or repr(overall))
 
     def again(varied: sensitivity.Varied) -> Values:
-        values = modes.reference(program, actual, varied).by_name(program)
+        values = by_name(modes.reference(program, actual, varied))
         return {
             name: _under_autocast(values.get(name), on_cpu, expected.autocast)[0]
             for name, (_, on_cpu) in differing.items()
         }
 
     differing = {name: pairs[name] for name, part in parts.items() if not part}
-    is_strict = settings.rtol is not None or settings.atol is not None
     reach, choices = sensitivity.reaches(differing, again, rounding=not is_strict)
     excused = [name for name in differing if reach[name].explains]
     overall = merge([replace(p, mismatches=0) if n in excused else p for n, p in parts.items()])
@@ -85,15 +91,32 @@ def compare_runs(
         )
     excuse = " or ".join(choices if is_strict else [*choices, "rounding"])
     # The gradients count as one, since some are zero but for rounding, as a key's bias has it.
-    gradients = [name for name in pairs if name.startswith("gradient of ")]
+    # So do the updates that are made of them.
     for name in excused:
-        together = [pairs[other] for other in (gradients if name in gradients else [name])]
+        kind = next(filter(name.startswith, ("gradient of ", "update of ")), None)
+        together = [pairs[n] for n in pairs if (n.startswith(kind) if kind else n == name)]
         if is_strict or not reach[name].is_inexact or _far_apart(together):
             advice = "" if choices else ". Try a wider dtype"
             why = f"not comparable: {excuse} changes {name} as much on the CPU too{advice}"
             return Judgement("measured", merge(list(parts.values())), why)
     why = f"past the dtype's tolerance, but {excuse} moves them as far: {some(excused, 3)}"
     return Judgement("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
+
+
+def _with_updates(program: Program, outcome: Outcome, expected: Outcome) -> Outcome:
+    """With each parameter's change in place of its value, whose tolerance would hide a small one.
+
+    An element counts as the CPU's if only the rounding of the new value parts the two.
+    """
+    after, updates = dict(outcome.after), {}
+    for position, value in outcome.after.items():
+        slot, right = program.slots[position], expected.after[position]
+        kinds = {(tensor.shape, tensor.dtype) for tensor in (slot.value, value, right)}
+        if slot.requires_grad and len(kinds) == 1 and value.element_size() > 1:
+            is_close = value.isclose(right, FORMATS[dtype_name(right.dtype)].rtol, atol=0)
+            change = right.where(is_close, after.pop(position)) - slot.value.nan_to_num(0, 0, 0)
+            updates[f"update of {slot.name}"] = change
+    return replace(outcome, after=after, gradients=outcome.gradients | updates)
 
 
 def _under_autocast(actual: Any, expected: Any, dtypes: frozenset[torch.dtype]) -> tuple[Any, Any]:
