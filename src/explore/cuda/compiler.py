@@ -170,6 +170,8 @@ def _could_differ(sources: Sources, flags: list[str]) -> str | None:
         r"\b(?:__CUDACC_VER\w*|(?:CUDA|CUDART|CUB|CCCL|THRUST)_VERSION|NDEBUG)\b",
         without_comments(sources.whole),
     )
+    # The system's headers define more limits than the stand-ins, and a pow that widens to double.
+    settled += re.findall(r"(?<=ifndef )\w+_M(?:AX|IN)\b|\bpow(?= *\()", sources.whole)
     hidden = [name for name, _ in sources.headers.values() if name in nvrtc.HEADERS]
     if names := sorted({*macros_tested(sources.whole, given), *settled, *hidden}):
         return f"Only nvcc knows what {some(names, 3)} would be in your build."
