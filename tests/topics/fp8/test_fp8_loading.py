@@ -285,3 +285,30 @@ def test_torchs_is_causal_is_not_taken_for_a_cache():
         from_entries(entries, "t")
     assert from_entries(entries, "t", {"causal": "is_causal"}).causal
     assert from_entries(entries | {"query": T.q}, "t").causal
+
+
+@pytest.mark.parametrize(
+    ("entries", "said"),
+    [
+        ({"mask": (torch.arange(6) < torch.tensor([[3], [6]]))[:, None]}, "The mask"),
+        ({"q": torch.ones(2, 2, 1, 4), "cu_seqlens_q": torch.arange(3)}, "counts queries"),
+        (dict.fromkeys("qkv") | {"qkv": torch.ones(1, 2, 3, 6, 4), "layout": "bhsd"}, "Packed"),
+    ],
+)
+def test_what_has_another_reading_is_refused(entries, said):
+    with pytest.raises(InputError, match=said):
+        from_entries(dict.fromkeys("qkv", torch.ones(2, 2, 6, 4)) | entries, "file")
+
+
+def test_a_causal_mask_for_as_many_sequences_as_tokens():
+    entries = dict.fromkeys("qkv", torch.ones(4, 1, 4, 2)) | {"mask": torch.ones(4, 4).tril() > 0}
+    with pytest.raises(InputError, match="padding or causal"):
+        from_entries(entries, "file")
+
+
+def test_a_layout_is_not_applied_twice():
+    q, k, v, grad_out = (x.transpose(1, 2) for x in NAMED.values())
+    options = {"layout": "bshd", "recipes": list(fp8.RECIPES)[:1], "scalings": "exact"}
+    whole = fp8.rank(q, k, v, grad_out, **options)
+    again = fp8.rank(fp8.Tensors(q, k, v, layout="bshd"), grad_out=grad_out, **options)
+    assert again.best.metrics == whole.best.metrics

@@ -312,7 +312,8 @@ def test_arrays_of_numpy_and_jax():
 def test_the_length_of_gpt_j_is_n_positions():
     table = torch.arange(2048)
     config = {"model_type": "gptj", "n_positions": 2048, "rotary_dim": 16}
-    assert told(lambda x, p: plain(x, table[p]), scaling=config, base=1e4) == "pass"
+    options = {"scaling": config, "base": 1e4, "interleaved": False}
+    assert told(lambda x, p: plain(x, table[p]), **options) == "pass"
 
 
 @pytest.mark.quick

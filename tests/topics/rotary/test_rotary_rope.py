@@ -218,7 +218,7 @@ def test_forward_mode_derivatives_pass_through():
 @pytest.mark.needs("transformers")
 def test_a_config_that_gives_its_rotated_width_as_gpt_j_does():
     def first_16(x, positions):
-        return rotary.rotate(x, *rotary.cos_sin(positions, 16))
+        return rotary.rotate(x, *rotary.cos_sin(positions, 16), interleaved=True)
 
     config = {"model_type": "gptj", "rotary_dim": 16}
     assert rotary.diagnose(first_16, 64, base=1e4, scaling=config).counts() == {"pass": 3}

@@ -130,6 +130,9 @@ def test_a_function_is_held_to_its_layer_type():
         ({"scaling": YARN | {"trunkate": False}}, "Did you mean 'truncate'"),
         ({"scaling": YARN | {"type": "yarn", "rope_type": "default"}}, "but its rope_type is"),
         ({"scaling": {"model_type": "ours", "hidden_size": 8}}, "has no rope_theta"),
+        ({"scaling": {"rope_theta": 9, "rope_parameters": {"rope_theta": 7}}}, "rope_theta twice"),
+        ({"scaling": {"rope_theta": 9, "text_config": {"rope_theta": 7}}}, "rope_theta twice"),
+        ({"scaling": {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 7}}}, "twice"),
         ({"scaling": {"model_type": "gptj"}}, "has no rope_theta"),
         ({"scaling": {"model_type": "ours", "llm": {"rope_theta": 9}}}, "Pass its 'llm'"),
         ({"scaling": {"model_type": "dinov3_vit"}}, "no rotary embedding for dinov3_vit whose"),
@@ -161,3 +164,48 @@ def test_what_a_config_leaves_implied_is_as_the_model_has_it():
     positions = torch.randint(99, (3, 2, 5), generator=torch.Generator().manual_seed(0))
     theirs = Qwen3VLTextRotaryEmbedding(Qwen3VLTextConfig())(torch.ones(1), positions)
     assert_same_tables(theirs, positions, 128, scaling={"model_type": "qwen3_vl"})
+
+
+def plain(x, positions, width=16, interleaved=False):
+    return rotary.rotate(x, *rotary.cos_sin(positions, width), interleaved=interleaved)
+
+
+def verdict(fn, **options):
+    return rotary.diagnose(fn, 16, dtypes="float32", backward=False, **options)[0].verdict
+
+
+@needs_transformers
+@pytest.mark.parametrize(
+    ("model_type", "right", "wrong"),
+    [
+        ("llama", {}, {"width": 8}),  # its code never reads partial_rotary_factor
+        ("phi", {"width": 8}, {}),
+        ("glm4", {"width": 8, "interleaved": True}, {"width": 8}),
+    ],
+)
+def test_the_width_and_the_pairs_are_the_models_own(model_type, right, wrong):
+    config = {"model_type": model_type, "hidden_size": 16, "num_attention_heads": 1}
+    config |= {"head_dim": 16, "partial_rotary_factor": 0.5}
+    assert verdict(lambda x, p: plain(x, p, **right), scaling=config, context=64) == "pass"
+    assert verdict(lambda x, p: plain(x, p, **wrong), scaling=config, context=64) == "wrong"
+
+
+def test_a_scaling_beside_the_text_config_counts():
+    config = {"rope_scaling": {"type": "linear", "factor": 4}, "text_config": {"rope_theta": 9}}
+    assert rotary.cos_sin([4], 2, scaling=config)[1] == pytest.approx(torch.ones(1, 1).sin())
+
+
+def test_packed_positions_and_later_tiles_of_several_heads_are_probed():
+    def ignores_restarts(x, positions):
+        repeats = len(positions.unique()) < len(positions)
+        return plain(x, torch.arange(len(positions)) if repeats else positions)
+
+    def tile_offset_lacks_heads(x, positions):
+        rows, heads = x.flatten(1, 2), x.shape[2]
+        tiles = [
+            plain(rows[:, 128 * i :][:, : len(part) * heads].unflatten(1, (-1, heads)), part)
+            for i, part in enumerate(positions.split(128))
+        ]
+        return torch.cat(tiles, 1)
+
+    assert verdict(ignores_restarts) == verdict(tile_offset_lacks_heads) == "wrong"

@@ -69,8 +69,11 @@ def from_entries(
         require_values(role, x)
     if ragged:
         data = {role: pad(x, parts["cu_seqlens"]) for role, x in data.items()}
-    layout = "bshd" if ragged or packed is not None else layout
+    tokens_first = ragged or packed is not None
+    layout = layout or ("bshd" if tokens_first else None)
     head_axis = look_up("layout", layout or "bhsd", HEAD_AXIS)
+    if tokens_first and head_axis == 1:
+        raise InputError(f"Packed tensors have tokens before heads, but the layout is {layout!r}.")
     options: dict[str, Any] = {
         role: x.movedim(head_axis, 1) if x.ndim == 4 else x for role, x in data.items()
     }
@@ -101,8 +104,15 @@ def from_entries(
         options["seqlens"], causal = _read_mask(parts["attention_mask"], batch, seq, options)
         options["causal"] = causal or options.get("causal", False)
     tensors = Tensors(**options, layout=layout and "bhsd", name=name)
-    is_torchs = _last_part(chosen.get("causal", "")) == "is_causal" and "causal" not in keys
-    if is_torchs and parts["causal"] and tensors.q.shape[2] < tensors.k.shape[2]:
+    if tensors.q.shape[2] == tensors.k.shape[2]:
+        return tensors
+    by_name = {_last_part(key) for role, key in chosen.items() if role not in keys}
+    if "cu_seqlens_q" in by_name:
+        raise InputError(
+            "cu_seqlens_q counts queries, and there are fewer of those than keys. Give the keys' "
+            "lengths, as in keys={'cu_seqlens': 'cu_seqlens_k', 'cu_seqlens_q': None}."
+        )
+    if "is_causal" in by_name and parts["causal"]:
         raise InputError(
             "With fewer queries than keys, torch's is_causal puts the queries at the first keys, "
             "and the kernel puts them at the last. To get torch's, cut k and v to the length of q. "
@@ -253,9 +263,12 @@ def _read_mask(
     ones = bool(((mask == 0) | (mask == 1)).all()) and (mask.any() or not mask.is_floating_point())
     visible = mask == 1 if ones else mask == 0
     if visible.shape == (batch, seq):
+        if batch == seq > 1 and visible.equal(torch.ones_like(visible).tril()):
+            raise InputError("The mask may be padding or causal. Give it as [b, 1, s, s].")
         visible = visible[:, None, None]
     fits = 2 <= visible.ndim <= 4 and visible.shape[-1] == seq and visible.shape[-2] in (1, seq)
     visible = visible.reshape(*[1] * (4 - visible.ndim), *visible.shape)
+    fits = fits and bool((visible == visible[:, :1]).all())  # torch reads [b, s, s] as [h, s, s]
     if fits and len(visible) in (1, batch) and (ones or (mask[mask != 0] <= -1e4).all()):
         lengths = visible.any(2).sum(-1)[:, 0].expand(batch)
         if (given := options.get("seqlens")) is not None and len(given) == batch:
@@ -271,8 +284,8 @@ def _read_mask(
                     return lengths.tolist(), causal
     raise InputError(
         f"The mask, {described(mask)}, must be padding at the end, causal, or both, for "
-        f"{batch} sequences of {seq}: the kernel has no other. To go without it, use "
-        "fp8.load(path, keys={'attention_mask': None})."
+        f"{batch} sequences of {seq}, as [b, s] or [b, 1, s, s]: the kernel has no other. To go "
+        "without it, use fp8.load(path, keys={'attention_mask': None})."
     )
 
 

@@ -161,7 +161,12 @@ def gather(q: Any, k: Any, v: Any, grad_out: Any, **options: Any) -> Tensors:
         return Tensors(q, k, v, grad_out, **given)
     if k is not None or v is not None:
         raise InputError("A Tensors holds k and v already. Pass it alone, or pass q, k and v.")
-    return replace(q, grad_out=q.grad_out if grad_out is None else grad_out, **given)
+    # Its own axes are in order already, so a layout can only describe a new grad_out.
+    head_axis = look_up("layout", given.pop("layout", "bhsd"), HEAD_AXIS)
+    if grad_out is not None:
+        gradient = as_tensor("grad_out", grad_out)
+        given["grad_out"] = gradient.movedim(head_axis, 1) if gradient.ndim == 4 else gradient
+    return replace(q, **given)
 
 
 def lengths_of(seqlens: Any, seq: int, batch: int | None = None) -> list[int]:

@@ -23,9 +23,12 @@ from explore.topics.rotary.configs import (
     choose_layer_type,
     layer_settings,
     read_scaling,
+    text_config,
 )
 
 EMBEDDING = re.compile("Rotary.*Embedding|Ro[pP][eE].*Embedding")
+# A config rarely says how channels pair up. These architectures were trained with neighbours.
+PAIR_NEIGHBOURS = "codegen cohere deepseek_v2 glm4 gptj llama4_text"
 _POSITIONS = torch.tensor([[[1, 2, 30]], [[7, 1, 4]], [[3, 20, 1]]])  # time, height and width
 
 
@@ -34,6 +37,13 @@ def settings_of(config: Any, layer_type: str | None) -> tuple[Settings, Layers]:
     given = config.to_dict() if hasattr(config, "to_dict") else config
     if isinstance(given, Mapping) and given.get("model_type"):
         return _resolved(json.dumps(given, default=_as_json), layer_type)
+    return _as_written(given, layer_type)
+
+
+def _as_written(given: Any, layer_type: str | None) -> tuple[Settings, Layers]:
+    """For a config that transformers does not know, although it may know its language model."""
+    if isinstance(given, Mapping) and "model_type" in (given.get("text_config") or ()):
+        return settings_of(text_config(given), layer_type)
     layers = layer_settings(given)
     return layers[choose_layer_type(layers, layer_type, (given or {}).get("layer_types"))], layers
 
@@ -53,22 +63,21 @@ def _resolved(text: str, layer_type: str | None) -> tuple[Settings, Layers]:
 
     given = json.loads(text)
     if given["model_type"] not in transformers.CONFIG_MAPPING:  # it has code of its own
-        if "model_type" in (given.get("text_config") or ()):
-            return settings_of(given["text_config"], layer_type)
-        layers = layer_settings(given)
-        return layers[choose_layer_type(layers, layer_type, given.get("layer_types"))], layers
+        return _as_written(given, layer_type)
     try:
         config = transformers.AutoConfig.for_model(**given).get_text_config()
     except Exception as error:  # its validators raise errors of their own
         raise InputError(f"transformers cannot read this config: {one_line(error)}") from None
     layers = layer_settings(config)
+    if config.model_type in PAIR_NEIGHBOURS.split():
+        layers = {name: {"rope_interleave": True} | own for name, own in layers.items()}
     chosen = choose_layer_type(layers, layer_type, getattr(config, "layer_types", None))
     layers[chosen] = _confirmed(config, chosen, layers[chosen])
     return layers[chosen], layers
 
 
 def _confirmed(config: Any, layer_type: str | None, settings: Settings) -> Settings:
-    """The settings with M-RoPE as the model's code has it, if they then give the model's tables."""
+    """The settings with M-RoPE and the width as in the model's code, if they give its tables."""
     if settings.get("rope_theta") is None:
         return settings
     rule = read_scaling(settings)
@@ -83,11 +92,18 @@ def _confirmed(config: Any, layer_type: str | None, settings: Settings) -> Setti
                 if not guess.misfit(width):
                     ours = torch.complex(*guess.tables(positions.double(), width))
                     if ours.shape == columns.shape and (ours - columns).abs().max() < 2e-5:
+                        if rule.rotated_width(width) < width == _head_dim(config.to_dict()):
+                            settings = settings | {"partial_rotary_factor": 1.0, "rotary_dim": None}
                         return settings | own if sections else settings
     raise InputError(
         f"transformers has no rotary embedding for {config.model_type} whose tables are those that "
         "its config describes. To go by the config alone, pass just its rope_parameters."
     )
+
+
+def _head_dim(given: Settings) -> Any:
+    heads = given.get("num_attention_heads") or 1
+    return given.get("head_dim") or given.get("hidden_size", 0) // heads
 
 
 def _own_tables(config: Any, layer_type: str | None) -> Iterator[tuple[Any, Any, Any]]:

@@ -44,7 +44,7 @@ def layer_settings(config: Any) -> Layers:
             f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
         )
     if isinstance(given.get("text_config"), Mapping):
-        return layer_settings({"model_type": given.get("model_type"), **given["text_config"]})
+        return layer_settings({"model_type": given.get("model_type"), **text_config(given)})
     if not given.keys() & {*_CONTAINERS, "model_type", "hidden_size"}:
         return _by_layer_type(given)
     shared = {
@@ -54,6 +54,7 @@ def layer_settings(config: Any) -> Layers:
         if name not in _CONTAINERS and value is not None
     }
     inner = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    _require_agreement("its scaling", inner, given.get("rope_scaling") or None)
     if not inner and "rope_theta" not in shared:
         for key, part in given.items():
             if isinstance(part, Mapping) and any(_ABOUT_ROPE.search(str(name)) for name in part):
@@ -61,9 +62,26 @@ def layer_settings(config: Any) -> Layers:
     if "model_type" in given:
         shared.setdefault("rope_theta", None)  # no default may stand in for a model's own base
     layers = _by_layer_type(inner)
+    if None in layers and given is config:  # in an object, transformers has settled which one wins
+        _require_agreement("rope_theta", given.get("rope_theta"), layers[None].get("rope_theta"))
     if None in layers and ORIGINAL in shared:  # Phi-3 keeps it at the top level, and there it wins
         layers[None].pop(ORIGINAL, None)
     return {layer_type: shared | own for layer_type, own in layers.items()}
+
+
+def text_config(given: Mapping[str, Any]) -> Settings:
+    """The language model's part of a config, with what the outer part says of RoPE."""
+    inner = dict(given["text_config"])
+    for key in ("rope_theta", *_CONTAINERS):
+        _require_agreement(key, given.get(key), inner.get(key))
+        if given.get(key):
+            inner[key] = given[key]
+    return inner
+
+
+def _require_agreement(what: str, one: Any, other: Any) -> None:
+    if one is not None and other is not None and one != other:
+        raise InputError(f"This config gives {what} twice, as {one!r} and {other!r}. Keep one.")
 
 
 def _by_layer_type(parameters: Any) -> Layers:

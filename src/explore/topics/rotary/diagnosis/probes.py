@@ -11,6 +11,7 @@ from explore.topics.rotary.scaling import Scaling
 _SHORT = 200  # a last position at which even bf16 shows a wrong frequency
 # The largest sizes. Each is past the usual limits of a tile or a grid.
 _PROMPT, _SEQUENCES, _HEADS = 4099, 259, 128
+_PACKED = 259  # tokens, which fill more than one tile
 _RAGGED_HEADS = 71  # Falcon's, which is no multiple of a tile
 
 
@@ -72,12 +73,15 @@ def make_probes(
     prompt = torch.arange(max(0, last + 1 - _PROMPT), last + 1)[None, None]
     prefill = Probe(f"{prompt.numel():,} consecutive tokens", prompt, 1, 1)
     if consecutive:
-        probes += [prefill, Probe("a strided x", long, 2, 3, strided=True)]
+        several = Probe("several prompts and heads", prompt[..., -_PACKED:], 2, 2)
+        probes += [prefill, several, Probe("a strided x", long, 2, 3, strided=True)]
     else:
+        packed = torch.cat([torch.arange(_PACKED - 1) % min(97, last), torch.tensor([last])])
         probes += [
             Probe("a long sequence", long, 2, 3),
             Probe("shuffled positions and a strided x", shuffled(long), 1, 2, strided=True),
             prefill,
+            Probe("packed sequences, whose positions start again", packed[None, None], 2, 2),
         ]
     probes += [
         Probe(f"one token of {_SEQUENCES} sequences", long[..., -1:], _SEQUENCES, 1),
