@@ -122,7 +122,7 @@ def test_an_address_in_a_table_is_followed_into_an_argument_and_nowhere_else():
 
 
 def test_a_launch_on_a_gpu_does_not_claim_to_be_free_of_hazards(monkeypatch):
-    monkeypatch.setattr(device, "chosen", lambda _: True)
+    monkeypatch.setattr(device, "chosen", lambda *_: True)
     monkeypatch.setattr(device, "run", lambda *_: "a stand-in")
     run = cuda.launch(cuda.compile("__global__ void k() {}"), grid=1, block=1)
     with pytest.raises(InputError, match="looks for no hazards"):
