@@ -71,7 +71,7 @@ PROGRAMS = {
 }
 # Shapes, each with the size of its values: everyday ones, every magnitude, and a model's largest.
 INPUTS = [((128, 256), 1.0), ((1, 128), 3.0), ((333, 700), 0.02), ((64, 256), 0.0)]
-INPUTS += [((70, 256), 1.7**n) for n in range(-45, 40, 4)]
+INPUTS += [((70, 256), 1.7**n) for n in (*range(-45, 40, 4), 120)]
 INPUTS += [((5, 18944 + 35), 1.0), ((7001, 64), 1.0), ((300, 1100), 1.0)]
 
 
@@ -81,11 +81,13 @@ def check(fn, program, dtype, seed):
 
 @functools.cache
 def example(shape, size, dtype):
-    """Heavy tails, rows of different sizes, and a row of zeros."""
+    """Heavy tails, rows of different sizes, a row of zeros, and at times an outlier last."""
     random = torch.Generator().manual_seed(sum(shape))
     x = torch.randn(shape, generator=random) * torch.randn(shape, generator=random).exp()
     x *= size * (2 * torch.randn(shape[0], 1, generator=random)).exp()
     x[3:4] = 0
+    if shape[0] % 2:
+        x[-1, -1] = 2 * x.abs().max()
     return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
 
 

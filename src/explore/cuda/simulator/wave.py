@@ -100,7 +100,6 @@ class Wave(Registers):
         self.count_steps: Callable[[int], None] = lambda steps: None  # for a progress bar
         self.queues: dict[str, Any] = {}  # of asynchronous operations, by instruction
         self.wgmma_fenced = np.zeros(count, bool)
-        self.last_proxy_fence = np.zeros(count // self.grid.block_size, np.int64)  # a time
         self.polled = False  # a flag has been read, and no memory has changed since
 
     def resume(self, index: int, threads: Array) -> None:

@@ -70,7 +70,7 @@ def diagnose(
         rotary_dim: How many channels turn. The default is the config's, or else all of them.
         base: The default is the config's `rope_theta`, or 10000 if it names no `model_type`.
         interleaved: Whether neighbouring channels make a pair. The default is the config's
-            `rope_interleave`, or else False.
+            `rope_interleave`, or else True for a model in `PAIR_NEIGHBOURS`, such as GPT-J.
         scaling: A Hugging Face config, or its `rope_scaling` or `rope_parameters`.
         layer_type: Such as "sliding_attention", if the config has a RoPE for each kind of layer.
         context: Positions stay below this. The default is the config's length, or else 8192.

@@ -20,6 +20,7 @@ from explore.running import interrupts
 from explore.running.calls import finished
 from explore.running.outcomes import NOT_FINISHED
 from explore.topics.rotary import reproducers
+from explore.topics.rotary.architectures import PAIR_NEIGHBOURS
 from explore.topics.rotary.arguments import read_device, read_dtypes
 from explore.topics.rotary.configs import read_scaling
 from explore.topics.rotary.diagnosis.calls import Caller
@@ -55,7 +56,7 @@ _TRAINED_IN = {
     "halves": "falcon gemma gemma2 gemma3_text gemma4_text gpt_neox gpt_oss granite llama mistral "
     "mixtral modernbert olmo2 olmo3 phi phi3 phimoe qwen2 qwen2_vl_text qwen3 qwen3_moe "
     "qwen3_vl_text smollm3 stablelm starcoder2",
-    "neighbours": "codegen cohere deepseek_v2 glm4 gptj llama4_text",
+    "neighbours": PAIR_NEIGHBOURS,
 }
 
 
