@@ -27,5 +27,6 @@ def test_the_examples_run(name, tmp_path):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_the_links_lead_somewhere(name):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[name].read_text())
+    prose = re.sub(r"(?s)```.*?```", "", PAGES[name].read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []

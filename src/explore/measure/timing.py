@@ -13,7 +13,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from explore import quiet
+from explore import host, quiet
 from explore.errors import one_line
 from explore.measure import cuda_timer, runtimes
 from explore.measure.comparison import Comparison, compare
@@ -127,6 +127,7 @@ class _Lane:
     def warm_up(
         self, setup: Callable[[], Any] | None, timers: cuda_timer.Timers, keeps_output: bool
     ) -> None:
+        launches = host.simulation.launches
         for _ in range(_WARM_UP_CALLS):
             if setup:
                 setup()
@@ -140,7 +141,7 @@ class _Lane:
             except Exception as error:
                 self._fail(error)
                 return
-        self.case = self.case.ran_on(runtimes.settle(runtimes.evidence_of(output)))
+        self.case = self.case.ran_on(runtimes.settle(runtimes.evidence_of(output), launches))
         try:
             self.output = _copied(output) if keeps_output else None
             self._look_for_kernels(output, setup, timers)

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import importlib
 import importlib.metadata
-import os
 import platform
 import sys
 import textwrap
@@ -36,7 +35,6 @@ _ENDINGS: dict[Ending, str] = {
         "assert result.verdict != 'error', result.detail"
     ),
 }
-_INTERPRETER = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported'
 _SEEDING_CALLS = {"random": "seed", "numpy": "random.seed", "torch": "manual_seed"}
 
 
@@ -141,8 +139,7 @@ def attach(
     seen_with = _versions(*dict.fromkeys([*packages, *source.packages()]))
     # The finding is not in the first two lines, where "encoding=..." would declare the file's.
     heading = comment(f"Seen with {seen_with}:\n\n{finding}")
-    interpreter = _INTERPRETER if os.environ.get("TRITON_INTERPRET") == "1" else ""
-    parts = [heading, interpreter, str(source), "\n".join(lines).rstrip("\n")]
+    parts = [heading, str(source), "\n".join(lines).rstrip("\n")]
     text = secrets.masked("\n\n".join(filter(None, parts)) + "\n")
     return replace(result, artifacts={**result.artifacts, "reproducer": text}, data=source.data)
 
