@@ -78,6 +78,25 @@ def test_tensors_are_where_the_program_puts_them():
             copied(host)
 
 
+def test_a_move_copies_and_a_tensor_that_is_already_there_stays():
+    array, earlier = np.zeros(128, np.float32), torch.zeros(128)
+    with cuda.capture():
+        host = torch.from_numpy(array)
+        moved = host.float().cuda(), torch.as_tensor(array, device="cuda"), host.type_as(earlier)
+        for x in (*moved, earlier.to(earlier.device)):
+            add_one[(1,)](x, 128, 128)
+        assert not host.is_cuda and all(x.is_cuda for x in moved)
+    assert not array.any() and earlier.all()
+
+
+def test_a_class_kept_from_a_capture_makes_real_objects_after_it():
+    with cuda.capture():
+        kept, subclass = torch.cuda.device, type("Mine", (torch.cuda.Stream,), {})
+        assert type(subclass()) is subclass
+        assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream)
+    assert type(kept(-1)) is torch.cuda.device
+
+
 def test_autocast_streams_and_a_training_step():
     with cuda.capture(), torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.current_stream())
@@ -187,6 +206,23 @@ def test_empty_memory_is_undefined_until_something_writes_it(dtype):
     assert verdict(lambda x: copied(x.zero_(), 60)) == "hazard"
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.empty(100).cuda(),
+        lambda: torch.empty(100, device="cuda").half(),
+        lambda: torch.empty(100, dtype=torch.bfloat16).to("cuda", torch.float64),
+        lambda: torch.ones(100, device="cuda").copy_(torch.empty(100, dtype=torch.half)),
+        lambda: torch.ones(1, device="cuda").new(100),
+    ],
+)
+def test_empty_memory_stays_undefined_through_moves_and_conversions(make):
+    with cuda.capture() as captured:
+        copied(x := make())
+        copy[(1,)](x.fill_(1).bfloat16(), x, 100, BLOCK=256)
+    assert [result.verdict for result in captured.results] == ["hazard", "pass"]
+
+
 def test_each_configuration_is_checked_and_only_one_writes():
     kernel = tuned(64, 128, 256)  # the first does not compile
     with cuda.capture() as captured:
@@ -233,6 +269,23 @@ def test_what_cannot_be_simulated_stops_the_program():
     with cuda.capture() as captured, pytest.raises(cuda.NotModelled, match="clock"):
         cuda.launch(timed, y := np.zeros(1, np.int32), grid=1, block=1, device="cuda")
     assert captured.results.counts() == {"unsupported": 1} and y[0] == 0
+
+
+@triton.jit
+def double_tile(tiles, BLOCK: tl.constexpr):
+    tiles.store([0, 0], 2 * tiles.load([0, 0]))
+
+
+def test_a_kernel_that_is_refused_before_it_runs_has_a_result_even_if_the_program_goes_on():
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    autotuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (1, 2)], [])(double_tile)
+    for kernel, keywords in [(double_tile, {"BLOCK": 1}), (autotuned, {})]:
+        with cuda.capture() as captured, pytest.raises(cuda.NotModelled, match="TMA"):
+            tiles = TensorDescriptor.from_tensor(torch.ones(16, 16, device="cuda"), [16, 16])
+            kernel[(1,)](tiles, **keywords)
+        (result,) = captured.results
+        assert (result.verdict, result.case["kernel"]) == ("unsupported", "double_tile")
 
 
 TRANSPOSE = """__global__ void transpose(const float* x, float* y) {

@@ -1,6 +1,7 @@
 """`capture`: every kernel that a program launches runs on the simulator, and gets a verdict."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from explore import host, validate
 from explore.cuda import arguments, checks, launcher, private_apis, triton_kernels
+from explore.cuda.findings import NotModelled
 from explore.cuda.launcher import MAX_CONFIGS, MAX_STEPS, Call, Search
 from explore.cuda.private_apis import Tuning
 from explore.errors import InputError
@@ -38,17 +40,20 @@ class Captured:
             for result, tuning, launches in self._seen.values()
         )
 
-    def add(self, call: Call, outcome: Search | InputError) -> None:
+    def add(self, call: Call | str, outcome: Search | InputError) -> None:
         """Of launches that are alike, the first is kept, or the first that does not pass."""
         case = self._case(call)
         result, tuning, launches = self._seen.get(key := case_key(case.values), (None, None, 0))
         is_fine = isinstance(outcome, Search) and not outcome.hazards
         if not result or not tuning or (result.verdict == "pass" and not is_fine):
-            result, tuning = _judge(case, call, outcome), call.tuning
+            result, tuning = _judge(case, call, outcome), getattr(call, "tuning", Tuning())
             result = replace(result, detail=f"{result.detail}; launched on {_launch_site()}")
         self._seen[key] = result, tuning, launches + 1
 
-    def _case(self, call: Call) -> Case:
+    def _case(self, call: Call | str) -> Case:
+        if isinstance(call, str):
+            unknown = dict.fromkeys(["config", "grid", "arrays"], "any")
+            return Case("cuda/hazards", {"kernel": call, **unknown}, "simulator")
         shapes = (f"{dtype_name(a.dtype)}{list(a.shape)}" for a in arguments.arrays_in(call.values))
         config = call.triton.config if call.triton else f"block={call.grid.block}"
         code = call.triton.compiled.src.fn.cache_key if call.triton else call.kernel.ptx
@@ -62,10 +67,11 @@ class Captured:
         return Case("cuda/hazards", values, "simulator")
 
 
-def _judge(case: Case, call: Call, outcome: Search | InputError) -> Result:
-    source = call.kernel.source
+def _judge(case: Case, call: Call | str, outcome: Search | InputError) -> Result:
+    source = "" if isinstance(call, str) else call.kernel.source
     if isinstance(outcome, InputError):
         return checks.unfinished(case, outcome, source)
+    assert isinstance(call, Call)
     result = checks.judge_hazards(case, outcome.hazards, source, "cuda", None, call.other_sources)
     detail = "; ".join(filter(None, (result.detail, outcome.note, call.note)))
     return checks.with_traffic(replace(result, detail=detail), outcome.traffic)
@@ -79,6 +85,16 @@ def _launch_site() -> str:
     ):
         frame = frame.f_back
     return f"line {frame.f_lineno} of {triton_kernels.file_name(frame.f_code)}"
+
+
+def _reported(step: Callable[..., Any], function: Any, *args: Any) -> Any:
+    """A refusal before the simulation gets a result too, since the program may catch it."""
+    try:
+        return step(function, *args)
+    except NotModelled as error:
+        for listener in launcher.listeners:
+            listener(function.__name__, error)
+        raise
 
 
 @contextlib.contextmanager
@@ -100,7 +116,7 @@ def capture(*, max_configs: int = MAX_CONFIGS, max_steps: int = MAX_STEPS) -> It
     cannot be simulated raises its reason. The value of the `with` has the attribute `results`.
 
     A tensor is on the GPU if the program puts it there, or if it was made before the capture.
-    What `torch.empty` and its like return there, up to 256 MiB, is undefined until it is written.
+    What `torch.empty` and its like return, up to 256 MiB, is undefined until it is written.
 
     Args:
         max_configs: How many of an autotuner's configurations are checked for each shape of launch.
@@ -114,7 +130,7 @@ def capture(*, max_configs: int = MAX_CONFIGS, max_steps: int = MAX_STEPS) -> It
     def launch(
         function: Any, args: Sequence[Any], keywords: Mapping[str, Any], grid: Any, tuning: Tuning
     ) -> Any:
-        call = launcher.prepare(function, args, grid, None, 0, keywords, None, tuning)
+        call = _reported(launcher.prepare, function, args, grid, None, 0, keywords, None, tuning)
         for parameter, value in zip(call.kernel.parameters, call.values, strict=True):
             if hasattr(value, "is_cuda") and not value.is_cuda and value.numel():
                 raise InputError(
@@ -130,7 +146,8 @@ def capture(*, max_configs: int = MAX_CONFIGS, max_steps: int = MAX_STEPS) -> It
         if importlib.util.find_spec("triton"):
             triton_kernels.require_compiler()
             stack.enter_context(private_apis.h100_driver())
-            interception = private_apis.Interception(launch, triton_kernels.specialize, max_configs)
+            specialize = functools.partial(_reported, triton_kernels.specialize)
+            interception = private_apis.Interception(launch, specialize, max_configs)
             stack.enter_context(interception.installed())
         yield stack.enter_context(recording())
 

@@ -92,8 +92,9 @@ class Call:
         return arguments.bind(kernel.name, kernel.parameters, slots, self.values, paged)
 
 
-# Each is told of every simulated launch, and of what it found or why it stopped.
-listeners: list[Callable[[Call, Search | InputError], None]] = []
+# Each is told of every simulated launch, and of what it found or why it stopped. A launch
+# that is refused before it becomes a Call is known only by its kernel's name.
+listeners: list[Callable[[Call | str, Search | InputError], None]] = []
 
 
 def launch(

@@ -4,6 +4,7 @@ Each storage remembers which side it is meant to be on. One that was made before
 counts as on the GPU, so that existing tensors can be passed to a kernel.
 """
 
+import abc
 import contextlib
 import math
 import sys
@@ -20,6 +21,7 @@ from explore import host
 from explore.cuda import h100, private_apis, unwritten
 
 _GPU, _CPU, _Generator = torch.device("cuda", 0), torch.device("cpu"), torch.Generator
+_real_from_numpy = torch.from_numpy
 _PLACES = {  # what a tensor on the GPU answers
     Tensor.device.__get__: _GPU,
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
@@ -34,6 +36,7 @@ _EMPTY = {
     "new_empty",
     "new_empty_strided",
 }
+_CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "copy_"}
 # What autocast computes in fp32 on CUDA, and leaves alone on the CPU.
 _IN_FP32 = {
     *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p"),
@@ -75,9 +78,13 @@ class _OnGpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in (Tensor.cuda, Tensor.cpu, Tensor.pin_memory):
             func, args, kwargs = Tensor.to, (args[0], "cuda" if name == "cuda" else "cpu"), {}
+        if func is Tensor.type_as:
+            func, args, kwargs = Tensor.to, (*args, *kwargs.values()), {}
         if kwargs.get("device") is None and (default := private_apis.default_device(func)):
             kwargs["device"] = default
         target = args[1] if func is Tensor.to and args[1:] else None
+        # A tensor from before is copied by `.cuda()`, but not by a move to the device it reports.
+        stays = side == "cuda" and kwargs.get("device", target) is _GPU
         if (asked := _side_named(kwargs.get("device")) or _side_named(target)) in ("cuda", "cpu"):
             side = asked
             if "device" in kwargs:
@@ -91,15 +98,21 @@ class _OnGpu(TorchFunctionMode):
         with private_apis.cuda_kernel_of(func if side == "cuda" else None, self):
             returned = func(*args, **kwargs)
         if asked == side and inputs and returned is inputs[0] and _side_of(returned) != side:
-            returned = returned.clone()  # a move to the other side makes a copy
-        for output in _tensors(returned):
-            if output.is_cpu and not _side_of(output):
-                storage: Any = output.untyped_storage()
+            stays &= not _side_of(returned)
+            returned = returned if stays else returned.clone()  # a move makes a copy
+        elif asked == "cuda" and name in ("as_tensor", "asarray") and not inputs:
+            returned = returned.clone()  # it may share the memory of a NumPy array
+        is_empty = name in _EMPTY or (name == "new" and isinstance(args[-1], int | torch.Size))
+        for output in (each for each in _tensors(returned) if each.is_cpu):
+            storage: Any = output.untyped_storage()
+            if is_new := not _side_of(output):
                 storage.side = side
-                if name in _EMPTY and side == "cuda":
-                    unwritten.fill(output)
-                elif any(map(unwritten.pattern_in, inputs)):
-                    storage.from_empty = True
+            if is_new and is_empty:
+                unwritten.fill(output)
+            elif not is_empty and any(map(unwritten.pattern_in, inputs)):
+                storage.from_empty = True
+                if name in _CONVERSIONS:
+                    unwritten.convert(inputs[-1 if name == "copy_" else 0], output)
         return returned
 
 
@@ -127,14 +140,30 @@ class _Inert(contextlib.nullcontext[None]):
     synchronize = record = wait = wait_event = wait_stream = query
 
 
-class _AnyGenerator(type):
-    """Stands in for the class torch.Generator, and makes each one on the CPU."""
+def _stand_in(real: Any, fake: Any, make: Callable[..., Any]) -> type:
+    """For the class `real`. Whoever keeps it, as torch._dynamo does, makes real objects later."""
 
-    def __call__(cls, device: Any = None) -> Any:
-        return _Generator()
+    class StandIn(abc.ABCMeta):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:  # a subclass that the program defines
+                return super().__call__(*args, **kwargs)
+            return (make if host.simulation.is_pretending else real)(*args, **kwargs)
 
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, _Generator)
+        def __instancecheck__(cls, value: Any) -> bool:
+            if cls is not stand_in:
+                return super().__instancecheck__(value)
+            return isinstance(value, real | fake)
+
+    stand_in = StandIn(real.__name__, (fake,), {})
+    return stand_in
+
+
+def _from_numpy(array: Any) -> Tensor:
+    """It passes by a TorchFunctionMode, so its tensor would count as on the GPU."""
+    tensor = _real_from_numpy(array)
+    storage: Any = tensor.untyped_storage()
+    storage.side = "cpu"
+    return tensor
 
 
 _ANSWERS = {
@@ -187,7 +216,10 @@ def pretending() -> Iterator[None]:
         for name, value in _ANSWERS.items():
             answer(name, value)
         for name in ("Stream", "Event", "device", "device_of"):
-            stack.enter_context(mock.patch.object(torch.cuda, name, _Inert))
+            inert = _stand_in(getattr(torch.cuda, name), _Inert, _Inert)
+            stack.enter_context(mock.patch.object(torch.cuda, name, inert))
+        generator = _stand_in(_Generator, _Generator, lambda device=None: _Generator())
+        patch(torch, "from_numpy", _from_numpy)
         patch(torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state())
         patch(torch.cuda, "set_rng_state", lambda state, *a, **k: torch.set_rng_state(state))
         patch(torch, "compile", compile_eagerly)
@@ -197,7 +229,7 @@ def pretending() -> Iterator[None]:
         on_cpu_too("set_autocast_dtype", torch.get_autocast_dtype("cpu"))
         for patched in (
             mock.patch.object(host.simulation, "is_pretending", True),
-            mock.patch.object(torch, "Generator", _AnyGenerator("Generator", (), {})),
+            mock.patch.object(torch, "Generator", generator),
             mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             mock.patch.object(Tensor, "record_stream", _Inert.query),
             private_apis.in_autograd_too(mode),

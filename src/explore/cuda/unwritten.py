@@ -4,6 +4,7 @@ It is filled with a pattern that is NaN in every float of 16 bits or more. A ker
 pattern reads what nothing has written, be it torch, NumPy or another kernel.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,22 @@ def fill(tensor: Any) -> None:
     if 2 <= storage.nbytes() <= _MOST_BYTES:
         tensor.new_empty(0).short().set_(storage).fill_(_PATTERN)
         storage.from_empty = True
+
+
+def convert(source: Any, output: Any) -> None:
+    """Keep the pattern through a change of dtype, which makes it another NaN or a number."""
+    word, sizes = pattern_in(source), {source.element_size(), output.element_size()}
+    if word and source.dtype != output.dtype and sizes <= {2, 4, 8}:
+        (old, mark), (new, new_mark) = _bits(source), _bits(output)
+        if word.itemsize <= source.element_size() and old.shape == new.shape:
+            new.masked_fill_(old == mark, new_mark)
+
+
+def _bits(tensor: Any) -> tuple[Any, int]:
+    """Its elements as integers, and the integer that the pattern makes."""
+    size = tensor.element_size()
+    integers = tensor.data.view(getattr(sys.modules["torch"], f"int{8 * size}"))
+    return integers, int.from_bytes(_PATTERN.to_bytes(2, "little") * (size // 2), "little")
 
 
 def pattern_in(array: Any) -> np.unsignedinteger[Any] | None:
