@@ -19,7 +19,7 @@ GPU_EXTRAS := xla,tvm,models,lab,cluster,dev,cuda
 HOST_EXTRAS := tvm,coloring,models,lab,cluster,dev
 EXTRAS := $(if $(HOST_PYTHON),$(HOST_EXTRAS),$(if $(GPU),$(GPU_EXTRAS),$(OWN_EXTRAS)))
 
-.PHONY: reports lab test test-quick lint bench hardware-bundle lock clean git-filter
+.PHONY: reports lab test test-slow test-quick lint bench hardware-bundle lock clean git-filter
 
 reports: $(READY)
 	$(RUN) explore run --file reports/weekly.yaml $(ARGS)
@@ -32,7 +32,10 @@ lab: $(READY)
 
 # Idle OpenMP threads would spin on the core that the other worker needs.
 test: lint
-	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-quick: $(READY)
 	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist worksteal -m quick $(ARGS)

@@ -80,6 +80,7 @@ def run_all(page):
     choose(page, "Run", "runmenu:run-all")
 
 
+@pytest.mark.slow
 def test_a_first_session(tmp_path, browser):
     """One test, so that one server and one page serve it however the suite is shared out."""
     folder = make_checkout(tmp_path / "my clone")

@@ -148,6 +148,7 @@ def waits_on(names, tmp_path):
     write_notebook(tmp_path / "n.ipynb", WHO, RECORD_ONE, stays)
 
 
+@pytest.mark.slow
 def test_a_lost_workers_notebook_runs_once_more_and_only_once(cluster, tmp_path):
     cluster.add(a="tpu=1", b="tpu=1", c="tpu=1", d="tpu=1")
     command = [*COMMAND, "run", "n", "--device", "tpu", *cluster.flags]
@@ -182,6 +183,7 @@ def test_a_runner_that_is_stopped_leaves_no_kernel(cluster, tmp_path, number):
     assert (entry["status"], len(entry["results"])) == kept
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_ends_the_run_and_its_kernels(tmp_path):
     waits_on(["only"], tmp_path)
     (tmp_path / "cluster").mkdir()

@@ -102,6 +102,7 @@ def test_a_duplicate_result_is_an_error(mixed):
     assert "recorded twice" in entry["failure"]["message"]
 
 
+@pytest.mark.slow
 def test_a_hang_in_c_is_stopped_at_the_limit(tmp_path):
     hang = "import ctypes\ndef spin():\n    while True: ctypes.PyDLL(None).sleep(600)\nspin()"
     write_notebook(tmp_path / "n.ipynb", f"{RECORD_ONE}\n{hang}")
@@ -185,6 +186,7 @@ STARTS_CHILDREN = (
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
+@pytest.mark.slow
 def test_nothing_outlives_the_runner(tmp_path, number):
     hang = "\nimport ctypes\nwhile True: ctypes.PyDLL(None).sleep(600)" if number else ""
     write_notebook(tmp_path / "first.ipynb", RECORD_ONE)

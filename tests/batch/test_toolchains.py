@@ -81,6 +81,7 @@ def test_a_plan_sets_versions_side_by_side(index, tmp_path, browser):
     assert "op=sum" in page.inner_text(".live .case[open]")
 
 
+@pytest.mark.slow
 def test_a_trial_of_another_release_is_compared_with_the_last_plain_run(index, tmp_path):
     write_notebook(tmp_path / "n.ipynb", RECORDS)
     (tmp_path / "kit.py").write_text("VERDICT = 'pass'")
@@ -257,6 +258,7 @@ def test_the_versions_are_those_that_the_kernel_imported(tmp_path):
     assert (versions["toolz"], versions["zict"]) == (f"7.dev (from {tmp_path / 'build'})", "88")
 
 
+@pytest.mark.slow
 def test_bisect_counts_unsupported_and_passes_over_what_cannot_run(index, tmp_path):
     def bisect(good, bad, *more):
         ends = ["--toolchain", "kit", "--good", good, "--bad", bad]

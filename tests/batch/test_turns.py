@@ -37,6 +37,7 @@ def start(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("isolated", ["", ", timeout=2"])
+@pytest.mark.slow
 def test_no_other_notebook_works_during_a_race_or_is_charged_for_it(tmp_path, isolated):
     write_notebook(
         tmp_path / "busy.ipynb",

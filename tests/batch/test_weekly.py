@@ -138,6 +138,7 @@ main()
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.slow
 def test_a_fault_at_each_stage_loses_nothing(tmp_path, fault):
     write_notebook(tmp_path / "n.ipynb", RECORD_ONE)
     assert explore(tmp_path, "run", "n", "--out", "before").returncode == 0

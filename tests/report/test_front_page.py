@@ -188,6 +188,7 @@ def test_an_idle_accelerator_is_named_with_its_fix(folder):
     assert [page.read_text().count(sentence) for page in pages] == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_the_gate_in_a_moved_checkout_and_a_killed_run(tmp_path):
     check = (
         "import explore, time\n"

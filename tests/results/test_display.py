@@ -60,6 +60,7 @@ def test_hundreds_of_cases_fit_a_screen_and_can_be_filtered(page):
 
 
 @pytest.mark.needs("chromium")
+@pytest.mark.slow
 def test_100_000_cases_can_be_searched_sorted_and_saved(page):
     results = Results(
         Result(

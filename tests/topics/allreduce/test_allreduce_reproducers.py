@@ -66,7 +66,7 @@ def test_an_edit_is_carried_as_text_and_not_generated_again(run):
     edited = replace(kernel, source=kernel.source.replace("] + t0", "] - t0"))
     text = allreduce.check(edited, executors="simulator")[0].artifacts["reproducer"]
     assert "import tvm" not in text
-    with pytest.raises(AssertionError, match="values differ"):
+    with pytest.raises(AssertionError, match=", expected "):
         run(text)
 
 

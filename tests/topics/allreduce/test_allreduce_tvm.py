@@ -73,6 +73,7 @@ def test_metal_loses_half_of_512_at_16_lanes_and_the_detail_gives_tvm_s_limit():
 
 @pytest.mark.needs("pyopencl")
 @pytest.mark.usefixtures("opencl")
+@pytest.mark.slow
 def test_the_simulator_is_bit_identical_to_pocl_on_all_opencl_kernels():
     kernels, random = generated("opencl"), np.random.default_rng(5)
     assert Counter(kernel.strategy for kernel in kernels) == {"tree": 328}
@@ -251,7 +252,10 @@ def test_the_figures_describe_what_they_draw_and_source_stays_text():
     kernels = [allreduce.generate(s, "sum", "cuda") for s in [(1, 1, 12), (1, 1, 48), (2, 1, 64)]]
     results = allreduce.check(kernels, executors="simulator")
     assert "sum of 12 inputs" in allreduce.show_lanes(kernels[0]).alt
-    assert "CUDA warp 1, CUDA tree 1, CUDA multi-warp 1" in allreduce.show_strategies(kernels).alt
+    assert (
+        "CUDA, multi-warp: 1; CUDA, tree: 1; CUDA, warp: 1"
+        in allreduce.show_strategies(kernels).alt
+    )
     assert "CUDA pass 2, CUDA hazard 1" in allreduce.show_verdicts(results).alt
     most = kernels[1].source.count("__syncthreads")
     assert f"tree up to {most} barriers, multi-warp up to 2 " in allreduce.show_costs(results).alt

@@ -96,6 +96,7 @@ def test_without_transformers_it_names_the_extra(monkeypatch):
         fp8.capture("any/model")
 
 
+@pytest.mark.slow
 def test_smollm2_against_reference_figures():
     try:
         t = fp8.capture("HuggingFaceTB/SmolLM2-135M", layer=29)

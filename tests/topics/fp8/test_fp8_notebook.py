@@ -33,6 +33,7 @@ def run(folder, *options):
     return entry["headlines"][0], [r for r in entry["results"] if r["check"] == "fp8/rank"]
 
 
+@pytest.mark.slow
 def test_offline_the_real_tensors_are_a_labelled_skip(tmp_path):
     headline, (skip, *ranked) = run(tmp_path)
     assert headline.startswith("On causal NORMAL data") and "skipped" in headline
@@ -58,6 +59,7 @@ def test_try_your_own_needs_only_the_imports_and_the_parameters():
     assert set(diagnosis.counts()) == {"pass"} and ranking.best.case["recipe"] == "mine"
 
 
+@pytest.mark.slow
 def test_a_file_takes_the_models_place(tmp_path):
     t = fp8.generate(seq=12, head_dim=8)
     torch.save({"q": t.q, "k": t.k, "v": t.v}, tmp_path / "mine.pt")

@@ -240,6 +240,7 @@ assert (found.ok, found.evidence) == (True, "cpu")
 
 @pytest.mark.needs("torch_xla")
 @pytest.mark.parametrize("disable_functionalization", "01")
+@pytest.mark.slow
 def test_on_xla(disable_functionalization):
     variables = {"PJRT_DEVICE": "CPU", "XLA_DISABLE_FUNCTIONALIZATION": disable_functionalization}
     done = subprocess.run(

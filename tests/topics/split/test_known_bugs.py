@@ -36,6 +36,7 @@ def by_slices(x):
     return torch.cat([x[..., :32], x[..., 32:64], x[..., 64:]])
 
 
+@pytest.mark.slow
 def test_the_original_case():
     options = {"device": "cpu", "rtol": 1e-5, "atol": 1e-5, "fullgraph": True}
     assert letters(split.check(by_slices, QKV, **options)) == "RRRRR" + "RRRRR"

@@ -51,6 +51,7 @@ def transformer(dtype=torch.float32):
 
 
 @DTYPES
+@pytest.mark.slow
 def test_a_grouped_query_transformer(dtype, capsys):
     model, tokens = transformer(dtype)
     before = copy.deepcopy(model.state_dict())
@@ -82,6 +83,7 @@ def test_with_slices_the_transformer_passes_in_lazy_and_compile():
 
 @DTYPES
 @pytest.mark.needs("transformers")
+@pytest.mark.slow
 def test_a_transformers_model_with_its_cache(dtype, capsys):
     from transformers import GPTBigCodeConfig, GPTBigCodeModel
 
@@ -143,6 +145,7 @@ def test_stepping_does_not_itself_break_views(functionalization, capsys):
     assert ALL_MATCH in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_reproducer_fails_by_itself_and_one_call_at_its_top_cures_it(tmp_path):
     fault = locate(lambda x: x.exp().split([8, 2, 2], -1), data(2, 3, 12))
     fault.save(tmp_path / "bug.py")
