@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from explore.measure.reproducers import arrays, origins, paths
+from explore.measure.reproducers import arrays, lifting, origins, paths
 from explore.measure.reproducers.literals import MOST_VALUES, arguments, literal
 from explore.measure.reproducers.origins import closure_of, home_of, is_installed, unwrapped
 
@@ -336,7 +336,7 @@ class Source:
         """`node`, with what it reads defined here, and renamed where a name was taken."""
         scope = {**variables, **closure}
         inline = dict(inline or {})
-        node = _Lifted(scope, closure, inline).visit(node)
+        node = lifting.Lifted(scope, closure, inline).visit(node)
         names, outer = {}, origins.outer_names(node)
         local = {getattr(n, "id", None) or getattr(n, "arg", "") for n in ast.walk(node)} - {*outer}
         for name in outer:
@@ -354,7 +354,7 @@ class Source:
             if isinstance(part, ast.Import | ast.ImportFrom):
                 for alias in part.names:
                     self._note_own(getattr(part, "module", None) or alias.name)
-            elif isinstance(part, ast.Attribute) and (module := _submodule(part, scope)):
+            elif isinstance(part, ast.Attribute) and (module := lifting.submodule(part, scope)):
                 self._imports.append(f"import {module}")
         for part in ast.walk(node):
             if isinstance(part, ast.Name):
@@ -364,48 +364,6 @@ class Source:
             elif isinstance(part, ast.Global):
                 part.names = [names.get(name, name) for name in part.names]
         return node
-
-
-class _Lifted(ast.NodeTransformer):
-    """Makes a definition fit for the top level of a script that stands alone."""
-
-    def __init__(
-        self, scope: Mapping[str, Any], closure: Mapping[str, Any], inline: dict[str, Any]
-    ) -> None:
-        self._scope, self._closure, self._inline = scope, closure, inline
-
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
-        return ast.Global(node.names) if set(node.names) <= set(self._closure) else node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        """`helpers.scale`, of a module of the user's, becomes that member itself."""
-        owner = self._scope.get(node.value.id) if isinstance(node.value, ast.Name) else None
-        is_own = isinstance(owner, ModuleType) and not is_installed(owner.__name__)
-        if not (is_own and isinstance(node.ctx, ast.Load) and hasattr(owner, node.attr)):
-            return self.generic_visit(node)
-        return self._inlined(getattr(owner, node.attr))
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return self._inlined(node.value) if paths.is_in(node.value) else node
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
-        parts = map(self.visit, node.values)
-        return ast.JoinedStr(
-            [ast.FormattedValue(part, -1) if isinstance(part, ast.Name) else part for part in parts]
-        )
-
-    def _inlined(self, value: Any) -> ast.Name:
-        self._inline[stand_in := f"__member_{len(self._inline)}__"] = value
-        return ast.Name(stand_in, ast.Load())
-
-    def generic_visit(self, node: ast.AST) -> ast.AST:
-        """An annotation that names what does not exist at run time becomes a string."""
-        for field in ("annotation", "returns"):
-            if annotation := getattr(node, field, None):
-                names = origins.outer_names(annotation)
-                if not all(name in self._scope or hasattr(builtins, name) for name in names):
-                    setattr(node, field, ast.Constant(ast.unparse(annotation)))
-        return super().generic_visit(node)
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
@@ -434,11 +392,3 @@ def comment(text: str) -> str:
     text = paths.shortened_in(text)
     printable = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
     return "\n".join(f"# {line}".rstrip() for line in printable.split("\n"))
-
-
-def _submodule(node: ast.Attribute, scope: Mapping[str, Any]) -> str | None:
-    """`scipy.linalg`, if `node` is that: importing a package need not import its modules."""
-    dotted = ast.unparse(node)
-    root = dotted.partition(".")[0]
-    is_itself = dotted in sys.modules and scope.get(root) is sys.modules.get(root)
-    return dotted if is_itself and root not in ("torch", "numpy", "os") else None
