@@ -256,7 +256,7 @@ def test_the_figures_describe_what_they_draw_and_source_stays_text():
         "CUDA, multi-warp: 1; CUDA, tree: 1; CUDA, warp: 1"
         in allreduce.show_strategies(kernels).alt
     )
-    assert "CUDA pass 2, CUDA hazard 1" in allreduce.show_verdicts(results).alt
+    assert "CUDA, hazard: 1; CUDA, pass: 2" in allreduce.show_verdicts(results).alt
     most = kernels[1].source.count("__syncthreads")
     assert f"tree up to {most} barriers, multi-warp up to 2 " in allreduce.show_costs(results).alt
     assert allreduce.show_errors(results)._repr_png_()[0].startswith(b"\x89PNG")
