@@ -258,7 +258,7 @@ def test_the_figures_describe_what_they_draw_and_source_stays_text():
     )
     assert "CUDA, hazard: 1; CUDA, pass: 2" in allreduce.show_verdicts(results).alt
     most = kernels[1].source.count("__syncthreads")
-    assert f"tree up to {most} barriers, multi-warp up to 2 " in allreduce.show_costs(results).alt
+    assert f"tree {most}, multi-warp 2." in allreduce.show_costs(results).alt
     assert allreduce.show_errors(results)._repr_png_()[0].startswith(b"\x89PNG")
     shown = repr(allreduce.show_hazard(kernels[1], allreduce.mend(kernels[1])))
     assert re.search(r"> +float w_8_0", shown)
