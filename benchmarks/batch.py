@@ -47,4 +47,4 @@ with tempfile.TemporaryDirectory() as scratch:
         cells = [nbformat.v4.new_code_cell("1 + 1")]
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": spec}), path)
     compare("Ten trivial notebooks", folder, trivial, [*trivial], 0.35)
-    compare("The default plan", folder, [*notebooks.shipped().values()], ["-f", PLAN], 0.7)
+    compare("The default plan", folder, [*notebooks.shipped().values()], ["-f", PLAN], 0.65)

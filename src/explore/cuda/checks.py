@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from explore import host
 from explore.cuda import arguments, dropped_inputs, launcher, private_apis, triton_kernels
 from explore.cuda import device as gpu
 from explore.cuda.arguments import Arguments, View
@@ -77,7 +76,7 @@ def check(
         **constants: A Triton function's keyword arguments and options.
     """
     require_tolerances(rtol, atol)
-    on_gpu = not host.simulation.is_pretending and gpu.chosen(device, blocks)
+    on_gpu = gpu.wanted(device, blocks)
     judged: list[tuple[Call, Result, Result]] = []
 
     def judge_once(call: Call) -> None:

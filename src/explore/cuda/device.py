@@ -15,14 +15,19 @@ from explore.errors import InputError
 STATIC_SHARED_BYTES = 48 * 1024
 
 
-def chosen(device: str, blocks: object = None) -> bool:
-    """Whether to run on the GPU."""
+def wanted(device: str, blocks: object) -> bool:
+    """Whether a launch goes to the GPU. A capture and chosen blocks need the simulator."""
+    if host.simulation.is_pretending or (blocks is not None and device == "auto"):
+        return False
     if blocks is not None and device == "cuda":
         raise InputError(
             'A GPU runs the whole grid. With blocks=, leave device out, or pass "cpu".'
         )
-    if blocks is not None and device == "auto":
-        return False
+    return chosen(device)
+
+
+def chosen(device: str) -> bool:
+    """Whether `device` means the GPU."""
     return host.pick_device(device, among=("cuda", "cpu"), library="cupy") == "cuda"
 
 

@@ -127,7 +127,7 @@ def launch(
         max_steps: The instructions that the simulator issues for a block before it gives up.
         **constants: A Triton function's keyword arguments and options.
     """
-    on_gpu = not host.simulation.is_pretending and gpu.chosen(device, blocks)
+    on_gpu = gpu.wanted(device, blocks)
     runs: list[Run] = []
 
     def run_once(call: Call) -> None:
