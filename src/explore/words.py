@@ -20,6 +20,11 @@ def some(items: Iterable[str], most: int) -> str:
     return ", ".join(words[:most]) + more
 
 
+def clauses(*parts: object) -> str:
+    """Those that say something, as one detail: "a; b"."""
+    return "; ".join(filter(None, map(str, parts)))
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
