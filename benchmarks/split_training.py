@@ -126,12 +126,12 @@ def planted(name):
 
 def hunt(program, op):
     """How the search for a planted op ends, and what it says."""
-    from explore.topics.split.worker import judging
+    from explore.topics.split.worker import trials
     from explore.topics.split.worker.stepping import fault_search
 
     torch.set_num_threads(1)
     with planted(op):
-        whole = judging.judge(program, CASE, CPU, None, shared=True)
+        whole = trials.judge_case(program, CASE, CPU, None, shared=True)
         if whole.verdict != "wrong":
             return whole.verdict, whole.detail
         suspects, remark = fault_search.search(program, whole, CPU, Search())

@@ -14,6 +14,7 @@ from explore.measure.formats import Format, to_numpy
 from explore.measure.nesting import branches, is_array, leaves
 from explore.measure.runtimes import evidence_of
 from explore.results import Case, Evidence, Metric, Result, Verdict
+from explore.words import clauses
 
 _FIRST = 5
 _CHUNK = 1 << 16  # values widened at a time, which bounds the memory used
@@ -162,7 +163,7 @@ def judge(
     case: Case, comparison: Comparison, note: str = "", artifacts: Mapping[str, str] | None = None
 ) -> Result:
     """The Result that a comparison comes to. `note` is added to its detail."""
-    detail = "; ".join(filter(None, [repr(comparison), note]))
+    detail = clauses(comparison, note)
     return case.result(verdict_of(comparison), detail, error_metrics(comparison), None, artifacts)
 
 

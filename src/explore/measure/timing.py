@@ -24,6 +24,7 @@ from explore.results.result import plain_case
 from explore.running import interrupts
 from explore.running.outcomes import NOT_FINISHED
 from explore.running.progress import progress
+from explore.words import clauses
 
 CONFIDENCE = 0.99
 MIN_EFFECT = 0.03  # a smaller difference is as likely to come from where memory happens to lie
@@ -276,7 +277,7 @@ def _summary(
         metrics["launch"] = Metric(launch, "s", "lower", median_interval(launches))
     first = baseline.case.values["contestant"]
     if baseline.error:
-        detail = "; ".join([f"no ratio, because {first} failed", *warnings])
+        detail = clauses(f"no ratio, because {first} failed", *warnings)
         return lane.case.result("measured", detail, metrics)
     # Pairing by round cancels whatever slowed the whole machine during that round.
     ratios = [a / b for a, b in zip(lane.seconds, baseline.seconds, strict=True)]
@@ -297,17 +298,17 @@ def _summary(
             detail += f", but their outputs differ: {agreement!r}"
         elif not agreement.ok:
             detail += f", with outputs {agreement.rel_l2:.2g} apart in relative L2"
-    detail = "; ".join([detail + _what_was_timed(lane, metrics), *warnings])
+    detail = clauses(detail, _what_was_timed(lane, metrics), *warnings)
     return lane.case.result("measured", detail, metrics)
 
 
 def _what_was_timed(lane: _Lane, metrics: Mapping[str, Metric]) -> str:
     """A warning where a GPU's time alone would mislead."""
     if not lane.on_gpu:
-        return lane.note and f"; {lane.note}"
+        return lane.note
     if 2 * sum(sample.waited for sample in lane.on_gpu) > len(lane.on_gpu):
-        return "; the GPU waited for the host, so its time includes the host's"
+        return "the GPU waited for the host, so its time includes the host's"
     if metrics["launch"].value > metrics["time"].value:
         launch = replace(metrics["launch"], interval=None)
-        return f"; launching it takes the host {launch}, longer than it runs"
+        return f"launching it takes the host {launch}, longer than it runs"
     return ""

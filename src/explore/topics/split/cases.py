@@ -19,7 +19,6 @@ MODES = ("lazy", "eager", "compile", "trace", "export")
 TIMEOUT = 600.0
 NO_REFERENCE = "it raises in CPU eager too, so there is no reference"
 ONLY_XLA_ACCEPTS = "the CPU refuses this program, and XLA accepts it and returns values"
-TOO_FAR_TO_PASS = "the values are too far apart to pass, with or without an excuse"
 PASSED_ON_CPU = "The reproducer has run on the CPU."  # in the log, in case it then crashes
 _WORKER = "explore.topics.split.worker"
 # These take seconds to import, which every case would otherwise pay.
@@ -42,7 +41,7 @@ class Settings:
     fullgraph: bool = False
     prepare: Callable[[], object] | None = None
     also_needs: tuple[str, ...] = ()  # packages, besides those of the extra
-    only_asks_if_it_passes: bool = False  # and not whether it is `wrong` or `measured`
+    excuses_large_errors: bool = True  # which takes a dozen more runs. If not, they are `wrong`.
 
     def __post_init__(self) -> None:
         if not (self.prepare is None or callable(self.prepare)):
@@ -103,7 +102,7 @@ def device_type(device: str) -> str:
 
 
 def in_worker(name: str, *args: Any) -> Call:
-    """A call of a function in `worker`, such as "judging.judge". The caller never imports it."""
+    """A call of a function in `worker`, such as "trials.judge". The caller never imports it."""
     return functools.partial(_call_by_name, name, *args)
 
 

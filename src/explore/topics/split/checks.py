@@ -128,7 +128,7 @@ def observe(
     (case,) = settings.cases("observe", [mode], functionalization)
     settings.require_runnable(case)
     program = capture(*as_call(fn, inputs, None))
-    work = in_worker("judging.observe", program, case, settings)
+    work = in_worker("trials.observe", program, case, settings)
     return Observation(*run_one("running", work, settings.isolation(program)).returned())
 
 
@@ -144,7 +144,7 @@ def check_calls(
             writer = CaseScripts(call, settings)
             for case in runnable:
                 given = writer.program, case, settings, writer.standalone(case.values), shared
-                jobs.append(Job(case, in_worker("judging.judge", *given)))
+                jobs.append(Job(case, in_worker("trials.judge_case", *given)))
                 scripts.append(writer)
     # Export comes last, since a failed one can leave torch-xla's settings changed.
     order = sorted(range(len(jobs)), key=lambda i: MODES.index(jobs[i].case.values["mode"]))

@@ -8,11 +8,11 @@ from typing import Any
 
 from explore.errors import InputError, one_of
 from explore.measure.sweeps import function_name
-from explore.results import Case, Result
+from explore.results import Result
 from explore.running import interrupts
 from explore.running.calls import run_one
 from explore.topics.split import cases, checks
-from explore.topics.split.cases import NO_REFERENCE, TOO_FAR_TO_PASS, Settings, in_worker
+from explore.topics.split.cases import NO_REFERENCE, Settings, in_worker
 from explore.topics.split.fault import Fault, Search, Suspect
 from explore.topics.split.program import Call, Program, as_call, capture
 
@@ -86,27 +86,18 @@ def _search(
     one_of("mode", mode, _MODES)
     named = settings.cases(function_name(call[0]), mode, flags)
     settings.require_runnable(named[0])
-
-    def search(case: Case, settings: Settings) -> tuple[list[Fault], str]:
-        (whole,) = checks.check_calls([(call, [case])], settings)
+    reasons, hasty = [], replace(settings, excuses_large_errors=False)
+    for case in named:
+        (whole,) = checks.check_calls([(call, [case])], hasty)
         if whole.detail.startswith(NO_REFERENCE) or whole.verdict == "unsupported":
             raise InputError(f"Nothing to locate: {whole.detail}")
-        if whole.verdict == "pass" and case is not named[-1]:
-            return [], "the result is right."
-        suspects, remark = _walk(capture(*call), whole, settings, go_on)
-        if whole.detail.startswith(TOO_FAR_TO_PASS) and not any(s for _, s in suspects):
-            return search(case, replace(settings, only_asks_if_it_passes=False))
-        return [_with_reproducer(suspect, whole, settings) for suspect in suspects], remark
-
-    reasons = []
-    for case in named:
-        # A plainly wrong op counts unless the whole passes. Only the searches that come after
-        # that one need to tell `wrong` from `measured`, which takes a dozen more runs.
-        faults, remark = search(case, replace(settings, only_asks_if_it_passes=not go_on))
-        if faults:
-            if remark:
-                print(remark)
-            return faults
+        remark = "the result is right."
+        if whole.verdict != "pass" or case is named[-1]:
+            suspects, remark = _walk(capture(*call), whole, settings, go_on)
+            if suspects:
+                if remark:
+                    print(remark)
+                return [_with_reproducer(suspect, whole, settings) for suspect in suspects]
         setting = "on" if case.values["functionalization"] else "off"
         reasons.append(f"With functionalization {setting}: {remark}")
     print("\n".join(reasons))

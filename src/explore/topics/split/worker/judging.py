@@ -1,9 +1,8 @@
-"""One case, inside torch-xla's process: run the reference, run the mode, and judge the two.
+"""Run a program in one mode of torch-xla, and judge that against the CPU's run.
 
 Where they differ, that is a bug, or rounding, or there is no way to tell.
 """
 
-import gc
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,19 +15,19 @@ from explore.errors import one_line
 from explore.measure.comparison import Comparison, compare_at, error_metrics, merge, verdict_of
 from explore.measure.formats import FORMATS
 from explore.measure.reproducers.literals import without_large_constants
-from explore.measure.reproducers.scripts import attach
-from explore.results import FINDINGS, Case, Metric, Result, Verdict
+from explore.results import Case, Metric, Result, Verdict
 from explore.results.result import save_script
 from explore.topics.split import cases
 from explore.topics.split.cases import Settings
 from explore.topics.split.program import Program
-from explore.topics.split.scripts import loose_tolerance
 from explore.topics.split.worker import draws, modes, sensitivity, xla
 from explore.topics.split.worker.modes import Outcome, Values
-from explore.topics.split.worker.operands import identical, tensors_of
+from explore.topics.split.worker.operands import identical
 from explore.words import dtype_name, some
 
-_TRUSTED_ERROR = 0.1  # two results that are further apart, though both may be right, prove nothing
+# Relative errors in the L2 norm. Below the first, it does not matter what an excuse hides. Above
+# the second, two results prove nothing, though both may be right.
+_NEGLIGIBLE_ERROR, _TRUSTED_ERROR = 0.001, 0.1
 
 
 @dataclass(frozen=True)
@@ -40,40 +39,16 @@ class Judgement:
     wrong: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     differences: str = ""  # a line for each of them, if there are several
     only_imprecise: bool = False  # each of them has half of its digits right
-
-
-def judge(
-    program: Program, case: Case, settings: Settings, script: str | None, shared: bool
-) -> Result:
-    """Judge one case. `script` becomes a finding's reproducer if it fails in the same way.
-
-    `shared` tells that other cases run in this process, before and after.
-    """
-    xla.configure(case.values["functionalization"], settings.device_type)
-    with xla.saving_hlo():
-        try:
-            expected = modes.reference(program)
-        except Exception as error:
-            result = _without_reference(program, case, settings, error)
-        else:
-            result, _ = against(program, expected, case, settings, shared)
-            # A plain script shares no draws and no autocast, and would differ for that alone.
-            if result.verdict == "wrong" and (expected.drawn or expected.autocast):
-                script = None
-        if script and result.verdict in FINDINGS and _shows(script, result):
-            result = attach(result, [script])
-    if shared and result.verdict == "error":
-        xla.forget_failure()
-    return result
+    has_large_excuse: bool = False  # so large that a wrong op could hide behind it
 
 
 def against(
     program: Program, expected: Outcome, case: Case, settings: Settings, shared: bool
 ) -> tuple[Result, Judgement | None]:
     """Run `program` on XLA in the case's mode, and judge it against the CPU's `expected`."""
-    case = _as_run(case)
+    case = as_run(case)
     try:
-        actual = _run_mode(program, expected, case, settings)
+        actual = run_mode(program, expected, case, settings)
     except modes.Unsupported as error:
         return case.ran_on(None).result("unsupported", str(error)), None
     except Exception as error:
@@ -150,17 +125,18 @@ def _compare_runs(
             for name, (_, on_cpu) in differing.items()
         }
 
-    def is_too_far(name: str, limit: float = _TRUSTED_ERROR) -> bool:
+    def is_too_far(name: str) -> bool:
         # The gradients count as one, since some are zero but for rounding, as a key's bias has it.
         # So do the updates that are made of them.
         kind = next(filter(name.startswith, ("gradient of ", "update of ")), None)
         together = [n for n in pairs if n.startswith(kind)] if kind else [name]
         has_size = any(torch.as_tensor(pairs[n][1] != 0).any() for n in together)
-        return not (has_size and merge([parts[n] for n in together]).rel_l2 <= limit)
+        return not (has_size and merge([parts[n] for n in together]).rel_l2 <= _TRUSTED_ERROR)
 
     differing = {name: pairs[name] for name, part in parts.items() if not part}
-    if settings.only_asks_if_it_passes and any(map(is_too_far, differing)):
-        return Judgement("measured", overall, cases.TOO_FAR_TO_PASS)
+    is_large = not all(parts[name].rel_l2 <= _NEGLIGIBLE_ERROR for name in differing)
+    if is_large and not settings.excuses_large_errors:
+        return Judgement("wrong", overall, repr(overall))
     reach, choices = sensitivity.reaches(differing, again, rounding=not is_strict)
     excused = [name for name in differing if reach[name].explains]
     overall = merge([replace(p, mismatches=0) if n in excused else p for n, p in parts.items()])
@@ -178,18 +154,17 @@ def _compare_runs(
             all(reach[name].keeps_half_the_digits for name in wrong),
         )
     excuse = " or ".join(choices if is_strict else [*choices, "rounding"])
-    limit = _TRUSTED_ERROR
-    if choices and sensitivity.precision_in_force().bits == sensitivity.FP32_BITS:
-        # A tie can hide a fault as large as its own effect, so only a tiny difference passes.
-        dtypes = [*expected.autocast, *(slot.value.dtype for slot in program.slots)]
-        limit = min(limit, loose_tolerance(dtypes))
     for name in excused:
-        if is_strict or not reach[name].is_inexact or is_too_far(name, limit):
+        # A tie can hide a fault as large as its own effect, so what needs one is never a pass.
+        is_rounding = reach[name].is_inexact and not (is_strict or reach[name].needs_a_choice)
+        if not is_rounding or is_too_far(name):
             advice = "" if choices else ". Try a wider dtype"
             why = f"not comparable: {excuse} changes {name} as much on the CPU too{advice}"
-            return Judgement("measured", merge(list(parts.values())), why)
-    why = f"past the dtype's tolerance, but {excuse} moves them as far: {some(excused, 3)}"
-    return Judgement("pass", overall, f"all {overall.total:,} values match to rounding ({why})")
+            unexcused = merge(list(parts.values()))
+            return Judgement("measured", unexcused, why, has_large_excuse=is_large)
+    why = f"past the dtype's tolerance, but rounding moves them as far: {some(excused, 3)}"
+    summary = f"all {overall.total:,} values match to rounding ({why})"
+    return Judgement("pass", overall, summary, has_large_excuse=is_large)
 
 
 def _with_updates(program: Program, outcome: Outcome, expected: Outcome) -> Outcome:
@@ -228,26 +203,8 @@ def compare(
     return comparison
 
 
-def _as_run(case: Case) -> Case:
+def as_run(case: Case) -> Case:
     return case.ran_on("cpu" if xla.device_type() == "CPU" else "accelerator")
-
-
-def _without_reference(
-    program: Program, case: Case, settings: Settings, error: Exception
-) -> Result:
-    """The CPU has raised `error`. It matters whether XLA refuses the program too."""
-    try:
-        _run_mode(program, modes.NOTHING, case, settings)
-    except Exception:
-        return case.failed(error, f"{cases.NO_REFERENCE}: ")
-    return _as_run(case).failed(error, f"{cases.ONLY_XLA_ACCEPTS}: ")
-
-
-def _shows(script: str, finding: Result) -> bool:
-    """Try a reproducer in the case's own process, where XLA has the graph compiled already."""
-    gc.collect()  # the case's tensors, which the script's sync would compute again
-    verdict, error = run_script(script)
-    return verdict == finding.verdict and (verdict == "wrong" or finding.detail.endswith(error))
 
 
 def run_script(script: str, data: Mapping[str, Any] | None = None) -> tuple[Verdict | None, str]:
@@ -269,15 +226,7 @@ def run_script(script: str, data: Mapping[str, Any] | None = None) -> tuple[Verd
     return None, ""
 
 
-def observe(program: Program, case: Case, settings: Settings) -> tuple[tuple[Any, ...], str]:
-    """The tensors that XLA returns, and the graphs that it ran."""
-    xla.configure(case.values["functionalization"], settings.device_type)
-    with xla.saving_hlo():
-        actual = _run_mode(program, modes.reference(program), case, settings)
-        return tuple(tensors_of(actual.outputs)), actual.stablehlo or xla.saved_hlo()
-
-
-def _run_mode(program: Program, expected: Outcome, case: Case, settings: Settings) -> Outcome:
+def run_mode(program: Program, expected: Outcome, case: Case, settings: Settings) -> Outcome:
     if settings.prepare:
         settings.prepare()
     return modes.run(str(case.values["mode"]), program, expected, settings.fullgraph)

@@ -3,7 +3,8 @@
 PyTorch leaves a backend some freedom: how it rounds, the order of ties, the signs of a
 factorization's vectors, and what an empty tensor holds. So the program runs again and again on the
 CPU, and each run uses that freedom in another way. An element is excused as far as these runs
-move it, and one that they do not move has no excuse.
+move it, and one that they do not move has no excuse. The first runs vary only the rounding, so
+that a tie is an excuse only where one is needed.
 """
 
 import contextlib
@@ -120,6 +121,7 @@ class Reach:
         actual, self._expected = _as_tensor(actual), _as_tensor(expected)
         self._same_kind = torch.is_tensor(actual) and _kind(actual) == _kind(self._expected)
         self._kind_varies = False
+        self.needs_a_choice = False  # rounding alone has not explained it
         self._farthest = 0.0  # the L2 distance of any one run
         self.is_inexact = self._same_kind and is_inexact(actual)
         if not self._same_kind:
@@ -187,13 +189,27 @@ def reaches(
     only the other choices are varied, and there is no tolerance.
     """
     reach = {key: Reach(*pair, rounding) for key, pair in pairs.items()}
-    unexplained = dict(reach)
+    choices = _vary(reach, run, rounding, choosing=False)
+    if unexplained := {key: own for key, own in reach.items() if choices and not own.explains}:
+        choices = _vary(unexplained, run, rounding, choosing=True)
+        for own in unexplained.values():
+            own.needs_a_choice = True
+    return reach, choices
+
+
+def _vary(
+    unexplained: Mapping[Key, Reach],
+    run: Callable[["Varied"], Mapping[Key, Any]],
+    rounding: bool,
+    choosing: bool,
+) -> list[str]:
+    """Add runs to each reach until all are explained, or more are no use. Returns the choices."""
     choices: dict[str, None] = {}
     for number in range(_MOST_RUNS):
         # Without the CPU's fused attention and recurrent layers, whose steps cannot be seen.
         with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, allow_tf32=None):
             try:
-                values = run(varied := Varied(number, rounding))
+                values = run(varied := Varied(number, rounding, choosing))
             except Exception:  # such as a check of the program's own, which a rounding has tripped
                 continue
         choices |= varied.choices
@@ -205,19 +221,22 @@ def reaches(
         is_hopeless = any(own.excess > _HOPELESS for own in unexplained.values())
         if not (unexplained and varied.has_freedom) or (is_hopeless and number + 1 >= _FEWEST_RUNS):
             break
-    return reach, list(choices)
+    return list(choices)
 
 
 class Varied(TorchDispatchMode):
-    """Inside this context, the CPU is another right backend: the one numbered `number`."""
+    """Inside this context, the CPU is another right backend: the one numbered `number`.
 
-    def __init__(self, number: int, rounding: bool) -> None:
+    Without `choosing`, it makes the CPU's own choices, and only notes them in `choices`.
+    """
+
+    def __init__(self, number: int, rounding: bool, choosing: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.choices: dict[str, None] = {}
         self.has_freedom = False  # if it stays so, every other run would be the same
         self.unwritten: set[int] = set()  # the ids of empty tensors that nothing has filled
         self._number, self._generator = number, torch.Generator().manual_seed(number)
-        self._device, self._rounding = precision_in_force(), rounding
+        self._device, self._rounding, self._choosing = precision_in_force(), rounding, choosing
         self._formula_eps = 0.0  # of the op whose steps are running
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -242,7 +261,8 @@ class Varied(TorchDispatchMode):
         with contextlib.suppress(Exception):  # with no fp64 kernel, it has no excuse
             if _EMPTIES.match(name):
                 self.unwritten.add(id(returned))
-                returned.copy_(self._uniform(returned.shape) * 1e4 * (self._number % 2))
+                if self._choosing:
+                    returned.copy_(self._uniform(returned.shape) * 1e4 * (self._number % 2))
             elif _TIES.search(name) and len(results) == 2:
                 self._break_ties(op, args, kwargs, results)
             elif self._rounding and any(map(is_inexact, results)):
@@ -316,14 +336,15 @@ class Varied(TorchDispatchMode):
         picked, indices = op(keys, *args[1:], **kwargs)
         if not torch.equal(indices, results[1]):
             self.choices[f"the order of ties in {op._schema.name}"] = None
-            results[0].copy_(values[picked.round().nan_to_num(-1).long()])
-            results[1].copy_(indices)
+            if self._choosing:
+                results[0].copy_(values[picked.round().nan_to_num(-1).long()])
+                results[1].copy_(indices)
 
     def _flip_signs(self, axes: dict[int, int], results: list[Tensor]) -> None:
         self.choices["the signs of a factorization's vectors"] = None
         signs = self._uniform((max(max(t.shape, default=0) for t in results),)).sign()
         for position, axis in axes.items():
-            if results[position].ndim > 1:
+            if self._choosing and results[position].ndim > 1:
                 vectors = results[position].movedim(axis, -1)
                 vectors.mul_(signs[: vectors.size(-1)])
 

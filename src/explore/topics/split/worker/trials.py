@@ -1,5 +1,6 @@
-"""One snippet, inside torch-xla's process: judge it, and shrink a failure to its simplest form."""
+"""What a caller asks of torch-xla's process: judge a case or a snippet, and shrink a failure."""
 
+import gc
 import re
 import sys
 import textwrap
@@ -10,16 +11,73 @@ from typing import Any
 import torch
 
 from explore.errors import one_line
-from explore.results import Case
-from explore.topics.split.cases import Settings
+from explore.measure.reproducers.scripts import attach
+from explore.results import FINDINGS, Case, Result
+from explore.topics.split.cases import NO_REFERENCE, ONLY_XLA_ACCEPTS, Settings
 from explore.topics.split.operators.snippets import Snippet, Trial, shrink
 from explore.topics.split.program import Program, capture
 from explore.topics.split.worker import draws, judging, modes, xla
+from explore.topics.split.worker.operands import tensors_of
 from explore.topics.split.worker.stepping import fault_search
 
 _MOST_SHOWN = 24  # values of one tensor
 # By case. What is simplest with one setting of functionalization mostly fails with the other too.
 _shrunk: dict[str, Snippet] = {}
+
+
+def judge_case(
+    program: Program, case: Case, settings: Settings, script: str | None, shared: bool
+) -> Result:
+    """Judge one case. `script` becomes a finding's reproducer if it fails in the same way.
+
+    `shared` tells that other cases run in this process, before and after.
+    """
+    xla.configure(case.values["functionalization"], settings.device_type)
+    with xla.saving_hlo():
+        try:
+            expected = modes.reference(program)
+        except Exception as error:
+            result = _without_reference(program, case, settings, error)
+        else:
+            result, judgement = judging.against(program, expected, case, settings, shared)
+            # An accelerator's compiler can take seconds for each op.
+            may_hide = judgement and judgement.has_large_excuse and settings.device_type == "CPU"
+            if may_hide and (doubt := fault_search.behind_an_excuse(program, case.values["mode"])):
+                result = replace(result, verdict="measured", detail=f"{doubt}; {result.detail}")
+            # A plain script shares no draws and no autocast, and would differ for that alone.
+            if result.verdict == "wrong" and (expected.drawn or expected.autocast):
+                script = None
+        if script and result.verdict in FINDINGS and _shows(script, result):
+            result = attach(result, [script])
+    if shared and result.verdict == "error":
+        xla.forget_failure()
+    return result
+
+
+def _without_reference(
+    program: Program, case: Case, settings: Settings, error: Exception
+) -> Result:
+    """The CPU has raised `error`. It matters whether XLA refuses the program too."""
+    try:
+        judging.run_mode(program, modes.NOTHING, case, settings)
+    except Exception:
+        return case.failed(error, f"{NO_REFERENCE}: ")
+    return judging.as_run(case).failed(error, f"{ONLY_XLA_ACCEPTS}: ")
+
+
+def _shows(script: str, finding: Result) -> bool:
+    """Try a reproducer in the case's own process, where XLA has the graph compiled already."""
+    gc.collect()  # the case's tensors, which the script's sync would compute again
+    verdict, error = judging.run_script(script)
+    return verdict == finding.verdict and (verdict == "wrong" or finding.detail.endswith(error))
+
+
+def observe(program: Program, case: Case, settings: Settings) -> tuple[tuple[Any, ...], str]:
+    """The tensors that XLA returns, and the graphs that it ran."""
+    xla.configure(case.values["functionalization"], settings.device_type)
+    with xla.saving_hlo():
+        actual = judging.run_mode(program, modes.reference(program), case, settings)
+        return tuple(tensors_of(actual.outputs)), actual.stablehlo or xla.saved_hlo()
 
 
 def judge(snippet: Snippet, case: Case, settings: Settings) -> Trial:

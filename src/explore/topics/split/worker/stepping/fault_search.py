@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from explore.errors import one_line
-from explore.results import Result
+from explore.results import Case, Result
 from explore.topics.split.cases import ONLY_XLA_ACCEPTS, Settings
 from explore.topics.split.fault import Fault, Place, Search, Suspect
 from explore.topics.split.program import Call, Program
@@ -39,7 +39,10 @@ _WHOLES = ("einsum", "max_pool2d", "max_pool3d")
 def search(
     program: Program, whole: Result, settings: Settings, how: Search
 ) -> tuple[list[Suspect], str]:
-    """The faults that bear on `whole`, the verdict on the program, and what to tell the user."""
+    """The faults that bear on `whole`, the verdict on the program, and what to tell the user.
+
+    That verdict has called any large error wrong. Its excuse is looked for only if no op is wrong.
+    """
     flag, mode = bool(whole.case["functionalization"]), str(whole.case["mode"])
     xla.configure(flag, settings.device_type)
     if settings.prepare:
@@ -49,6 +52,13 @@ def search(
         return ([(refused, {})], "") if refused else ([], _why_none(Stepper(how), whole))
     stepper = _step_through(program, mode, how, whole.verdict in ("error", "crash"))
     findings = stepper.findings
+    if whole.verdict == "wrong" and stepper.is_searching:
+        case, prepared = (
+            Case(whole.check, whole.case, whole.backend),
+            replace(settings, prepare=None),
+        )
+        whole, _ = judging.against(program, modes.reference(program), case, prepared, shared=True)
+        whole = replace(whole, verdict="measured") if whole.verdict == "pass" else whole
     line = stepper.raising_line if whole.detail.endswith(stepper.cut_short) else None
     if whole.verdict == "wrong" and mode == "lazy" and stepper.is_searching:
         line = writes.misdirected_write(program)
@@ -83,6 +93,22 @@ def _why_none(stepper: Stepper, whole: Result) -> str:
     if whole.case["mode"] == "compile":
         suspects = f"writes to tensors that were made outside their graph, at {suspects}"
     return f"{text}. Yet the result as a whole is wrong ({whole.detail}). Look at {suspects}."
+
+
+def behind_an_excuse(program: Program, mode: str) -> str:
+    """Why an excused difference may be a fault all the same, or nothing if each op is right.
+
+    Rounding that has added up, or has tipped a maximum or a ReLU, can move a result as far as a
+    wrong op does. One op by itself leaves no such room.
+    """
+    xla.use_eager_mode(False)
+    stepper = _step_through(program, mode, Search(), may_raise=True)
+    if not stepper.findings:
+        return stepper.cut_short and f"its ops cannot be judged one by one ({stepper.cut_short})"
+    step = stepper.findings[0].step
+    if (mode, step.place.phase) == ("trace", "backward"):  # a pass that this mode does not have
+        return ""
+    return f"{step.op.name()} is wrong, as split.locate shows, but the result alone does not tell"
 
 
 def first_op(program: Program, mode: str, flag: bool) -> str:
