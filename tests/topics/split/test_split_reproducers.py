@@ -60,7 +60,7 @@ def test_a_modules_script_fails_in_a_new_process_and_only_by_the_bug():
 def test_torchs_own_layers_are_written_from_their_repr():
     model = nn.Sequential(collections.OrderedDict(norm=nn.BatchNorm1d(3, momentum=1.0)))
     script = reproducer(model, data(2, 3), functionalization=True)
-    assert "norm=torch.nn.BatchNorm1d(3, eps=1e-05, momentum=1.0" in script
+    assert "torch.nn.BatchNorm1d(3, eps=1e-05, momentum=1.0" in script and "norm=" in script
 
 
 def test_a_crash_has_a_script_of_its_own():

@@ -164,6 +164,19 @@ def test_what_pytorch_leaves_open_is_not_wrong_and_hides_nothing_else():
     assert all(words in r.detail for words, r in zip(said, results, strict=True))
 
 
+def test_a_tie_that_rounding_can_tip_does_not_hide_a_wrong_op():
+    def routed(activation, x, router):  # the router's columns are equal, and their products inexact
+        scores = activation(x) @ router
+        return activation(x).sum(1) + (scores.argmax(1) + 1) * x.sum(1)
+
+    inputs = (-data(4, 8).abs() / 5).requires_grad_(), data(8, 1).repeat(1, 4)
+    named = (cpu := Settings("CPU")).cases("routed", "lazy", True)
+    calls = [((routed, (fn, *inputs), {}), named) for fn in (torch.tanh, functional.elu)]
+    right, wrong = check_calls(calls, cpu, shared=True)
+    assert (right.verdict, wrong.verdict) == ("pass", "measured"), wrong.detail
+    assert "aten::elu_backward is wrong" in wrong.detail
+
+
 def test_tensors_without_dense_values_are_refused_by_name():
     for fn, x, said in [
         (torch.sin, torch.eye(2).to_sparse(), r"input\[0\] is sparse"),

@@ -4,6 +4,7 @@
     sources     `Source.write` turns functions, classes and data into source
     literals    plain data as expressions
     arrays      tensors and arrays: listed if they are small, and otherwise drawn at random
+    modules     torch modules
     paths       shortens absolute paths
     origins     finds the statement that made a value, and lifts it to a script's top level
 

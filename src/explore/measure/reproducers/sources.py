@@ -7,6 +7,7 @@ globals and the closure variables that they read, all at the top level of one sc
 import ast
 import builtins
 import contextlib
+import copy
 import functools
 import itertools
 import keyword
@@ -19,18 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from explore.measure.reproducers import arrays, origins, paths
+from explore.measure.reproducers import arrays, modules, origins, paths
 from explore.measure.reproducers.literals import MOST_VALUES, arguments, literal
+from explore.measure.reproducers.modules import is_module
 from explore.measure.reproducers.origins import closure_of, home_of, is_installed, unwrapped
 
-ASSEMBLE = '''\
-def assemble(kind, /, **attributes):
-    """A module does not keep its constructor's arguments, so this one is built from its parts."""
-    module = kind.__new__(kind)
-    torch.nn.Module.__init__(module)
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module'''
 _MOST_DEFINITIONS = 60  # functions and classes; past these, the user's own modules are imported too
 _MOST_LISTED = 4 * MOST_VALUES  # in all the arrays of one script
 _MOST_SAVED_BYTES = 256 * 2**20
@@ -51,10 +45,12 @@ class Source:
 
     `str(source)` is the imports and definitions. Whatever could not be written, or may not come
     out the same, is named in `notes` and in a comment that stands first. `data` is what the script
-    reads with `saved`.
+    reads with `saved`. With `new_weights` it reads none, and a module's constructor is called
+    where that seems possible. That is a guess, so such a script has to be tried.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, new_weights: bool = False) -> None:
+        self._new_weights = new_weights
         self.notes: list[str] = []
         self.data: dict[str, Any] = {}
         self._listed: list[int] = []  # the size of each array whose values were written
@@ -71,7 +67,7 @@ class Source:
 
     def copy(self) -> "Source":
         other = Source()
-        vars(other).update({name: held.copy() for name, held in vars(self).items()})
+        vars(other).update({name: copy.copy(held) for name, held in vars(self).items()})
         return other
 
     def packages(self) -> list[str]:
@@ -130,7 +126,7 @@ class Source:
                 return name
         if paths.is_in(value):
             return self._define(self._free("path"), value)
-        is_torchs = _is_module(value) or _is_optimizer(value)
+        is_torchs = is_module(value) or _is_optimizer(value)
         if arrays.is_array(value) or is_torchs or origins.is_own_object(value):
             return self._define(self._free(type(value).__name__.lower()), value)
         own_name = getattr(value, "__name__", None) or getattr(unwrapped(value), "__name__", "")
@@ -188,7 +184,7 @@ class Source:
             )
             return self._assign(name, value, text)
 
-        is_large = _is_module(value) and len(list(value.parameters())) > _MOST_WEIGHTS
+        is_large = is_module(value) and len(list(value.parameters())) > _MOST_WEIGHTS
         by_assignment = is_large or origins.is_own_object(value) or _is_optimizer(value)
         ways = [as_assigned, as_data] if by_assignment else [as_data, as_assigned]
         return next(filter(None, map(self._attempt, ways)), None) or self._give_up(value, name)
@@ -220,10 +216,10 @@ class Source:
             return self._assign(name, value, self._path(value))
         if arrays.is_array(value):
             return self._assign(name, value, self._array(value))
-        if _is_module(value) and (member := origins.installed_as(value)):
+        if is_module(value) and (member := origins.installed_as(value)):
             self._import(type(value).__module__, member, name)
             return name
-        if _is_module(value):
+        if is_module(value):
             return self._assign(name, value, self._module(value))
         if _is_optimizer(value):
             groups = self._expression(value.param_groups)
@@ -263,26 +259,28 @@ class Source:
             return arrays.view(value, base, write)
         is_weight = type(value).__name__ == "Parameter" and count
         if is_weight or count > MOST_VALUES or sum(self._listed, count) > _MOST_LISTED:
-            seeding = "manual_seed(0)" if arrays.is_tensor(value) else "random.seed(0)"
-            seeding = f"{write(sys.modules['torch'] if arrays.is_tensor(value) else np)}.{seeding}"
-            made = self.saved(value, arrays.random_like(value, write))
-            if seeding not in self._definitions:
-                self._definitions.append(seeding)
+            self._seed(sys.modules["torch"] if arrays.is_tensor(value) else np)
+            made = arrays.random_like(value, write)
+            made = made if self._new_weights else self.saved(value, made)
         else:
             self._listed.append(count)
             made = arrays.listed(value, write)
         return arrays.placed(made, value, write)
 
+    def _seed(self, library: ModuleType) -> None:
+        line = f"{self._expression(library)}.{'random.seed' if library is np else 'manual_seed'}(0)"
+        if line not in self._definitions:
+            self._definitions.append(line)
+
     def _module(self, module: Any) -> str:
-        torch = self._variable("torch", sys.modules["torch"], {})
+        self._variable("torch", sys.modules["torch"], {})  # `assemble` reads it by that name
         if module._forward_hooks or module._forward_pre_hooks:
             self.notes.append(f"The hooks of a {type(module).__name__} are not carried over.")
-        parts = attributes_of(module) | module._parameters | module._modules
-        given = [arguments([type(module)], parts | {"training": module.training}, self.write)]
-        for name, buffer in module._buffers.items():
-            made = "None" if buffer is None else f"{torch}.nn.Buffer({self._expression(buffer)})"
-            given.append(arguments((), {name: made}, str))
-        return f"{self._helper(ASSEMBLE)}({', '.join(given)})"
+        if self._new_weights and (call := modules.constructed(module, self.write)):
+            self._seed(sys.modules["torch"])
+            return call
+        given = modules.parts(module, self.write)
+        return f"{self._helper(modules.ASSEMBLE)}({given})"
 
     def _import(self, module: str, member: str | None, name: str) -> None:
         line = f"from {module} import {member}" if member else f"import {module}"
@@ -374,16 +372,6 @@ class Source:
             elif isinstance(part, ast.Global):
                 part.names = [names.get(name, name) for name in part.names]
         return node
-
-
-def attributes_of(module: Any) -> dict[str, Any]:
-    """Those that its class has set, besides its weights, buffers and layers."""
-    of_every_module = vars(sys.modules["torch"].nn.Module())
-    return {name: value for name, value in vars(module).items() if name not in of_every_module}
-
-
-def _is_module(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """Findings as scripts that need only torch and torch-xla, and that run on the CPU and on XLA."""
 
 import contextlib
+import copy
 import functools
-import inspect
 import math
 import re
 import sys
@@ -19,7 +19,7 @@ from torch import nn
 from explore.measure.reproducers import arrays
 from explore.measure.reproducers.literals import arguments, literal
 from explore.measure.reproducers.scripts import attach, calling_again
-from explore.measure.reproducers.sources import ASSEMBLE, Source, attributes_of
+from explore.measure.reproducers.sources import Source
 from explore.packages import find
 from explore.results import FINDINGS, Result
 from explore.topics.split.cases import Settings, try_scripts
@@ -32,7 +32,7 @@ _LEAST_TOLERANCE_ON_CPU, _LEAST_TOLERANCE = 0.005, 0.05
 _MOST_BYTES = 64 << 20  # past this, trying a script could cost its case the time or the memory
 _OWN_NAMES = re.compile(
     r"(?m)^(?:def |class )?"
-    r"(?:run|in_mode|assemble|outputs|results|expected|actual"
+    r"(?:run|in_mode|outputs|results|expected|actual"
     r"|tracked|weights|kinds|(?:t|module)\d+)\b"
 )
 # What turns a function into one that runs in a mode. A lazy run is the graph that a trace records.
@@ -146,9 +146,9 @@ def definitions_of(source: Source) -> str:
 def copied(fn: Any) -> Any:
     """A function of ours or of PyTorch's tests as a copy, which is written out and not imported."""
     if isinstance(fn, FunctionType) and re.match(r"explore\.|torch\.testing\.", str(fn.__module__)):
-        copy = FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__)
-        copy.__kwdefaults__ = fn.__kwdefaults__
-        return copy
+        twin = FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__)
+        twin.__kwdefaults__ = fn.__kwdefaults__
+        return twin
     return fn
 
 
@@ -189,8 +189,8 @@ class CaseScripts:
 
     def __init__(self, call: Call, settings: Settings) -> None:
         self._call, self.program, self._settings = call, capture(*call), settings
-        self._source = Source()
-        self._lines: list[str] = []  # which make its tensors and modules anew, on `device`
+        self._source = Source(new_weights=True)
+        self._lines: list[str] = []  # which put its tensors and modules on `device`
         self._names: dict[int, str] = {}
         self._tensors: dict[str, int] = {}  # expressions for the inside of a list, and their counts
         self._written: tuple[str, str] | None = None  # the function and its arguments
@@ -198,10 +198,7 @@ class CaseScripts:
         size = sum(slot.value.nbytes for slot in self.program.slots)
         if size <= _MOST_BYTES and not settings.prepare:
             with contextlib.suppress(Exception):  # an object of the user's may raise when looked at
-                self._written = (
-                    self._write(copied(fn)),
-                    arguments(args, kwargs, self._write),
-                )
+                self._written = self._write(copied(fn)), arguments(args, kwargs, self._write)
 
     def standalone(self, case: Mapping[str, Any]) -> str | None:
         """None if the call cannot be written as source."""
@@ -214,11 +211,10 @@ class CaseScripts:
         slack = max(least, loose_tolerance(slot.value.dtype for slot in slots))
         trains = any(slot.requires_grad for slot in slots)
         gradients = [f"*(t.grad for t in [{', '.join(tensors)}])"] if trains else []
-        helper = ASSEMBLE if any("assemble(" in line for line in self._lines) else ""
         return of_call(
             case,
             self._settings,
-            definitions=f"{definitions_of(source)}\n\n{helper}".strip(),
+            definitions=definitions_of(source),
             inputs=self._lines,
             call=self._written,
             trains=trains,
@@ -263,49 +259,14 @@ class CaseScripts:
             self._lines.append(f"{name} = {like(value)}.to(device){tracking}")
             self._tensors[name] = 1
             return name
-        weights = list(value.parameters())
-        (dtype,) = {weight.dtype for weight in weights} or {torch.float32}  # one cast has to do
-        settings = "" if dtype == torch.float32 else f".to({dtype})"
-        settings += "" if value.training else ".eval()"
-        settings += "" if any(w.requires_grad for w in weights) else ".requires_grad_(False)"
-        self._lines.append(f"{name} = {self._new(value)}{settings}.to(device)")
+        twin = f"{self._source.write(copy.deepcopy)}({self._source.write(value)})"
+        self._lines.append(f"{name} = {twin}.to(device)")
         first_path: dict[int, str] = {}
         for path, weight in value.named_parameters(remove_duplicate=False):
             if first_path.setdefault(id(weight), path) != path:  # moving a module unties weights
                 owner, _, attribute = path.rpartition(".")
                 tied = f"{name}.get_parameter({first_path[id(weight)]!r})"
                 self._lines.append(f"{name}.get_submodule({owner!r}).{attribute} = {tied}")
-        self._tensors[f"*{name}.parameters(), *{name}.buffers()"] = len(
-            [*weights, *value.buffers()]
-        )
+        count = len([*value.parameters(), *value.buffers()])
+        self._tensors[f"*{name}.parameters(), *{name}.buffers()"] = count
         return name
-
-    def _new(self, value: Any) -> str:
-        """An expression for a module like this one with new weights, or for a part of one."""
-        if isinstance(value, nn.Parameter):
-            draws = arrays.random_like(value, expression)
-            return f"torch.nn.Parameter({draws}, {value.requires_grad})"
-        if isinstance(value, torch.Tensor):
-            spell = arrays.listed if value.numel() <= 32 else arrays.random_like
-            return spell(value, expression)
-        if not isinstance(value, nn.Module):
-            return literal(value, self._new) or self._source.write(value)
-        kind, children, attributes = type(value), value._modules, attributes_of(value)
-        if kind is nn.Sequential and all(name.isdigit() for name in children):
-            return f"torch.nn.Sequential({_one_a_line(list(map(self._new, children.values())))})"
-        if kind is getattr(nn, kind.__name__, None) and not children:
-            return f"torch.nn.{value!r}"  # the repr of torch's own layers gives their arguments
-        declared = () if kind.__init__ is nn.Module.__init__ else inspect.signature(kind).parameters
-        if all(name in attributes for name in declared):
-            named = {name: attributes[name] for name in declared}
-            return f"{self._source.write(kind)}({arguments((), named, self._new)})"
-        parts = {**attributes, **value._parameters, **children}
-        given = [arguments((), {name: part}, self._new) for name, part in parts.items()]
-        for name, buffer in value._buffers.items():
-            made = "None" if buffer is None else f"torch.nn.Buffer({self._new(buffer)})"
-            given.append(f"{name}={made}")
-        return f"assemble({_one_a_line([self._source.write(kind), *given])})"
-
-
-def _one_a_line(parts: list[str]) -> str:
-    return "".join(f"\n{textwrap.indent(part, '    ')}," for part in parts) + "\n"
