@@ -2,7 +2,8 @@
 
 The bare loop runs each sample, forward and backward, on the CPU and on XLA, and compares the two.
 It has one process for each setting of functionalization, and it shrinks and confirms nothing. Both
-sides get one core, their imports are not counted, and neither is making the samples.
+sides get one core, their imports are not counted, and neither is making the samples. The
+two take turns over parts of the samples, so that a change in the machine's speed meets both.
 """
 
 import functools
@@ -18,7 +19,7 @@ from explore.topics.split import cases
 from explore.topics.split.cases import Settings
 from explore.topics.split.operators import op_survey
 
-TARGET = 1.5
+TARGET, PARTS = 1.5, 4
 EVERY = int(sys.argv[1]) if sys.argv[1:] else 3  # of the ops, in alphabetical order
 KILL_THE_BARE_LOOP = ("roll", "nn.functional.nll_loss", "sgn")
 CPU = Settings("CPU")
@@ -52,29 +53,28 @@ def bare_loop(snippets, functionalization):
             continue
 
 
-def bare(flags):
+def bare(samples, flags):
+    snippets = [snippet for own in samples.values() for snippet in own]
     for flag in flags:
         run_one("bare", functools.partial(bare_loop, snippets, flag), APART).returned()
 
 
-def survey(flags):
+def survey(samples, flags):
     op_survey.survey_snippets(samples, CPU.cases("ops", "lazy", flags), CPU)
-
-
-def seconds(work, flags):
-    start = time.perf_counter()
-    work(flags)
-    return time.perf_counter() - start
 
 
 os.environ["EXPLORE_CORES"] = "1"
 listing = cases.in_worker("op_samples.snippets", None, ["float32"], 1, True)
 chosen = list(run_one("samples", listing, APART).returned().items())[::EVERY]
-samples = {key: own for key, own in chosen if key[1] not in KILL_THE_BARE_LOOP}
-snippets = [snippet for own in samples.values() for snippet in own]
+chosen = [(key, own) for key, own in chosen if key[1] not in KILL_THE_BARE_LOOP]
 for label, flags in (("on and off (the default)", (True, False)), ("on only", (True,))):
-    before, ours, after = (seconds(work, flags) for work in (bare, survey, bare))
-    runs, ratio = len(snippets) * len(flags), 2 * ours / (before + after)
-    rates = f"{runs / ours:.0f} samples a second, against {2 * runs / (before + after):.0f}"
+    seconds = {bare: 0.0, survey: 0.0}
+    for part in range(PARTS):
+        for work in (bare, survey) if part % 2 else (survey, bare):
+            start = time.perf_counter()
+            work(dict(chosen[part::PARTS]), flags)
+            seconds[work] += time.perf_counter() - start
+    runs, ratio = sum(len(own) for _, own in chosen) * len(flags), seconds[survey] / seconds[bare]
+    rates = f"{runs / seconds[survey]:.0f} samples a second, against {runs / seconds[bare]:.0f}"
     outcome = "met" if ratio <= TARGET else "MISSED"
     print(f"functionalization {label}: {rates}; ratio {ratio:.2f}, at most {TARGET}: {outcome}")
