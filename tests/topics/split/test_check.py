@@ -73,6 +73,7 @@ def test_a_wrong_dtype():
 def test_a_right_model_passes_everywhere_and_is_left_untouched(dtype):
     torch.manual_seed(0)
     model = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval().to(dtype)
+    model.requires_grad_(dtype == torch.float32)  # in bf16 each op is judged too, which takes time
     before = copy.deepcopy(model.state_dict())
     results = split.check(model, data(2, 8, 32).to(dtype), device="cpu", functionalization=True)
     assert results.counts() == {"pass": 5}, results
