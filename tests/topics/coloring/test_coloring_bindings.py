@@ -15,7 +15,7 @@ pytestmark = NEEDS_COMPILER
 
 def test_the_binding_checks_the_version_and_matches_the_header():
     for major, minor in ((1, 104), (0, 40)):
-        with pytest.raises(pjrt.PjrtError, match=f"speaks PJRT {major}.{minor}"):
+        with pytest.raises(RuntimeError, match=f"speaks PJRT {major}.{minor}"):
             pjrt.require_version(major, minor)
     sizes = {pjrt._Compile: 64, pjrt._OutputMemoryKinds: 48, pjrt._NamedString: 56}
     assert {kind: ctypes.sizeof(kind) for kind in sizes} == sizes

@@ -19,7 +19,7 @@ from explore import host
 from explore.errors import InputError
 from explore.results import Case
 from explore.topics import coloring
-from explore.topics.coloring import execution, experiments, hardware
+from explore.topics.coloring import experiments, hardware
 
 pytestmark = [*NEEDS_COMPILER, pytest.mark.needs("jax")]
 
@@ -78,7 +78,7 @@ def test_ranks_get_1_and_6():
 
 
 def test_the_kernels_handler_really_runs():
-    result = execution.execute_original("mosaic_kernel", 1, "cpu", 60)
+    result = hardware.execute_original("mosaic_kernel", 1, "cpu", 60)
     assert (result.verdict, result.evidence) == ("pass", "cpu"), result.detail
 
 
@@ -102,10 +102,10 @@ def two_gpus(monkeypatch):
         text = coloring.PROGRAMS[program]
         compiled = coloring.compile_hlo(text, flags=flags) if platform == "cuda" else None
         kind = "gpu" if compiled else "cpu"
-        return [execution.Rank(kind, [1], ["device"], compiled)] * ranks
+        return [hardware.Rank(kind, [1], ["device"], compiled)] * ranks
 
-    monkeypatch.setattr(execution, "usable_gpus", lambda device: (2, ""))
-    monkeypatch.setattr(execution, "execute", execute)
+    monkeypatch.setattr(hardware, "usable_gpus", lambda device: (2, ""))
+    monkeypatch.setattr(hardware, "execute", execute)
 
 
 def test_gpus_are_used_where_there_are_enough(two_gpus):
@@ -118,8 +118,9 @@ def test_gpus_are_used_where_there_are_enough(two_gpus):
     assert spaces(results, backend="xla:CUDA") == [1, 1]
 
 
-def test_the_hardware_checks_never_fall_back_to_the_cpu(two_gpus):
-    results = [result for result in hardware.checks() if result.check == "coloring/executed"]
+def test_the_hardware_checks_never_fall_back_to_the_cpu(two_gpus, monkeypatch):
+    monkeypatch.setattr(hardware, "compile_originals", list)
+    results = list(hardware.checks())
     assert [(r.case["ranks"], r.backend, r.evidence, r.verdict) for r in results] == [
         (1, "xla:CUDA", "accelerator", "pass"),
         (2, "xla:CUDA", "accelerator", "pass"),
@@ -144,7 +145,7 @@ print(*{(r.verdict, "[coloring]" in r.detail) for r in hardware.checks()})
 
 
 def join_and_wait(folder, address, dies, rank):
-    execution._join(address, 3, rank, "cpu")
+    hardware._join(address, 3, rank, "cpu")
     connections = psutil.Process().net_connections()
     ends = {end.ip for each in connections for end in (each.laddr, each.raddr) if end}
     (folder / f"{rank}.tmp").write_text(" ".join([str(os.getpid()), *ends]))
@@ -159,7 +160,7 @@ def test_a_dead_rank_ends_the_case_and_all_stayed_on_loopback(tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with pytest.raises(coloring.XlaError, match=r"Rank 1 of 3 crashed.*SIGKILL") as caught:
-        execution.run_ranks(functools.partial(join_and_wait, tmp_path, address, 1), 3, "cpu", 90)
+        hardware.run_ranks(functools.partial(join_and_wait, tmp_path, address, 1), 3, "cpu", 90)
     assert caught.value.verdict == "crash"
 
     seen = [path.read_text().split() for path in tmp_path.glob("*.seen")]

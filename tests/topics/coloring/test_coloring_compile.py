@@ -247,7 +247,7 @@ def test_a_missing_or_mismatched_plugin_is_skipped_with_its_cure(monkeypatch):
     results = coloring.compile_originals()
     assert results.counts() == {"skipped": 12}
     assert "pip install jax-cuda12-pjrt==0.9.9" in results[0].detail
-    monkeypatch.setattr(toolchain, "_PLUGINS", {"jax-cuda99-pjrt": "xla_cuda99"})
+    monkeypatch.setattr(toolchain, "_PLUGIN", "jax-cuda99-pjrt")
     assert "[coloring]" in coloring.check(MIXED)[0].detail
 
 

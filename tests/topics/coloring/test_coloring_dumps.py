@@ -145,10 +145,10 @@ def test_a_dump_from_the_cpu_is_not_called_clean(tmp_path):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (b"", "empty or truncated"),
-        (b"name,size\nx,4\n", "not an XLA dump"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not an XLA dump"),
-        (b"HloModule m\nENTRY e { ROOT c = f32[] constant(1) }", "is HLO text"),
+        (b"", "is truncated"),
+        (b"name,size\nx,4\n", "is neither"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "is neither"),
+        (b"HloModule m\nENTRY e { ROOT c = f32[] constant(1) }", "is neither"),
         (proto_file().read_bytes()[:5000], "truncated"),
         (text_file().read_bytes()[:1000], "truncated"),
         (gzip.compress(text_file().read_bytes())[:300], "truncated"),
@@ -180,7 +180,7 @@ def test_a_truncated_proto_falls_back_to_the_text_with_a_warning(tmp_path):
         assert only(tmp_path).allocations == only(text_file()).allocations
 
 
-def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(loader.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):

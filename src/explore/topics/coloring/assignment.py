@@ -1,15 +1,12 @@
 """What XLA decided for one module: its allocations, their memory spaces, and its instructions."""
 
 import functools
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 from explore.errors import InputError, nearest
-from explore.measure.reproducers.scripts import attach
-from explore.measure.reproducers.sources import Source
-from explore.results import FINDINGS, Result
 from explore.results.tables import Cell, Table
 from explore.words import plural, some
 
@@ -17,13 +14,10 @@ COLLECTIVE_COLORS = (1, 7)  # 1 up to jaxlib 0.11, and 7 from 0.12
 CPU_DUMP = "xla:dump:CPU"  # the backend of a module that was not compiled for a GPU
 NEEDS_PROTO = "add --xla_dump_hlo_as_proto to XLA_FLAGS, and open the folder or its .hlo.pb"
 INK = "#1b1f24"
-_NAMES = {0: "default", 2: "temporary", 5: "pinned host"} | dict.fromkeys(
-    COLLECTIVE_COLORS, "collective"
-)
-_FILLS = {0: "#e4e7eb", 2: "#bfdcf2", 5: "#f0d3e3"} | dict.fromkeys(COLLECTIVE_COLORS, "#8fd9c0")
+_NAMES = {0: "default", 1: "collective", 2: "temporary", 5: "pinned host", 7: "collective"}
+_FILLS = {0: "#e4e7eb", 1: "#8fd9c0", 2: "#bfdcf2", 5: "#f0d3e3", 7: "#8fd9c0"}
 
-# Writes Python that makes an Assignment again, as `compiled`, and adds what that needs to a Source.
-Recipe = Callable[[Source], str]
+Recipe = functools.partial[Any]  # a call of compile_hlo or load_dump, for a reproducer to repeat
 
 
 def space_name(color: int) -> str:
@@ -114,7 +108,6 @@ class Instruction:
     name: str
     opcode: str
     computation: str
-    shape: str
     operands: tuple[str, ...]
     reads: tuple[Value, ...]  # the arrays of its operands
     values: tuple[Value, ...]  # the arrays of its result, whichever instruction defined them
@@ -186,6 +179,7 @@ class Assignment:
     backend: str = "xla:dump"
     warnings: tuple[str, ...] = ()
     recipe: Recipe | None = field(default=None, compare=False)
+    about: str = field(default="", compare=False)  # what a reproducer says of the recipe's text
     may_be_cut: bool = False  # text, with nothing in or beside it to show that it is whole
 
     @property
@@ -282,15 +276,3 @@ def require_one(assignment: object, function: str) -> None:
         names = some(map(repr, assignment), 3) if isinstance(assignment, Mapping) else ""
         hint = f" Pick a module by its name: {names}." if names else ""
         raise TypeError(f"{function} takes one Assignment, not {type(assignment).__name__}.{hint}")
-
-
-def with_reproducer(result: Result, recipe: Recipe | None, *assertions: str) -> Result:
-    """A finding with its script. A recipe that raises needs no assertion.
-
-    jaxlib alone cannot compile for a GPU that is not there, so the script uses this package.
-    """
-    if not recipe or result.verdict not in FINDINGS:
-        return result
-    source = Source()
-    source.write(sys.modules["explore.topics.coloring"])  # which the script then calls `coloring`
-    return attach(result, [recipe(source), *assertions], source)

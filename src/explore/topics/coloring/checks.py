@@ -5,29 +5,34 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from explore.results import Case, Metric, Result, Results, Verdict
+from explore.measure.reproducers.literals import Code, arguments, without_large_constants
+from explore.measure.reproducers.paths import shortened_in
+from explore.measure.reproducers.scripts import attach
+from explore.measure.reproducers.sources import Source
+from explore.results import FINDINGS, Case, Metric, Result, Results, Verdict
 from explore.results.tables import Cell, Table
 from explore.topics.coloring.assignment import (
     CPU_DUMP,
     NEEDS_PROTO,
     Assignment,
     Instruction,
+    Recipe,
     Value,
     as_modules,
     require_one,
     size_text,
     space_name,
     tinted,
-    with_reproducer,
 )
 from explore.topics.coloring.compiler import compilation
 from explore.topics.coloring.compiler.toolchain import Flags, Target, XlaError
-from explore.topics.coloring.dump.loader import Dump, recipe_for
+from explore.topics.coloring.dump.loader import Dump, load_dump
 from explore.words import listed, plural
 
 CHECKS = ("coloring/operands", "coloring/parameters", "coloring/heap")
 _FINDINGS_KEPT = 1000
 _LONGEST_HLO_KEPT = 200_000
+_LONGEST_TEXT_SHOWN = 1_000_000  # in a reproducer
 _NO_OP = "No op accounts for it, so its layout in the source asks for this space."
 _ARENA = "XLA made all of allocation {} collective, though no value in it has that color."
 _MAY_BE_CUT = (
@@ -54,11 +59,12 @@ def audit(modules: Assignment | Mapping[str, Assignment], **case: Any) -> Result
         modules: What `compile_hlo`, `compile_jax` or `load_dump` returned.
         **case: Labels to add to each Result's case, beside `module`, such as `flags="none"`.
     """
-    results = []
-    for name, (path, why) in modules.unreadable.items() if isinstance(modules, Dump) else ():
-        unread = Case("coloring/dump", {"module": name, **case}, "xla:dump")
-        error = unread.result("error", why, cause="a damaged dump")
-        results.append(with_reproducer(error, recipe_for(path), "assert not compiled.may_be_cut"))
+    results: list[Result] = []
+    if isinstance(modules, Dump):
+        for name, why in modules.unreadable.items():
+            unread = Case("coloring/dump", {"module": name, **case}, "xla:dump")
+            error = unread.result("error", why, cause="a damaged dump")
+            results.append(with_reproducer(error, modules.recipe))
     for name, assignment in as_modules(modules, "audit").items():
         results += _audit(assignment, {"module": name, **case})
     return Results(results)
@@ -90,7 +96,8 @@ def check(
     settings = " ".join(f"{flag}={setting}" for flag, setting in sorted(wanted.flags.items()))
     case = {"module": name, "flags": settings or "none"}
     if isinstance(outcome, XlaError):
-        return Results(outcome.as_result(Case(each, case, wanted.backend)) for each in CHECKS)
+        failures = (outcome.as_result(Case(each, case, wanted.backend)) for each in CHECKS)
+        return Results(with_reproducer(failure, wanted.recipe) for failure in failures)
     return Results(_audit(outcome, case))
 
 
@@ -118,11 +125,31 @@ def _hazard(case: Case, module: Assignment, findings: list[str], cause: str) -> 
     more = f" And {len(findings) - 1:,} more." if findings[1:] else ""
     artifacts = {
         "each one": "\n".join(findings[:_FINDINGS_KEPT]) if more else "",
-        "HLO": module.hlo if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
+        "HLO": shortened_in(module.hlo) if len(module.hlo) <= _LONGEST_HLO_KEPT else "",
     }
     metrics = {"buffers": Metric(len(findings), better="lower")}
     hazard = case.result("hazard", findings[0] + more, metrics, cause, artifacts)
-    return with_reproducer(hazard, module.recipe, no_hazard(check=case.check))
+    return with_reproducer(hazard, module.recipe, module.about)
+
+
+def with_reproducer(result: Result, recipe: Recipe | None, about: str = "") -> Result:
+    """A finding gets a script that compiles or loads its module again, and audits it."""
+    if not recipe or result.verdict not in FINDINGS:
+        return result
+    source, (text,) = Source(), recipe.args
+    if about:
+        source.notes.append(about)
+    shown = without_large_constants(text)  # they may be a model's weights
+    if shown != text or len(text) > _LONGEST_TEXT_SHOWN:
+        text = Code(source.saved(text))
+        source.notes.append(shown[:_LONGEST_TEXT_SHOWN])
+    given = arguments([text], recipe.keywords, source.write)
+    lines = [
+        f"compiled = {source.write(recipe.func)}({given})",
+        f"for result in {source.write(audit)}(compiled).where(check={result.check!r}):",
+        f"    assert result.verdict != {result.verdict!r}, result.detail",
+    ]
+    return attach(result, lines, source, [] if recipe.func is load_dump else ["jaxlib"])
 
 
 def _without_misplaced_arrays(module: Assignment) -> tuple[Verdict, list[str]]:
@@ -157,15 +184,6 @@ def _has_nothing_left(module: Assignment) -> bool:
     ops = module.graph.instructions.values() if module.graph else ()
     emptied = bool(module.warnings) and not any(op.collective or op.demand for op in ops)
     return emptied or module.backend == CPU_DUMP
-
-
-def no_hazard(**fields: str) -> str:
-    """The end of a reproducer: it fails if the audit has a hazard with these fields."""
-    wanted = "".join(f", {name}={value!r}" for name, value in fields.items())
-    return (
-        f"hazards = coloring.audit(compiled).where(verdict='hazard'{wanted})\n"
-        "assert not hazards, hazards[0].detail"
-    )
 
 
 def misplaced_arrays(assignment: Assignment) -> Iterator[str]:
@@ -214,9 +232,8 @@ class Reasons(tuple[Reason, ...]):
             [tinted(size_text(each.value.size), each.value.color), _named(each.value), each.why]
             for each in self
         ]
-        return (
-            Table(["Size", "Collective buffer", "Why"], rows).html() if rows else f"<p>{self}</p>"
-        )
+        table = Table(["Size", "Collective buffer", "Why"], rows)
+        return table.html() if rows else f"<p>{self}</p>"
 
 
 def explain(assignment: Assignment) -> Reasons:

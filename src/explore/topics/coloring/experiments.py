@@ -6,18 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from explore.errors import one_of
+from explore.measure.reproducers.scripts import calling_again
 from explore.measure.sweeps import grid
 from explore.results import Case, Metric, Result, Results, Verdict
 from explore.running import interrupts
-from explore.running.progress import progress
-from explore.topics.coloring.assignment import (
-    COLLECTIVE_COLORS,
-    Assignment,
-    size_text,
-    space_name,
-    with_reproducer,
-)
-from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, no_hazard
+from explore.topics.coloring.assignment import COLLECTIVE_COLORS, Assignment, size_text, space_name
+from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, with_reproducer
 from explore.topics.coloring.compiler.compilation import Request, compile_all
 from explore.topics.coloring.compiler.toolchain import Target, XlaError, find_target
 from explore.topics.coloring.dump.requests import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS
@@ -25,9 +19,6 @@ from explore.topics.coloring.programs import COLLECTIVES, PROGRAMS, one_collecti
 
 Judge = Callable[[Case, Assignment], Result]
 ORIGINALS = ("mosaic_kernel", "nvshmem_all_reduce", "plain_all_reduce")
-_SPACES_OF_COLLECTIVES = (  # as a reproducer spells them
-    "{v.color for op in compiled.instructions.values() if op.collective for v in op.arrays}"
-)
 SETTINGS = {
     "none": (),
     "nvshmem": (NVSHMEM,),
@@ -37,7 +28,6 @@ SETTINGS = {
 }
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "s32": 4, "f64": 8}
 _LARGEST_POWER = 28  # of the number of elements that the search tries
-_MOST_COMPILES = _LARGEST_POWER.bit_length() + _LARGEST_POWER
 
 
 def compile_originals(*, target: str | Target = "H100") -> Results:
@@ -53,7 +43,8 @@ def compile_originals(*, target: str | Target = "H100") -> Results:
         return Request(PROGRAMS[program], flags_of(nvshmem, user_buffers), target)
 
     cases = grid(program=ORIGINALS, nvshmem=(False, True), user_buffers=(False, True))
-    return _judged("coloring/original", cases, request, judge)
+    results = _judged("coloring/original", cases, request, judge)
+    return calling_again(results, compile_originals, [], {"target": target})
 
 
 @interrupts.scope()
@@ -83,36 +74,26 @@ def judge(case: Case, compiled: Assignment) -> Result:
     program, nvshmem = case.values["program"], case.values["nvshmem"]
     if program == "mosaic_kernel":
         subject, spaces, expected = "The output is", sorted(set(compiled.root.spaces)), nvshmem
-        in_script = "set(compiled.root.spaces)"
     else:
         ops = [op for op in compiled.instructions.values() if op.collective]
         subject = "The all-reduce and its operand are"
         spaces = sorted({value.color for op in ops for value in op.arrays})
-        in_script = _SPACES_OF_COLLECTIVES
         # Only the second program names its backend. The third's is the compiler's choice.
         on_nvshmem = program == "nvshmem_all_reduce" or any(op.uses_nvshmem for op in ops)
         expected = case.values["user_buffers"] or (nvshmem and on_nvshmem)
-    allowed = set(COLLECTIVE_COLORS if expected else [0])
-    assertions = (
-        f"spaces = {in_script}",
-        f'assert spaces and spaces <= {allowed}, f"It is in the memory spaces {{spaces}}."',
-        'assert set(compiled.output_memory_kinds) == {"device"}, compiled.output_memory_kinds',
-    )
     if not spaces:
-        vanished = case.result("wrong", "The all-reduce was compiled away.")
-        return with_reproducer(vanished, compiled.recipe, *assertions)
+        return case.result("wrong", "The all-reduce was compiled away.")
     faults = []
-    if not allowed.issuperset(spaces):
+    if set(spaces) - set(COLLECTIVE_COLORS if expected else [0]):
         faults.append(f"Expected {'collective' if expected else 'default'} memory.")
     if kinds := set(compiled.output_memory_kinds or ()) - {"device"}:
         faults.append(f"The output's memory kind is {', '.join(sorted(kinds))}, not device.")
-    result = case.result(
+    return case.result(
         "wrong" if faults else "pass",
         " ".join([f"{subject} in {' and '.join(map(space_name, spaces))}.", *faults]),
         {"space": Metric(spaces[0]), "collective_bytes": Metric(compiled.collective_bytes, "B")},
         artifacts={"HLO": compiled.hlo} if faults else {},
     )
-    return with_reproducer(result, compiled.recipe, *assertions)
 
 
 def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "H100") -> Results:
@@ -129,9 +110,11 @@ def survey(collectives: Iterable[str] | None = None, *, target: str | Target = "
     def request(collective: str, flags: str) -> Request:
         return Request(one_collective(collective), dict.fromkeys(SETTINGS[flags], True), target)
 
-    names = [collectives] if isinstance(collectives, str) else collectives
-    cases = grid(collective=dict.fromkeys(COLLECTIVES if names is None else names), flags=SETTINGS)
-    return _judged("coloring/survey", cases, request, _surveyed) if cases else Results()
+    given = [collectives] if isinstance(collectives, str) else collectives
+    names = list(dict.fromkeys(COLLECTIVES if given is None else given))
+    cases = grid(collective=names, flags=SETTINGS)
+    results = _judged("coloring/survey", cases, request, _surveyed) if cases else []
+    return calling_again(results, survey, [names], {"target": target})
 
 
 def _surveyed(case: Case, compiled: Assignment) -> Result:
@@ -155,8 +138,7 @@ def _surveyed(case: Case, compiled: Assignment) -> Result:
         "nvshmem": Metric(on_nvshmem),
         "collective_bytes": Metric(compiled.collective_bytes, "B", "lower"),
     }
-    detail = " ".join([summary, *hazards[:1], *compiled.warnings])
-    return with_reproducer(case.result(verdict, detail, metrics), compiled.recipe, no_hazard())
+    return case.result(verdict, " ".join([summary, *hazards[:1], *compiled.warnings]), metrics)
 
 
 @interrupts.scope()
@@ -172,24 +154,24 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
     one_of("dtype", dtype, _ITEM_BYTES)
     item = _ITEM_BYTES[dtype]
     case = Case("coloring/nvshmem_limit", {"dtype": dtype}, f"xla:{find_target(target).name}")
+    requests: list[Request] = []
     probes: list[str] = []
 
     def uses_nvshmem(length: int) -> bool:
         text = one_collective("all-reduce", length, dtype)
-        (compiled,) = compile_all([Request(text, {NVSHMEM: True}, target)])
+        requests.append(Request(text, {NVSHMEM: True}, target))
+        (compiled,) = compile_all(requests[-1:])
         if isinstance(compiled, XlaError):
             raise compiled
-        step()
         chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
         probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
         return chosen
 
     try:
-        with progress("searching", _MOST_COMPILES) as step:
-            length = first_refused(uses_nvshmem, _LARGEST_POWER)
+        length = first_refused(uses_nvshmem, _LARGEST_POWER)
     except XlaError as error:
-        return error.as_result(case)
-    metrics = {"compiles": Metric(len(probes))}
+        return with_reproducer(error.as_result(case), requests[-1].recipe)
+    metrics = {}
     if length is None:
         summary = (
             f"All-reduce uses NVSHMEM at every size up to {size_text(item << _LARGEST_POWER)}."
@@ -197,7 +179,7 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
     elif length == 1:
         summary = "All-reduce does not get NVSHMEM by itself at any size tried."
     else:
-        metrics = {"limit": Metric(length * item, "B"), **metrics}
+        metrics["limit"] = Metric(length * item, "B")
         summary = (
             f"All-reduce stops using NVSHMEM at {size_text(length * item)}: "
             f"{(length - 1) * item:,} bytes get it, and {length * item:,} do not."

@@ -2,7 +2,6 @@
 
 import itertools
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -130,11 +129,6 @@ def _chosen(rows: Sequence[_Row], around: str | None, most: int) -> list[int]:
     """The most interesting rows, or the one with `around`, and then their nearest neighbors."""
     if len(rows) <= most:
         return list(range(len(rows)))
-    neighbors = defaultdict(list)
-    for number, row in enumerate(rows):
-        for source in sorted(row.sources):
-            neighbors[number].append(source)
-            neighbors[source].append(number)
     if around is None:
         ranked = sorted(range(len(rows)), key=lambda number: -rows[number].interest)
         hazards = [number for number in ranked if rows[number].interest == 4]
@@ -144,13 +138,11 @@ def _chosen(rows: Sequence[_Row], around: str | None, most: int) -> list[int]:
         queue = list(dict.fromkeys([*hazards, *operands, *interesting]))[:most] or ranked[:most]
     else:
         queue = [number for number, row in enumerate(rows) if row.ops[0].name == around]
-    chosen = set(queue)
-    for number in queue:
-        for other in neighbors[number]:
-            if other not in chosen and len(chosen) < most:
-                chosen.add(other)
-                queue.append(other)
-    return sorted(chosen)
+    for number in queue:  # it grows meanwhile
+        readers = [other for other, row in enumerate(rows) if number in row.sources]
+        neighbors = [n for n in (*sorted(rows[number].sources), *readers) if n not in queue]
+        queue += neighbors[: most - len(queue)]
+    return sorted(queue)
 
 
 def _draw_row(axes: Any, line: int, row: _Row, assignment: Assignment, is_copy: bool) -> None:
@@ -209,13 +201,11 @@ def show_allocations(assignment: Assignment) -> Picture:
     """
     require_one(assignment, "show_allocations")
     blocks = [each for each in assignment.allocations if each.size and not each.is_thread_local]
-    if not blocks:
-        raise InputError(f"{assignment.name} allocates no memory, so there is nothing to draw.")
     timed = [each for each in blocks if any(value.lifetime for value in each.values)]
     if not timed:
         raise InputError(
-            f"{assignment.name} has no lifetimes to draw. Keep its *-live-range.txt beside it, "
-            f"or {NEEDS_PROTO}."
+            f"{assignment.name} has no buffer with a lifetime to draw. For a dump in text, "
+            f"keep its *-live-range.txt beside it, or {NEEDS_PROTO}."
         )
     shown = sorted(timed, key=lambda each: (not each.is_collective, -each.size))[:_MAX_PANELS]
     steps = max(value.lifetime[1] for each in timed for value in each.values if value.lifetime)

@@ -1,34 +1,47 @@
-"""`compile_hlo`: the real XLA GPU compiler, in a process of its own, with no GPU."""
+"""`compile_hlo` and `compile_jax`: XLA's real GPU compiler, in another process, with no GPU."""
 
+import contextlib
 import functools
+import inspect
+import io
+import numbers
 import os
+import pickle
 import shutil
 import tempfile
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from explore import host, validate
+from explore import host, packages, validate
 from explore.errors import InputError
-from explore.measure.reproducers.literals import arguments, block, without_large_constants
-from explore.measure.reproducers.paths import shortened_in
-from explore.measure.reproducers.sources import Source, comment
+from explore.measure.reproducers.sources import Source
 from explore.running import interrupts
-from explore.running.calls import run_calls
+from explore.running.calls import run_calls, run_one
 from explore.running.outcomes import Outcome
 from explore.running.processes import Isolation
 from explore.topics.coloring.assignment import Assignment
 from explore.topics.coloring.compiler import hlo_text, pjrt, toolchain
-from explore.topics.coloring.compiler.toolchain import TARGETS, Flags, Target, XlaError, find_target
+from explore.topics.coloring.compiler.toolchain import Flags, Target, XlaError, find_target
 from explore.topics.coloring.dump import loader
+from explore.words import dtype_name
 
 MAX_DEVICES = 4096
 MAX_TEXT_CHARACTERS = 64 * 2**20
 TIMEOUT = 300.0
 _DEVICES_PER_HOST = 8
-_LONGEST_TEXT_SHOWN = 1_000_000  # in a reproducer
 _PRELOAD = ("jaxlib.xla_client", "google.protobuf.descriptor_pool", __name__)
+JAX_PRELOAD = ("jax", "jax.numpy", __name__)
+_HINTS = {
+    "context mesh cannot be empty": 'Give compile_jax the mesh, as in mesh={"x": 4}.',
+    "different from the lowering platform": (
+        "A call back into Python, such as jax.debug.print, cannot be lowered without a GPU. "
+        "Take it out, or audit a dump of the real job."
+    ),
+}
 
 
 class Request:
@@ -57,21 +70,10 @@ class Request:
         )
         self.flags, self.target = toolchain.checked_flags(flags), find_target(target)
         self.timeout, self.backend = validate.timeout(timeout), f"xla:{self.target.name}"
-
-    def recipe(self, source: Source, about: str = "") -> str:
-        """`about` says where the text came from."""
-        shown = without_large_constants(self.text)
-        if shown != self.text or len(shown) > _LONGEST_TEXT_SHOWN:
-            lead = f"{comment(shown)}\n" if len(shown) <= _LONGEST_TEXT_SHOWN else ""
-            text = f"{lead}text = {source.saved(self.text)}"
-        else:  # its metadata may name source files
-            text = f"text = {block(shortened_in(shown))}"
-        options = {name: getattr(self, name) for name in ("flags", "replicas", "partitions")}
-        options["target"] = self.target.name if self.target in TARGETS.values() else self.target
-        options["timeout"] = None if self.timeout == TIMEOUT else self.timeout
-        given = arguments((), {name: each for name, each in options.items() if each}, source.write)
-        about += f"The compiler is that of jaxlib {toolchain.release()}. It needs no GPU."
-        return f"{comment(about)}\n{text}\ncompiled = coloring.compile_hlo(text, {given})"
+        options: dict[str, Any] = {"flags": self.flags, "target": target, "timeout": self.timeout}
+        options |= {"replicas": self.replicas, "partitions": self.partitions}
+        given = {name: each for name, each in options.items() if each}
+        self.recipe = functools.partial(compile_hlo, self.text, **given)
 
 
 def compile_hlo(
@@ -97,10 +99,10 @@ def compile_hlo(
         timeout: Seconds after which the compiler is stopped.
         dump_to: A new folder in which to keep XLA's dump.
     """
-    return compile_one(Request(text, flags, target, replicas, partitions, timeout), dump_to)
+    return _compile_one(Request(text, flags, target, replicas, partitions, timeout), dump_to)
 
 
-def compile_one(wanted: Request, dump_to: str | os.PathLike[str] | None = None) -> Assignment:
+def _compile_one(wanted: Request, dump_to: str | os.PathLike[str] | None = None) -> Assignment:
     """Raises XLA's error or an interrupt, and issues the Assignment's warnings."""
     with interrupts.unbreakable():
         (outcome,) = compile_all([wanted], dump_to)
@@ -133,18 +135,14 @@ def compile_all(
 
 def _read_outcome(wanted: Request, folder: Path, outcome: Outcome) -> Assignment | XlaError:
     if outcome.ending != "returned":
-        failure = toolchain.from_outcome(outcome, wanted.flags)
-    elif isinstance(kinds := outcome.value, str):
-        failure = toolchain.from_message(kinds, wanted.text, outcome.log)
-    else:
-        try:
-            known = {"output_memory_kinds": kinds, "backend": wanted.backend}
-            return replace(read_compiled(folder), **known, recipe=wanted.recipe)
-        except InputError as error:
-            hint = "It compiled, but its dump is unreadable. Does a flag limit dumps?"
-            failure = XlaError(f"{hint} {error}")
-    failure.recipe = wanted.recipe
-    return failure
+        return toolchain.from_outcome(outcome, wanted.flags)
+    if isinstance(kinds := outcome.value, str):
+        return toolchain.from_message(kinds, wanted.text, outcome.log)
+    try:
+        module = read_compiled(folder)
+    except InputError as error:
+        return XlaError(f"It compiled, but its dump is unreadable. Do flags limit dumps? {error}")
+    return replace(module, output_memory_kinds=kinds, backend=wanted.backend, recipe=wanted.recipe)
 
 
 def read_compiled(folder: Path) -> Assignment:
@@ -170,7 +168,7 @@ def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | 
     toolchain.set_flags(wanted.flags, folder)
     options = xla_client.CompileOptions()
     try:
-        parsed = hlo_text.Program(hlo_text.with_mosaic_stand_in(wanted.text))
+        parsed = hlo_text.Program(wanted.text)
         replicas, partitions = parsed.devices(wanted.replicas, wanted.partitions)
         count = validate.whole_number(
             "replicas times partitions", replicas * partitions, 1, MAX_DEVICES
@@ -197,3 +195,116 @@ def _compile(wanted: Request, library: Path, folder: Path) -> tuple[str, ...] | 
         return plugin.compile(*code, options.SerializeAsString(), topology)
     except (RuntimeError, InputError) as error:
         return str(error)
+
+
+def compile_jax(
+    fn: Callable[..., Any],
+    *shapes: Any,
+    mesh: Mapping[str, int] | Any | None = None,
+    flags: Flags | None = None,
+    target: str | Target = "H100",
+    timeout: float = TIMEOUT,
+    dump_to: str | os.PathLike[str] | None = None,
+) -> Assignment:
+    """Compile `fn(*shapes)` as `compile_hlo` does, for as many partitions as its mesh has devices.
+
+    Args:
+        fn: A JAX function. If it is jitted, it keeps its shardings and donations.
+        *shapes: Its arguments. Each is a `ShapeDtypeStruct`, an array (whose data is not used), a
+            tuple or list of sizes for float32, or a pytree of these.
+        mesh: For a `shard_map` that names no mesh: a `Mesh`, or axis sizes such as `{"x": 4}`.
+        flags: XLA's flags as a dict, such as `{coloring.USER_BUFFERS: True}`.
+        target: The GPU to compile for: "A100", "H100", "B200" or a `Target`.
+        timeout: Seconds that tracing may take, and again that compiling may take.
+        dump_to: A new folder in which to keep XLA's dump.
+    """
+    if absent := packages.missing(["jax"], "coloring"):
+        raise XlaError(absent, "skipped")
+    import jax
+
+    from explore.running.shipping import pack
+
+    if not callable(fn):
+        raise InputError(f"compile_jax takes a function, not {type(fn).__name__}.")
+    if isinstance(mesh, Mapping):
+        sizes = [validate.whole_number(n, k, 1, MAX_DEVICES) for n, k in mesh.items()]
+        automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
+        mesh = jax.sharding.AbstractMesh(tuple(sizes), tuple(mesh), automatic)
+    elif mesh is not None and not hasattr(mesh, "abstract_mesh"):
+        raise InputError(f'mesh is a Mesh, or its axes\' sizes as in {{"x": 4}}, not {mesh!r}.')
+    devices: dict[Any, int] = {}
+
+    def stand_in(value: Any) -> int | None:
+        return devices.setdefault(value, len(devices)) if isinstance(value, jax.Device) else None
+
+    # Pickling drops a jitted function's attributes, and with them its shardings and donations.
+    attributes = vars(fn) if isinstance(fn, jax.stages.Wrapped) else None
+    packed = pack((fn, attributes, [_abstract(shape) for shape in shapes], mesh), stand_in)
+    lower = functools.partial(_lower, packed, len(devices), jax.config.jax_enable_x64)
+    traced = run_one("tracing", lower, Isolation(1, timeout, JAX_PRELOAD, toolchain.ON_CPU))
+    if traced.ending != "returned":
+        raise toolchain.from_outcome(traced, (), "Tracing")
+    if isinstance(lowered := traced.value, str):
+        raise XlaError(lowered, log=traced.log)
+    located, plain = lowered
+    wanted, shown = Request(located, flags, target, timeout=timeout), Source()
+    shown.write(inspect.unwrap(fn))
+    about = f"The text below is what JAX made of this function.\n{shown}"
+    recipe = functools.partial(compile_hlo, plain, **wanted.recipe.keywords)
+    return replace(_compile_one(wanted, dump_to), recipe=recipe, about=about)
+
+
+def _abstract(argument: Any) -> Any:
+    import jax
+
+    def is_sizes(value: Any) -> bool:
+        """Inside a pytree, an empty tuple is a node, as an optimizer with no state has it."""
+        if not isinstance(value, tuple | list) or hasattr(value, "_fields"):
+            return False
+        sizes = all(isinstance(size, numbers.Integral) for size in value)
+        return sizes and (bool(value) or (value is argument and isinstance(value, tuple)))
+
+    def leaf(value: Any) -> Any:
+        if is_sizes(value):
+            return jax.ShapeDtypeStruct(tuple(map(int, value)), "float32")
+        if not hasattr(value, "shape") or isinstance(value, jax.ShapeDtypeStruct):
+            return value
+        sharding = getattr(value, "sharding", None)
+        named = sharding if isinstance(sharding, jax.sharding.NamedSharding) else None
+        of_torch = type(value.dtype).__module__ == "torch"
+        dtype = dtype_name(value.dtype) if of_torch else value.dtype
+        return jax.ShapeDtypeStruct(value.shape, dtype, sharding=named)
+
+    return jax.tree.map(leaf, argument, is_leaf=is_sizes)
+
+
+def _lower(packed: bytes, devices: int, x64: bool) -> tuple[str, str] | str:
+    """In the child, where CPU devices stand in for the caller's.
+
+    Returns StableHLO with and without its source lines, or else why JAX refused.
+    """
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", max(1, devices))
+    jax.config.update("jax_enable_x64", x64)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return jax.devices("cpu")[index]
+
+    fn, attributes, shapes, mesh = Unpickler(io.BytesIO(packed)).load()
+    if attributes is None:
+        fn = jax.jit(fn)
+    else:
+        vars(fn).update(attributes)
+    context = contextlib.nullcontext()
+    if mesh is not None:
+        context = jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    try:
+        with context:
+            lowered = fn.trace(*shapes).lower(lowering_platforms=("cuda",))
+    except Exception as error:  # JAX explains over many lines, and all of them help
+        traceback.print_exc()
+        hint = "".join(f" {hint}" for words, hint in _HINTS.items() if words in str(error))
+        return f"JAX cannot trace the function.{hint} {type(error).__name__}: {error}"
+    return lowered.as_text(debug_info=True), lowered.as_text()

@@ -26,6 +26,7 @@ class Program:
             from jaxlib._hlo import hlo_module_from_text
         except ImportError:  # before jaxlib 0.11
             hlo_module_from_text = _jax.hlo_module_from_text
+        text = _MOSAIC_V2.sub(r"\1mosaic_gpu", text)
         self.text, self.is_mlir = text, bool(_MLIR.search(text) and not _HLO.search(text))
         parse = _jax.mlir.mlir_module_to_xla_computation if self.is_mlir else hlo_module_from_text
         self.serialized: bytes = parse(text).as_serialized_hlo_module_proto()
@@ -68,14 +69,7 @@ class Program:
         """A count above 1. JAX writes 1 for a mesh that no argument is placed on."""
         pattern = rf"{in_mlir}\s*=" if self.is_mlir else rf"(?m)^[ \t]*HloModule\b.*\b{in_hlo}\s*="
         declared = re.search(pattern + r"\s*(\d+)", self.text)
-        if not declared:
-            return None
-        return int(declared[1]) if int(declared[1]) > 1 or not self.is_mlir else None
-
-
-def with_mosaic_stand_in(text: str) -> str:
-    """`text` with each call of `mosaic_gpu_v2` renamed, so that it compiles without a GPU."""
-    return _MOSAIC_V2.sub(r"\1mosaic_gpu", text)
+        return int(declared[1]) if declared and (int(declared[1]) > 1 or not self.is_mlir) else None
 
 
 def _tiles(sharding: Any) -> Iterator[int]:

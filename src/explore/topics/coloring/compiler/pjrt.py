@@ -18,10 +18,6 @@ _FFI_METADATA_EXTENSION = 1
 _FFI_VERSION = (0, 1)  # a handler that reads no argument suits the oldest one
 
 
-class PjrtError(RuntimeError):
-    """The plugin refused a call. The message is XLA's."""
-
-
 class _Slot(enum.IntEnum):
     """Positions in the function table of `PJRT_Api`."""
 
@@ -103,13 +99,15 @@ def _new(kind: Any, **fields: Any) -> Any:
 
 def require_version(major: int, minor: int) -> None:
     if major != MAJOR or minor < OLDEST_MINOR:
-        raise PjrtError(
+        raise RuntimeError(
             f"The GPU plugin speaks PJRT {major}.{minor}, and this needs {MAJOR}.{OLDEST_MINOR} "
             f"or a later {MAJOR}.x. Install jax-cuda12-pjrt 0.10 to 0.12."
         )
 
 
 class Plugin:
+    """A call that it refuses raises a RuntimeError, with XLA's message."""
+
     def __init__(self, library: Path) -> None:
         get_api = ctypes.CDLL(str(library)).GetPjrtApi
         get_api.restype = POINTER(_Api)
@@ -122,12 +120,12 @@ class Plugin:
         while address and _Extension.from_address(address).type != _GPU_CUSTOM_CALL_EXTENSION:
             address = _Extension.from_address(address).next
         if not address:
-            raise PjrtError("The GPU plugin has no extension for registering custom calls.")
+            raise RuntimeError("The GPU plugin has no extension for registering custom calls.")
         handler = ctypes.cast(TYPED_HANDLER if typed else _UNTYPED_HANDLER, c_void_p)
         args = _new(_RegisterCustomCall, name=target.encode(), api_version=typed, execute=handler)
         try:
             self._call(_CustomCallExtension.from_address(address).register, args)
-        except PjrtError as error:
+        except RuntimeError as error:
             if "uplicate" not in str(error):
                 raise
 
@@ -158,4 +156,4 @@ class Plugin:
             reply = _new(_ErrorMessage, error=error)
             _Function(self._api.functions[_Slot.ERROR_MESSAGE])(ctypes.addressof(reply))
             text = ctypes.string_at(reply.message, reply.message_size).decode(errors="replace")
-            raise PjrtError(text)
+            raise RuntimeError(text)

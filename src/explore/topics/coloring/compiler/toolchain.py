@@ -11,7 +11,6 @@ from explore import packages
 from explore.errors import InputError, nearest, one_of
 from explore.results import FINDINGS, Case, Result, Verdict
 from explore.running.outcomes import Outcome
-from explore.topics.coloring.assignment import Recipe, with_reproducer
 from explore.topics.coloring.dump.requests import NVSHMEM, SYMMETRIC_BUFFERS, USER_BUFFERS
 
 Flags = Mapping[str, bool | int | float | str]
@@ -19,7 +18,7 @@ Flags = Mapping[str, bool | int | float | str]
 # For a child that is to stay on the CPU, and never look for another device.
 ON_CPU = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "TF_CPP_MIN_LOG_LEVEL": "1"}
 
-_PLUGINS = {"jax-cuda12-pjrt": "xla_cuda12", "jax-cuda13-pjrt": "xla_cuda13"}
+_PLUGIN = "jax-cuda-pjrt"  # for either release of CUDA
 _CUDA_WHEELS = {"nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc", "nvidia-cuda-nvcc": "nvidia/cu13"}
 _DUMP_FLAGS = ("xla_dump_to", "xla_dump_hlo_as_text", "xla_dump_hlo_as_proto")
 
@@ -30,15 +29,11 @@ class XlaError(InputError):
     def __init__(self, message: str, verdict: Verdict = "error", log: str = "") -> None:
         super().__init__(message)
         self.verdict, self.log = verdict, log
-        self.recipe: Recipe | None = None  # Python that fails in the same way
 
     def as_result(self, case: Case) -> Result:
         first, _, rest = str(self).partition("\n")
         kept = {"message": str(self) if rest else "", "log": self.log}
-        result = case.result(
-            self.verdict, first, artifacts=kept if self.verdict in FINDINGS else {}
-        )
-        return with_reproducer(result, self.recipe)
+        return case.result(self.verdict, first, artifacts=kept if self.verdict in FINDINGS else {})
 
 
 def release() -> str:
@@ -47,26 +42,15 @@ def release() -> str:
 
 def plugin_library() -> Path:
     """The GPU plugin that matches jaxlib."""
-    installed = [name for name in _PLUGINS if not packages.missing([name])]
-    needed = ["jaxlib", "protobuf", "cloudpickle", (installed or list(_PLUGINS))[0]]
-    if absent := packages.missing(needed, "coloring"):
-        raise XlaError(absent, "skipped")
-    for name in installed:
-        if (plugin := importlib.metadata.distribution(name)).version == release():
-            return Path(str(plugin.locate_file(f"jax_plugins/{_PLUGINS[name]}/xla_cuda_plugin.so")))
-    raise XlaError(
-        f"jaxlib is {release()} and {name} is {plugin.version}; they must be of one release. "
-        f"Run: pip install {name}=={release()}",
-        "skipped",
-    )
-
-
-def cuda_folder() -> Path | None:
-    """The wheel's `ptxas` and libdevice, which XLA alone finds only in some layouts."""
-    for name, folder in _CUDA_WHEELS.items():
-        if not packages.missing([name]):
-            return Path(str(importlib.metadata.distribution(name).locate_file(folder)))
-    return None
+    absent = packages.missing(["jaxlib", "protobuf", "cloudpickle", _PLUGIN], "coloring")
+    if absent or not (plugin := packages.find(_PLUGIN)):
+        raise XlaError(str(absent), "skipped")
+    if plugin.version != release():
+        mismatch = f"jaxlib is {release()} and {plugin.name} is {plugin.version}"
+        cure = f"Run: pip install {plugin.name}=={release()}"
+        raise XlaError(f"{mismatch}; they must be of one release. {cure}", "skipped")
+    cuda = packages.key(plugin.name).split("-")[1]  # such as cuda12
+    return Path(str(plugin.locate_file(f"jax_plugins/xla_{cuda}/xla_cuda_plugin.so")))
 
 
 @dataclass(frozen=True)
@@ -149,7 +133,10 @@ def checked_flags(flags: Flags | None) -> dict[str, str]:
 
 def set_flags(flags: Mapping[str, str], dump_to: Path) -> None:
     """In a child, before XLA's first call: it reads the variable once."""
-    settings = {"xla_gpu_cuda_data_dir": str(folder)} if (folder := cuda_folder()) else {}
+    settings = {}
+    if wheel := packages.find("ptxas"):  # with libdevice; XLA alone finds it only in some layouts
+        folder = wheel.locate_file(_CUDA_WHEELS[packages.key(wheel.name)])
+        settings["xla_gpu_cuda_data_dir"] = str(folder)
     settings |= {**flags, **dict(zip(_DUMP_FLAGS, (str(dump_to), "true", "true"), strict=True))}
     quoted = {name: re.sub(r'(["\\])', r"\\\1", text) for name, text in settings.items()}
     os.environ["XLA_FLAGS"] = " ".join(f'--{name}="{text}"' for name, text in quoted.items())

@@ -15,7 +15,6 @@ from typing import Any
 
 from explore.errors import InputError
 from explore.files import decode
-from explore.measure.reproducers.sources import Source
 from explore.topics.coloring.assignment import CPU_DUMP, Assignment, Recipe
 from explore.topics.coloring.dump import proto_format, text_format
 from explore.topics.coloring.dump.requests import DumpedFlags
@@ -38,13 +37,14 @@ _SOURCE = "before_optimizations.hlo.pb"
 _FLAGS = {"config.pbtxt": r"(?s)debug_options \{.*[\r\n]\}", "debug_options": "xla_dump_to:"}
 _HOW_TO_DUMP = "Run the job with XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_as_proto'."
 
-Files = Mapping[str, Path]  # one module's, by the end of their names
+Files = dict[str, Path]  # one module's, by the end of their names
 
 
 class Dump(dict[str, Assignment]):
-    """Modules by name. `unreadable` has each file that could not be read, and why, by module."""
+    """Modules by name. `unreadable` has the others, each with what is wrong with it."""
 
-    unreadable: Mapping[str, tuple[Path, str]] = {}
+    unreadable: Mapping[str, str] = {}
+    recipe: Recipe | None = None
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
@@ -59,46 +59,46 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
     place = Path(path).expanduser()
     if not os.fspath(path) or not (place.is_dir() or place.is_file()):
         raise InputError(f"There is no file or folder {os.fspath(path)!r}. {_HOW_TO_DUMP}")
-    readable, faults = (
-        read_folder(place) if place.is_dir() else ({place.name: _read_file(place)}, {})
-    )
-    for _, fault in faults.values():
+    if place.is_dir():
+        readable, faults = read_folder(place)
+    else:
+        readable, faults = {place.name: _read_file(place)}, {}
+    for fault in faults.values():
         warnings.warn(fault, stacklevel=2)
     plain = {key: str(Path(key).with_name(each.name or "module")) for key, each in readable.items()}
     taken = Counter(plain.values())
     dump = Dump({plain[k] if taken[plain[k]] == 1 else k: each for k, each in readable.items()})
-    dump.unreadable = faults
+    dump.unreadable, dump.recipe = faults, functools.partial(load_dump, str(place.absolute()))
     return dump
 
 
-def read_folder(folder: Path) -> tuple[dict[str, Assignment], dict[str, tuple[Path, str]]]:
-    """The readable modules, and for the others a file and what is wrong with it."""
+def read_folder(folder: Path) -> tuple[dict[str, Assignment], dict[str, str]]:
+    """The readable modules, and what is wrong with each of the others."""
     modules = _modules(folder)
     if not any(map(_assignments, modules.values())):  # a job often gives each process a folder
         for inner in sorted(filter(Path.is_dir, folder.iterdir())):
             modules |= {f"{inner.name}/{name}": files for name, files in _modules(inner).items()}
     finished = {Path(name).name for name, files in modules.items() if _assignments(files)}
+    lists_values = any(_VALUES in files for files in modules.values())
     readable = {}
-    faults: dict[str, tuple[Path, str]] = {}
+    faults: dict[str, str] = {}
     for name, files in modules.items():
+        if not _assignments(files) and Path(name).name in finished:  # it was, in another process
+            faults[name] = f"The dump of {folder / name} ends before its buffer assignment."
         for path in _assignments(files):
             try:
                 readable[name] = _read_module(path, files)
-                break
             except InputError as error:
-                faults.setdefault(name, (path, str(error)))
-        if not _assignments(files) and Path(name).name in finished:  # it was, in another process
-            path = next(iter(files.values()))
-            faults[name] = path, f"The dump of {folder / name} ends before its buffer assignment."
-    # Where this XLA is seen to list the values, a text without its list was not finished.
-    if any(_VALUES in files for files in modules.values()):
-        for name in [name for name, module in readable.items() if module.may_be_cut]:
-            path = _assignments(modules[name])[-1]
-            why = f"{path} may be truncated: its *{_VALUES} is missing or cut short."
-            faults.setdefault(name, (path, why))
+                faults.setdefault(name, str(error))
+                continue
+            # Where this XLA is seen to list the values, a text without its list was not finished.
+            if readable[name].may_be_cut and lists_values:
+                why = f"{path} may be truncated: its *{_VALUES} is missing or cut short."
+                faults.setdefault(name, why)
+            break
     if not readable:
         raise InputError(
-            " ".join([why for _, why in faults.values()][:3])
+            " ".join(list(faults.values())[:3])
             or f"{folder} holds no XLA buffer assignment: no *{_TEXT} or *{_PROTO}. {_HOW_TO_DUMP} "
             "A module that came from the compilation cache is not dumped."
         )
@@ -106,7 +106,7 @@ def read_folder(folder: Path) -> tuple[dict[str, Assignment], dict[str, tuple[Pa
 
 
 def _modules(folder: Path) -> dict[str, Files]:
-    modules: dict[str, dict[str, Path]] = defaultdict(dict)
+    modules: dict[str, Files] = defaultdict(dict)
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -136,22 +136,14 @@ def _read_module(path: Path, files: Files) -> Assignment:
     live_ranges = _text(files, _LIVE_RANGES)
     try:
         data = _bytes(path)
-        opening = decode(data[:200], "replace").lstrip()
-        if opening.startswith((text_format.HEADER, "allocation 0:")):
+        if decode(data[:200], "replace").lstrip().startswith((text_format.HEADER, "allocation 0:")):
             name = re.sub(r"^.*?module_\d+\.", "", match["module"]) if match else path.stem
             text, listing = decode(data, "replace"), _text(files, _VALUES)
             assignment = text_format.read_assignment(name, text, listing, live_ranges)
-        elif data.startswith(b"PK\x03\x04") or data[257:262] == b"ustar":
-            raise DamagedError("is an archive: unpack it, and open the folder")
-        elif opening.startswith("HloModule"):
-            raise DamagedError(f"is HLO text, with no buffer assignment: open *{_TEXT}")
-        elif not data or (opening and text_format.HEADER.startswith(opening)):
-            raise DamagedError("is empty or truncated")
         else:
             proto, lifetimes = proto_format.parse(data), text_format.read_lifetimes(live_ranges)
-            assignment = proto_format.read_assignment(
-                proto, _source(files), lifetimes, _flags(files)
-            )
+            source, flags = _source(files), _flags(files)
+            assignment = proto_format.read_assignment(proto, source, lifetimes, flags)
     except DamagedError as error:
         raise InputError(f"{path} {error}.") from None
     except (LookupError, RecursionError):
@@ -159,18 +151,8 @@ def _read_module(path: Path, files: Files) -> Assignment:
     if match and match["platform"] == "cpu":
         warning = f"{assignment.name} was compiled for the CPU, which has no collective memory."
         assignment = replace(assignment, backend=CPU_DUMP, warnings=(warning,))
-    return replace(assignment, hlo=_text(files, _HLO), recipe=recipe_for(path))
-
-
-def recipe_for(path: Path) -> Recipe:
-    return functools.partial(_loading, str(path.absolute()))
-
-
-def _loading(path: str, source: Source) -> str:
-    return (
-        "# This reads a dump, so send the module's files along with it.\n"
-        f"(compiled,) = coloring.load_dump({source.write(path)}).values()"
-    )
+    recipe = functools.partial(load_dump, str(path.absolute()))
+    return replace(assignment, hlo=_text(files, _HLO), recipe=recipe)
 
 
 def _text(files: Files, part: str) -> str:
@@ -195,18 +177,14 @@ def _flags(files: Files) -> DumpedFlags | None:
 
 
 def _bytes(path: Path) -> bytes:
-    too_large = DamagedError(f"is over the limit of {MAX_FILE_BYTES // 2**20} MiB a file")
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise too_large
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            with gzip.open(path) as stream:
-                data = stream.read(MAX_FILE_BYTES + 1)
-            if len(data) > MAX_FILE_BYTES:
-                raise too_large
+        with path.open("rb") as file:
+            is_compressed = file.peek().startswith(b"\x1f\x8b")
+            data = (gzip.GzipFile(fileobj=file) if is_compressed else file).read(MAX_FILE_BYTES + 1)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise DamagedError("is truncated or damaged: it does not decompress") from None
     except OSError as error:
         raise DamagedError(f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise DamagedError(f"is over the limit of {MAX_FILE_BYTES // 2**20} MiB a file")
     return data

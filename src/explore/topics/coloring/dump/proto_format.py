@@ -1,5 +1,6 @@
 """XLA's `*after_optimizations.hlo.pb`: the allocations, and the graph that uses them."""
 
+import contextlib
 import functools
 import math
 import re
@@ -26,16 +27,13 @@ def parse(data: bytes) -> Any:
     kind = schema.messages()["HloProto"]
     from google.protobuf.message import DecodeError
 
-    try:
-        proto = kind.FromString(data)
-    except DecodeError:
-        proto = None
-    if proto is not None and proto.hlo_module.computations:
-        return proto
-    # An HLO proto opens with the module's tag and length, and then with the tag of its name.
-    if re.match(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\xff]{1,2}[\w.-]", data):
-        raise DamagedError("is truncated or damaged: it begins as an HLO proto, and does not parse")
-    raise DamagedError("is not an XLA dump: neither a buffer assignment in text nor an HLO proto")
+    with contextlib.suppress(DecodeError):
+        if (proto := kind.FromString(data)).hlo_module.computations:
+            return proto
+    raise DamagedError(
+        "is truncated, or is neither XLA's *-buffer-assignment.txt nor its *.hlo.pb. "
+        "If it is an archive, unpack it, and open the folder"
+    )
 
 
 def read_assignment(
@@ -144,7 +142,6 @@ def _instruction(
         name=op.name,
         opcode=op.opcode,
         computation=step.computation,
-        shape=_shape(op.shape),
         operands=step.operand_names,
         reads=arrays_in(step.operands),
         values=arrays_in(step.result),
@@ -222,7 +219,7 @@ def _vanished(source: Any, optimized: Any) -> Iterator[str]:
 
 _ONLY_PASSES_ON = ("tuple", "get-tuple-element", "bitcast", "while")
 _LIBRARY = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
-_TRACER = "coloring/compiler/from_jax.py"  # its frame, and those outside it, are not the user's
+_TRACER = "coloring/compiler/compilation.py"  # its frame, and those outside it, are not the user's
 # When XLA combines collectives it joins their names, as in "jit(step)/(first:second)".
 _COMBINED = re.compile(r"((?:[^:]*?/)??)\(([^:]+)(:.+)\)")
 

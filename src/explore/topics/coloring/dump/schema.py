@@ -54,9 +54,7 @@ FIELDS: dict[str, dict[str, tuple[int, str]]] = {
         "element_type": (2, "int64"),
         "dimensions": (3, "int64*"),
         "tuple_shapes": (4, "Shape*"),
-        "layout": (5, "Layout"),
     },
-    "Layout": {"memory_space": (8, "int64")},
     "Metadata": {
         "op_name": (2, "string"),
         "source_file": (3, "string"),

@@ -14,7 +14,7 @@ _INDEX = rf"\{{((?:{_NUMBER}(?:,{_NUMBER})*)?)\}}"
 _ALLOCATION = re.compile(rf"allocation ({_NUMBER}): size ({_NUMBER})(,.*)?:")
 _VALUE = re.compile(
     rf"value: <({_NUMBER}) ([^\s{{]+)(?:{_INDEX})?(?: \(phi\))? @({_NUMBER})> "
-    rf"\(size=({_NUMBER}),offset=({_NUMBER})\): (.+)"
+    rf"\(size=({_NUMBER}),offset=({_NUMBER})\): (.+[]}})])"
 )
 # From 0.11, the values of another color are listed a second time under their allocation.
 _GUESTS = re.compile(r"reused by buffers of a different color:|value: <.*> \(color=\d+\)")
@@ -64,7 +64,7 @@ def _read_allocations(text: str, lifetimes: Lifetimes) -> tuple[Allocation, ...]
     blocks: list[tuple[Allocation, list[Value]]] = []
     lines = text.splitlines()
     for number, line in enumerate(map(str.strip, lines), 1):
-        if (match := _VALUE.fullmatch(line)) and blocks and _is_whole(match[7]):
+        if (match := _VALUE.fullmatch(line)) and blocks:
             blocks[-1][1].append(_value(match, lifetimes))
         elif match := _ALLOCATION.fullmatch(line):
             if int(match[1]) != len(blocks):
@@ -76,12 +76,6 @@ def _read_allocations(text: str, lifetimes: Lifetimes) -> tuple[Allocation, ...]
             fault = "is truncated" if number == len(lines) else "is damaged"
             raise DamagedError(f"{fault}: line {number:,} is {line[:80]!r}")
     return tuple(replace(empty, values=tuple(values)) for empty, values in blocks)
-
-
-def _is_whole(shape: str) -> bool:
-    return shape[-1] in "]})" and all(
-        shape.count(opening) == shape.count(closing) for opening, closing in ("()", "[]", "{}")
-    )
 
 
 def _index(text: str | None) -> tuple[int, ...]:
