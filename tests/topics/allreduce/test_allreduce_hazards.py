@@ -204,6 +204,13 @@ def test_metal_s_simd_functions_cover_the_active_lanes_of_one_group(lanes):
     assert answers(body, 70, "metal", lanes=lanes) == expected
 
 
+def test_an_unset_variable_is_found_in_a_batch_too():
+    """The compiler would put a constant in its place, so that kernel has to be compiled alone."""
+    kernels = [written("B[t] = A[t];"), written("float x; B[t] = A[t] + x * 0;")]
+    results = allreduce.check(kernels, executors="simulator").where(check="allreduce/hazards")
+    assert [result.verdict for result in results] == ["pass", "hazard"]
+
+
 def test_a_hazard_in_a_hand_written_kernel_does_not_speak_of_tvm():
     _, hazards = allreduce.check(written("B[0] = A[t];"), executors="simulator")
     assert (hazards.verdict, "TVM" in hazards.detail) == ("hazard", False)

@@ -1,5 +1,7 @@
 """Through PTX, the simulator computes what C does, and refuses what it has no model of."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from allreduce_cases import answers, on_pocl, run, written
@@ -160,6 +162,21 @@ def test_what_is_not_modelled_is_refused_and_never_passed(line, named):
         assert (result.verdict, result.evidence) == ("unsupported", "none")
         assert named in result.detail
         assert "line 2" in result.detail or named in ("nesting", "the limit is")
+
+
+@pytest.mark.parametrize(
+    ("target", "old", "new", "named"),
+    [
+        ("cuda", "float* A", "int* A", "arrays of float"),
+        ("opencl", "__global float* A", "__local float* A", "shared memory that is an argument"),
+        ("metal", "buffer(1)", "buffer(2)", "numbered 0 and 1"),
+        ("metal", "thread_index_in_threadgroup", "stage_in", "stage_in"),
+    ],
+)
+def test_other_arguments_are_refused(target, old, new, named):
+    kernel = written("B[t] = A[t];", target=target)
+    with pytest.raises(NotModelled, match=named):
+        allreduce.simulate(replace(kernel, source=kernel.source.replace(old, new)))
 
 
 def test_c_plus_plus_runs_too():

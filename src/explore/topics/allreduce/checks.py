@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import math
-import numbers
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +15,9 @@ from explore import host, validate
 from explore.errors import InputError, one_of
 from explore.measure.reproducers.literals import arguments, block
 from explore.measure.reproducers.scripts import attach
+from explore.measure.sweeps import grid
 from explore.results import FINDINGS, Case, Result, Results
-from explore.results.result import MAX_CASES, plain_case
+from explore.results.result import plain_case
 from explore.running import interrupts
 from explore.running.calls import finished, run_calls
 from explore.topics.allreduce import compiler, devices, kernels, simulation
@@ -112,6 +111,7 @@ def generate_all(
     return made
 
 
+@interrupts.scope()
 def sweep(
     shapes: Shapes = None, *, ops: Names = OPS, targets: Names = tuple(TARGETS), **options: Any
 ) -> Results:
@@ -123,37 +123,34 @@ def sweep(
         targets: Any of "cuda", "metal" and "opencl".
         **options: Those of `check`: name, executors, lanes, device, seed, max_steps and timeout.
     """
+    points = _points(shapes, ops, targets)
     for name in options:
         one_of("option", name, list(inspect.signature(check).parameters)[1:])
-    points, failures = _points(shapes, ops, targets), []
-
-    def generated() -> Iterator[Kernel]:
-        """`check` asks for these only once it has accepted the options."""
-        compiler.load_tvm()
-        calls = [functools.partial(compiler.generate, *point) for point in points]
-        for point, outcome in zip(points, run_calls("allreduce: generate", calls), strict=True):
-            if outcome.ending == "returned":
-                yield outcome.value
-            else:
-                question = _named("allreduce/generate", options.get("name"))
-                failure = Case(question, kernels.case_of(*point), "tvm").unfinished(outcome)
-                script = compiler.standalone_script(*point)
-                failures.append(attach(failure, [script], packages=["apache-tvm", "explore"]))
-
-    return check(generated(), **options) + failures
+    check([], **options)  # so that a bad option is refused before TVM starts
+    compiler.load_tvm()
+    calls = [functools.partial(compiler.generate, *point) for point in points]
+    made, failures = [], []
+    for point, outcome in zip(points, run_calls("allreduce: generate", calls), strict=True):
+        if outcome.ending == "returned":
+            made.append(outcome.value)
+        else:
+            question = _named("allreduce/generate", options.get("name"))
+            failure = Case(question, kernels.case_of(*point), "tvm").unfinished(outcome)
+            script = compiler.standalone_script(*point)
+            failures.append(attach(failure, [script], packages=["apache-tvm", "explore"]))
+    return check(made, **options) + failures
 
 
 def _points(shapes: Shapes, ops: Names, targets: Names) -> list[tuple[Shape, str, str]]:
-    if not isinstance(shapes, Iterable | None):
-        raise InputError(f"shapes is a list of (d1, d2, d3), not {shapes!r}.")
-    listed = SHAPES if shapes is None else list(itertools.islice(shapes, MAX_CASES + 1))
-    if listed and isinstance(listed[0], numbers.Integral):
-        raise InputError(f"shapes is a list of shapes. For one, write [{tuple(listed)}].")
-    chosen = validate.names("target", targets, TARGETS), validate.names("op", ops, OPS)
-    if not 0 < len(listed) * math.prod(map(len, chosen)) <= MAX_CASES:
-        raise InputError(f"A sweep takes from 1 to {MAX_CASES:,} kernels.")
-    combinations = itertools.product(*chosen, dict.fromkeys(map(kernels.as_shape, listed)))
-    return [(shape, op, target) for target, op, shape in combinations]
+    cases = grid(
+        target=validate.names("target", targets, TARGETS),
+        op=validate.names("op", ops, OPS),
+        shape=SHAPES if shapes is None else shapes,
+    )
+    if not cases or not isinstance(cases[0]["shape"], Iterable):
+        raise InputError(f"shapes is a list of one or more, as in [(1, 1, 48)], not {shapes!r}.")
+    points = ((kernels.as_shape(case["shape"]), case["op"], case["target"]) for case in cases)
+    return list(dict.fromkeys(points))
 
 
 def _named(check: str, name: str | None) -> str:

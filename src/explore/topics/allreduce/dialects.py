@@ -181,15 +181,12 @@ def _translate(kernel: Kernel) -> str:
         text = _METAL_KERNEL.sub(lambda found: _metal_head(found, kernel), text)
     for keyword, in_cuda in _KEYWORDS[kernel.target].items():
         text = re.sub(rf"\b(?:{keyword})\b", in_cuda, text)
-    # In a pointer's type the word only says where it points, which CUDA does not need to know.
     shared = rf"\b{_SHARED[kernel.target]}\b"
     if re.search(rf"__global__[^(;{{]*\([^{{;]*{shared}", text):
-        raise NotModelled(
-            "The simulator does not model shared memory that is passed as an argument."
-        )
-    return _mark_arrays(
-        re.sub(shared, "__shared__", re.sub(rf"{shared}(?=[\w\s:<>]*[*&])", "", text))
-    )
+        raise NotModelled("The simulator does not model shared memory that is an argument.")
+    # In a pointer's type the word only says where it points, which CUDA does not need to know.
+    text = re.sub(rf"{shared}(?=[\w\s:<>]*[*&])", "", text)
+    return _mark_arrays(re.sub(shared, "__shared__", text))
 
 
 def _metal_head(head: re.Match[str], kernel: Kernel) -> str:
@@ -253,6 +250,10 @@ def _separate_arrays(kernel: ptx.Function) -> None:
     body, frame = kernel.body, next((v for v in kernel.variables if v.space == "local"), None)
     if not frame:
         return
+
+    def rewrite(index: int, opcode: str, operands: str = "") -> None:
+        body[index] = body[index]._replace(opcode=opcode, operands=operands)
+
     offsets: dict[int, int] = {}  # that each instruction names
     pointers: dict[str, int] = {}  # the registers that point at the start of an object
     marks: dict[int | None, tuple[str, int]] = {}  # names and sizes, by offset
@@ -265,39 +266,32 @@ def _separate_arrays(kernel: ptx.Function) -> None:
             if opcode == "add.u64":
                 pointers[ptx.split_operands(operands)[0]] = offsets[index]
         if opcode.startswith("dialect.array.") or frame.name in operands or "%SPL" in operands:
-            body[index] = body[index]._replace(opcode="nop", operands="")
+            rewrite(index, "nop")
     starts, uses = sorted({0, *pointers.values()}), defaultdict(list)
     mentions = Counter(re.findall(r"%rd\d+", " ".join(each.operands for each in body)))
     for index, offset in offsets.items():
-        if (
-            body[index].opcode == "add.u64"
-            and mentions[body[index].operands.split(",")[0].strip()] == 1
-        ):
-            body[index] = body[index]._replace(opcode="nop")  # only a mark used this pointer
+        opcode, operands, *_ = body[index]
+        if opcode == "add.u64" and mentions[operands.split(",")[0].strip()] == 1:
+            rewrite(index, "nop")  # only a mark used this pointer
         else:
             uses[starts[bisect.bisect_right(starts, offset) - 1]].append(index)
 
     kernel.variables.remove(frame)
     for start, end in zip(starts, [*starts[1:], frame.size], strict=True):
         name, size = marks.get(start, (frame.name, end - start))
-        symbol, own = f"local_{start}", uses[start]
+        symbol, own = f"local_{start}", {index: body[index] for index in uses[start]}
+        as_word = (offsets[i] == start and _WORD_ACCESS.fullmatch(own[i].opcode) for i in own)
         # TVM holds every value in an array of one, which is much quicker to run as a register.
-        if size == 4 and all(
-            offsets[i] == start and _WORD_ACCESS.fullmatch(body[i].opcode) for i in own
-        ):
+        if size == 4 and all(as_word):
             body[0].scope.symbols[symbol] = ptx.Register(name, 4, "array")
-            for index in own:
-                operands = re.sub(r"\[[^]]*\]", symbol, body[index].operands)
-                body[index] = body[index]._replace(
-                    opcode="mov" + body[index].opcode[2:], operands=operands
-                )
+            for index, (opcode, operands, *_) in own.items():
+                rewrite(index, "mov" + opcode[2:], re.sub(r"\[[^]]*\]", symbol, operands))
         elif own:
             kernel.variables.append(array := ptx.Variable(name, "local", "b8", size, is_array=True))
             body[0].scope.symbols[symbol] = array
-            for index in own:
-                operands = _IN_FRAME.sub(f"{symbol}+{offsets[index] - start}", body[index].operands)
-                opcode = body[index].opcode.replace("add.u64", "mov.u64")
-                body[index] = body[index]._replace(opcode=opcode, operands=operands)
+            for index, (opcode, operands, *_) in own.items():
+                placed = _IN_FRAME.sub(f"{symbol}+{offsets[index] - start}", operands)
+                rewrite(index, opcode.replace("add.u64", "mov.u64"), placed)
 
 
 # The made-up instructions of builtins.h. They share the simulator's masks, order and memory.
@@ -353,10 +347,10 @@ def _shuffle(
     distance, start = asked.view("u4").astype(np.int64), own & -span
     if mode == "index":
         wanted = start + (distance & span - 1)
+    elif mode == "xor":
+        wanted = own ^ distance
     else:
-        wanted = (
-            own ^ distance if mode == "xor" else own + (distance if mode == "down" else -distance)
-        )
+        wanted = own + distance if mode == "down" else own - distance
     # Past the edge of its segment a lane keeps its own value, though xor may look back.
     inside = (wanted < start + span) & ((wanted >= start) | (mode == "xor"))
     return warps.exchange(wave, named, offered, np.where(inside, wanted, own), by)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import numbers
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from explore import validate
+from explore.cuda import sources
 from explore.errors import InputError, one_of
-from explore.files import decode, write_atomically
+from explore.files import write_atomically
 from explore.measure.comparison import compare_at, error_metrics
 from explore.results import Case, Metric, Result
 from explore.results.cases import Plain
@@ -91,15 +92,10 @@ def batches(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
 
 def as_shape(shape: Any) -> Shape:
     sizes = tuple(shape) if isinstance(shape, Iterable) else ()
-    whole = all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in sizes)
-    if len(sizes) != 3 or not whole or min(sizes) < 1:
+    if len(sizes) != 3:
         raise InputError(f"A shape is three positive integers (d1, d2, d3), not {shape!r}.")
-    d1, d2, d3 = map(int, sizes)
-    if d1 * d2 * d3 > MAX_THREADS:
-        raise InputError(
-            f"The shape {(d1, d2, d3)} is a block of {d1 * d2 * d3:,} threads. "
-            f"The limit is {MAX_THREADS:,}."
-        )
+    d1, d2, d3 = (validate.whole_number(f"Each size in {sizes}", size, 1) for size in sizes)
+    validate.whole_number(f"The number of threads in {sizes}", d1 * d2 * d3, 1, MAX_THREADS)
     return d1, d2, d3
 
 
@@ -167,8 +163,7 @@ def judge(case: Case, kernel: Kernel, seed: int, outputs: Sequence[Floats]) -> R
         f"on signed data B{list(map(int, worst))} is {on_signed[worst]:.9g}, expected "
         f"{exact[worst]:.9g}, and rounding explains at most {bound[worst]:.2g}"
     )
-    detail = detail if first.ok else repr(first)
-    return case.result("wrong", detail, metrics, artifacts={"source": kernel.source})
+    return case.result("wrong", detail if first.ok else repr(first), metrics)
 
 
 def save(
@@ -237,5 +232,4 @@ def _load_file(path: Path) -> Kernel:
 def _read(path: Path) -> str:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, the limit for a kernel.")
-    # Outside ASCII there are only comments, so a byte that cannot be read changes no result.
-    return re.sub(r"\r\n?", "\n", decode(path.read_bytes(), "replace"))
+    return sources.read(path)[0]
