@@ -96,6 +96,10 @@ def test_a_gpu_that_torch_cannot_use_is_passed_over_and_reported_as_idle(machine
     assert host.pick_device(library="cupy") == "cuda"
     with pytest.raises(InputError, match=r"not compiled with CUDA.*Run: .* install --force"):
         host.pick_device("cuda")
+    with pytest.raises(InputError, match=r"not compiled with CUDA.*Run: [^\n]*$"):
+        host.pick_device(among=["cuda"])
+    with pytest.raises(InputError, match=r"needs one of tpu, mps.*Present: cuda, cpu"):
+        host.pick_device(among=["tpu", "mps"])
     assert host.description()["idle"] == {"cuda": host.obstacle("cuda")}
     assert "idle" not in host.description(among=("tpu", "cpu"))
 

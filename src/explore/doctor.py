@@ -1,6 +1,5 @@
 """`explore doctor`: what this machine has, what each notebook can do on it, and what is missing."""
 
-import functools
 import pkgutil
 import platform
 import sys
@@ -25,32 +24,19 @@ _OUR_OWN = (
 
 
 def examine(notebooks: Sequence[Notebook]) -> str:
-    with ThreadPoolExecutor(host.cores()) as pool:
-        abilities = list(pool.map(lambda notebook: "\n".join(_notebook(notebook)), notebooks))
-    paragraphs = [
-        _machine(),
-        f"Devices\n{_devices()}",
-        f"Toolchains\n{_toolchains()}",
-        *abilities,
-        "\n".join(["Besides", *map(_part, _OUR_OWN)]),
+    here, version = host.description(), _version(packages.DISTRIBUTION)
+    lines = [
+        f"{here['name']}: {here['system']}, {plural(here['cores'], 'core')} to use",
+        f"explore {version} on Python {platform.python_version()}, {sys.executable}",
+        "\nDevices",
+        aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES]),
+        *(f"  The {kind} device is idle. {why}" for kind, why in here.get("idle", {}).items()),
+        "\nToolchains",
+        _toolchains(),
     ]
-    return printable("\n\n".join(paragraphs))
-
-
-def _machine() -> str:
-    here = host.description()
-    return (
-        f"{here['name']}: {here['system']}, {plural(here['cores'], 'core')} to use\n"
-        f"explore {_version(packages.DISTRIBUTION)} on Python {platform.python_version()}, "
-        f"{sys.executable}"
-    )
-
-
-def _devices() -> str:
-    models = aligned([(f"  {kind}", host.devices().get(kind, "absent")) for kind in host.DEVICES])
-    obstacles = host.description().get("idle", {})
-    idle = [f"  The {kind} device is idle. {why}" for kind, why in obstacles.items()]
-    return "\n".join([models, *idle])
+    with ThreadPoolExecutor(host.cores()) as pool:
+        lines += pool.map(lambda notebook: "\n".join(_notebook(notebook)), notebooks)
+    return printable("\n".join([*lines, "\nBesides", *map(_part, _OUR_OWN)]))
 
 
 def _toolchains() -> str:
@@ -68,7 +54,7 @@ def _version(package: str) -> str:
 
 
 def _notebook(notebook: Notebook) -> Iterator[str]:
-    yield f"{notebook.name}: {notebook.title}"
+    yield f"\n{notebook.name}: {notebook.title}"
     suited, library = notebook.needs.devices, notebook.needs.library
     device = next((kind for kind in suited if not host.obstacle(kind, library)), None)
     if absent := notebook.missing:
@@ -79,14 +65,9 @@ def _notebook(notebook: Notebook) -> Iterator[str]:
         yield f"  can     run{f' on {device}' if device else ''}"
     for part in notebook.needs.parts:
         # Once the extra is installed, so are the parts that come with it.
-        if not absent or _is_apart(part, notebook):
+        needs_more = part.extra != notebook.needs.extra and packages.missing(part.requires)
+        if not absent or part.device or needs_more:
             yield _part(part, library)
-
-
-def _is_apart(part: Part, notebook: Notebook) -> bool:
-    return bool(part.device) or (
-        bool(packages.missing(part.requires)) and part.extra != notebook.needs.extra
-    )
 
 
 def _part(part: Part, library: str = "torch") -> str:
@@ -99,19 +80,14 @@ def _part(part: Part, library: str = "torch") -> str:
         obstacles.append(absent)
     if part.probe and not obstacles:
         # In a process of its own, since a broken driver takes that with it.
-        probe = functools.partial(_probe, part.probe)
-        outcome = run_one(None, probe, Isolation(timeout=_PROBE_SECONDS))
+        name, apart = part.probe, Isolation(timeout=_PROBE_SECONDS)
+        outcome = run_one(None, lambda: pkgutil.resolve_name(name)(), apart)
         if outcome.ending == "error":
             return f"  may     {part.does}. Its probe, {part.probe}, raised {outcome.detail}"
         if outcome.ending != "returned":
             obstacles.append(f"Trying it ended in a {outcome.ending}: {outcome.detail}.")
         elif outcome.value:
             obstacles.append(" ".join(outcome.value.split()))
-    return (
-        f"  cannot  {part.does}. {' '.join(obstacles)}" if obstacles else f"  can     {part.does}"
-    )
-
-
-def _probe(function: str) -> str | None:
-    obstacle: str | None = pkgutil.resolve_name(function)()
-    return obstacle
+    if obstacles:
+        return f"  cannot  {part.does}. {' '.join(obstacles)}"
+    return f"  can     {part.does}"

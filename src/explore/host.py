@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from explore import packages
-from explore.errors import InputError, nearest, one_of
+from explore.errors import InputError, one_of
 from explore.running.calls import run_one
 from explore.running.processes import Isolation
 
@@ -65,24 +65,21 @@ def pick_device(
         library: What will drive an NVIDIA GPU: "torch", "cupy" or "jax".
     """
     one_of("library", library, _TRIALS)
-    where, wanted = "on this machine", name.strip().lower()
     if simulation.is_pretending and library == "torch" and "cuda" in among:
         return choose_device(name, among, ["cuda", "cpu"], "within cuda.capture")
-    if wanted != "auto":
-        chosen = choose_device(name, among, list(devices()), where)
-        if why := obstacle(chosen, library):
-            raise InputError(f"{why}\nOr choose the device cpu.")
-        return chosen
-    if (of_the_run := os.environ.get(DEVICE_VARIABLE, "auto")) != "auto":
-        # The run's device may suit another library, or another topic, than this caller's.
-        chosen = choose_device(of_the_run, DEVICES, list(devices()), where)
-        among = [kind for kind in among if kind in (chosen, "cpu")] or among
-    idle = []
-    for kind in filter(devices().__contains__, among):
-        if not (why := obstacle(kind, library)):
-            return kind
-        idle.append(why)
-    raise InputError(" ".join(idle) or _none_of(among, list(devices()), where))
+    present, where = list(devices()), "on this machine"
+    if name.strip().lower() == "auto":
+        if (of_the_run := os.environ.get(DEVICE_VARIABLE, "auto")) != "auto":
+            # The run's device may suit another library, or another topic, than this caller's.
+            chosen = choose_device(of_the_run, DEVICES, present, where)
+            among = [kind for kind in among if kind in (chosen, "cpu")] or among
+        for kind in among:
+            if kind in present and not obstacle(kind, library):
+                return kind
+    chosen = choose_device(name, among, present, where)
+    if why := obstacle(chosen, library):
+        raise InputError(f"{why}\nOr choose the device cpu." if "cpu" in among else why)
+    return chosen
 
 
 def choose_device(name: str, among: Sequence[str], present: Sequence[str], where: str) -> str:
@@ -93,21 +90,13 @@ def choose_device(name: str, among: Sequence[str], present: Sequence[str], where
         for kind in among:
             if kind in present:
                 return kind
-        raise InputError(_none_of(among, present, where))
-    if chosen not in DEVICES:
-        hint = nearest(chosen, ["auto", *DEVICES])
-        raise InputError(f"Unknown device {name!r}.{hint} Known: {', '.join(DEVICES)}. {listed}")
+        raise InputError(f"This needs one of {', '.join(among)}, and none is {where}. {listed}")
+    one_of("device", chosen, ["auto", *DEVICES])
     if chosen not in present:
         raise InputError(f"There is no {chosen} device {where}. {listed}")
     if chosen not in among:
         raise InputError(f"This runs on {', '.join(among)}, not on {chosen}. {listed}")
     return chosen
-
-
-def _none_of(among: Sequence[str], present: Sequence[str], where: str) -> str:
-    return (
-        f"This needs one of {', '.join(among)}, and none is {where}. Present: {', '.join(present)}."
-    )
 
 
 def obstacle(kind: str, library: str = "torch") -> str | None:
@@ -198,9 +187,8 @@ def _cuda_model() -> str | None:
 
 def _nvidia_smi(field: str) -> list[str]:
     """One line for each GPU."""
-    return (
-        _output("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader") or ""
-    ).splitlines()
+    listing = _output("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
+    return listing.splitlines() if listing else []
 
 
 def _tpu_model() -> str | None:

@@ -1,18 +1,15 @@
 """Seeding the global generators of Python, NumPy and torch, without importing torch."""
 
 import contextlib
-import importlib.abc
-import importlib.machinery
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _SEEDING_CALLS = {"numpy.random": "seed", "torch": "manual_seed"}
-
-
 Seeds = dict[str, int]  # by package: random, numpy, torch
 
 
@@ -54,19 +51,9 @@ def seed_libraries(seed: int) -> None:
     for name, call in _SEEDING_CALLS.items():
         if name in sys.modules:
             getattr(sys.modules[name], call)(seed)
-    sys.meta_path.insert(0, _SeedOnImport(seed))
 
-
-class _SeedOnImport(importlib.abc.MetaPathFinder):
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _SEEDING_CALLS:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
+    def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _SEEDING_CALLS else None
         if spec is None or spec.origin is None:
             return None
         loader: Any = spec.loader
@@ -74,7 +61,9 @@ class _SeedOnImport(importlib.abc.MetaPathFinder):
 
         def execute_and_seed(module: ModuleType) -> None:
             execute(module)
-            getattr(module, _SEEDING_CALLS[name])(self._seed)
+            getattr(module, _SEEDING_CALLS[name])(seed)
 
         loader.exec_module = execute_and_seed
         return spec
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
