@@ -17,6 +17,7 @@ GEMMA3 = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+ONLY_SLIDING = {"rope_parameters": {"sliding": {"rope_theta": 9}, "full": None}}
 few = settings(max_examples=15)
 needs_transformers = pytest.mark.needs("transformers")
 
@@ -141,10 +142,9 @@ def test_a_function_is_held_to_its_layer_type():
         ({"scaling": {"model_type": "granitemoehybrid"}}, "applies no RoPE"),
         ({"scaling": {"model_type": "smollm3", "no_rope_layer_interval": 1}}, "applies no RoPE"),
         ({"scaling": {"model_type": "gpt2"}, "base": 1e4}, "applies no RoPE in gpt2"),
-        ({"scaling": {"model_type": "cohere2"}, "layer_type": "full_attention"}, "apply no RoPE"),
-        ({"scaling": {"model_type": "cohere2_moe"}, "layer_type": "full_attention"}, "no RoPE"),
-        ({"scaling": {"model_type": "llama4"}, "layer_type": "full_attention"}, "no RoPE"),
-        ({"scaling": {"model_type": "qwen3_next"}, "layer_type": "linear_attention"}, "no RoPE"),
+        ({"scaling": {"model_type": "llama4"}, "layer_type": "full_attention"}, "may apply none"),
+        ({"scaling": ONLY_SLIDING, "layer_type": "full"}, "Unknown layer_type"),
+        ({"scaling": ONLY_SLIDING | {"no_rope_layers": [1, 0]}, "layer_type": "sliding"}, "none"),
         ({"scaling": {"model_type": "gptj"}}, "has no rope_theta"),
         ({"scaling": {"model_type": "roformer"}}, "'rotary_value' is not known"),
         ({"scaling": {"model_type": "ours", "llm": {"rope_theta": 9}}}, "Pass its 'llm'"),
@@ -153,7 +153,7 @@ def test_a_function_is_held_to_its_layer_type():
         ({"scaling": {"mrope_section": "2,1,1"}}, "must be a list of numbers"),
         ({"scaling": {"type": "mrope"}}, "needs 'mrope_section'"),
         ({"scaling": GEMMA3, "layer_type": "sliding"}, "Known: .*sliding_attention"),
-        ({"layer_type": "sliding_attention"}, "Unknown layer_type"),
+        ({"layer_type": "sliding_attention"}, "leave layer_type out"),
     ],
 )
 def test_what_would_change_the_result_is_refused(options, message):
@@ -190,27 +190,26 @@ def test_a_switch_counts_only_if_the_model_reads_it():
 
 
 @needs_transformers
-@pytest.mark.parametrize("layer_type", ["full_attention", "sliding_attention"])
-@pytest.mark.parametrize("model_type", ["cohere2", "gemma2"])
-def test_a_layer_type_gets_tables_only_if_positions_move_its_output(model_type, layer_type):
+@pytest.mark.parametrize("model_type", ["cohere2", "smollm3"])
+def test_a_layer_type_gets_no_tables_if_one_of_its_layers_ignores_positions(model_type):
     import transformers
 
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.5}
-    config = transformers.AutoConfig.for_model(
-        model_type, layer_types=[layer_type], **sizes, **heads
-    )
+    config = transformers.AutoConfig.for_model(model_type, pad_token_id=0, **sizes, **heads)
     torch.manual_seed(0)
     model, ids = transformers.AutoModel.from_config(config), torch.tensor([[1, 2, 3]])
-    near, far = (model(ids, position_ids=step * ids).last_hidden_state for step in (1, 9))
-    options = {"scaling": config, "layer_type": layer_type}
-    if torch.equal(near, far):
-        with pytest.raises(ValueError, match="apply no RoPE"):
-            rotary.cos_sin([1], 8, **options)
-    else:
-        with torch.inference_mode():
-            assert rotary.cos_sin([1], 2, **options)[1] == pytest.approx(torch.ones(1, 1).sin())
-    assert torch.equal(near, far) == ((model_type, layer_type) == ("cohere2", "full_attention"))
+    layers, moved = list(model.layers), []
+    for layer in layers:
+        model.layers = torch.nn.ModuleList([layer])
+        near, far = (model(ids, position_ids=n * ids, use_cache=False)[0] for n in (1, 9))
+        moved.append(not torch.equal(near, far))
+    assert moved == [True, True, True, False] and config.layer_types[3] == "full_attention"
+    with pytest.raises(ValueError, match="some may apply none"):
+        rotary.cos_sin([1], 8, scaling=config, layer_type="full_attention")
+    cos, _ = model.rotary_emb(torch.ones(1), ids)
+    theirs = cos[..., :4] if model_type == "smollm3" else cos[..., ::2]
+    torch.testing.assert_close(rotary.cos_sin(ids, 8, scaling=config)[0], theirs)
 
 
 def plain(x, positions, width=16, interleaved=False):

@@ -51,49 +51,39 @@ HEADS_FIRST, TOKENS_FIRST, PACKED = "[batch, heads, seq]", "[batch, seq, heads]"
 
 def settings_of(config: Any, layer_type: str | None) -> tuple[Settings, Layers]:
     """The settings of the layer type that is meant, and those of every layer type."""
-    given = config.to_dict() if hasattr(config, "to_dict") else config
-    if isinstance(given, Mapping) and given.get("model_type"):
+    given = config.to_dict() if hasattr(config, "to_dict") else {} if config is None else config
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            "scaling must be a model's config or a dict such as "
+            f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
+        )
+    if given.get("model_type") and given["model_type"] in _model_types():
         text = json.dumps(given, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
         return _resolved(text, layer_type)
-    return _as_written(given, layer_type)
-
-
-def _as_written(given: Any, layer_type: str | None) -> tuple[Settings, Layers]:
-    """For a config that transformers does not know, although it may know its language model."""
-    if isinstance(given, Mapping) and "model_type" in (given.get("text_config") or ()):
+    if isinstance(given.get("text_config"), Mapping):  # transformers may still know that model
         return settings_of(configs.text_config(given), layer_type)
     layers = layer_settings(given)
-    chosen = configs.choose_layer_type(layers, layer_type, (given or {}).get("layer_types"))
-    return layers[chosen], layers
+    return layers[configs.choose_layer_type(layers, layer_type)], layers
 
 
-@functools.lru_cache(maxsize=64)
-def _resolved(text: str, layer_type: str | None) -> tuple[Settings, Layers]:
+@functools.cache
+def _model_types() -> Any:
     if absent := packages.missing(["transformers"], "models"):
         raise InputError(
             f"Only transformers knows what a model's config leaves implied. {absent} Or pass just "
             "its rope_scaling and its base."
         )
-    import transformers
+    return importlib.import_module("transformers").CONFIG_MAPPING
 
-    given = json.loads(text)
-    if given["model_type"] not in transformers.CONFIG_MAPPING:  # it has code of its own
-        return _as_written(given, layer_type)
-    try:
-        config = transformers.AutoConfig.for_model(**given).get_text_config()
-    except Exception as error:  # its validators raise errors of their own
-        raise InputError(f"transformers cannot read this config: {one_line(error)}") from None
+
+@functools.lru_cache(maxsize=64)
+def _resolved(text: str, layer_type: str | None) -> tuple[Settings, Layers]:
+    config = read_config(json.loads(text)).get_text_config()
     layers = layer_settings(config)
-    kinds = getattr(config, "layer_types", None) or ()
     if pairing := trained_in(config):
         known = {"rope_interleave": PAIRINGS[pairing][0]}
         layers = {name: known | own for name, own in layers.items()}
-    chosen = configs.choose_layer_type(layers, layer_type, kinds)
-    if layer_type and not chosen and kinds and not _turns(config, layer_type):
-        raise InputError(
-            f"The {layer_type} layers of {config.model_type} were seen to apply no RoPE, or could "
-            "not be run without weights. For the layers that have one, leave layer_type out."
-        )
+    chosen = configs.choose_layer_type(layers, layer_type)
     found = _confirmed(config, chosen, layers[chosen])
     return found, {name: found if own == layers[chosen] else own for name, own in layers.items()}
 
@@ -103,33 +93,6 @@ def trained_in(config: Any) -> str | None:
     if config.model_type == "deepseek_v3":
         return "neighbours written as halves" if config.rope_interleave else "halves"
     return next((k for k, kinds in _TRAINED_IN.items() if config.model_type in kinds.split()), None)
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _turns(config: Any, layer_type: str) -> bool:
-    """Whether the tables reach the first attention of this type. A config does not say.
-
-    The model runs without weights. Only its tables require a gradient, so that marks their uses.
-    """
-    reached: list[bool] = []
-    with contextlib.suppress(Exception), torch.device("meta"):  # experts, for one, need values
-        model: Any = without_weights(config).requires_grad_(False)
-        for layer in find_layers(model):
-            layer.embedding.register_forward_hook(_with_gradient)
-        index = config.layer_types.index(layer_type)
-        for earlier in model.layers[:index]:
-            earlier.forward = lambda hidden, *args, **kwargs: hidden
-        del model.layers[index + 1 :]
-        attention = model.layers[index].self_attn
-        attention.register_forward_hook(lambda _, args, out: reached.append(out[0].requires_grad))
-        model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=True)
-    return any(reached)
-
-
-def _with_gradient(embedding: nn.Module, args: Any, tables: Any) -> None:
-    for table in tables if isinstance(tables, tuple) else [tables]:
-        table.requires_grad_()
 
 
 def _confirmed(config: Any, layer_type: str | None, settings: Settings) -> Settings:
@@ -359,10 +322,11 @@ def read_config(model: Any) -> Any:
             return transformers.AutoConfig.for_model(model)
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # the hub's client raises its HTTP library's own errors
-        source = "this dict" if isinstance(model, Mapping) else repr(str(model))
+        if isinstance(model, Mapping):
+            raise InputError(f"transformers cannot read this config: {one_line(error)}") from None
         raise InputError(
-            f"No config could be read from {source} ({one_line(error)}). Give a model_type, a "
-            "folder, or a name on the hub. If the model has code of its own, load it and pass it."
+            f"No config could be read from {str(model)!r} ({one_line(error)}). Give a model_type, "
+            "a folder, or a name on the hub. If the model has code of its own, load it and pass it."
         ) from None
 
 

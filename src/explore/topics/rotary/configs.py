@@ -15,11 +15,11 @@ from explore.words import listed
 _FIELDS = [field.name for field in dataclasses.fields(Scaling)]
 _FLAGS = ("truncate", "mrope_interleaved", "rope_interleave")
 _KEYS = [*_FIELDS, "type", "mscale", "mscale_all_dim"]
+_SOME_LAYERS = ("no_rope_layers", "no_rope_layer_interval")  # these say which layers have none
 _WITHOUT_EFFECT = (
+    *_SOME_LAYERS,
     "finetuned",
     "llama_4_scaling_beta",  # it scales queries, after RoPE
-    "no_rope_layers",  # this and the next say which layers have none
-    "no_rope_layer_interval",
     "qk_rope_head_dim",  # the caller gives the width
     "compress_rope_theta",  # transformers copies it into a layer type's rope_theta
 )
@@ -43,16 +43,9 @@ Layers = dict[str | None, Settings]
 def layer_settings(config: Any) -> Layers:
     """The keys that bear on RoPE for each layer type, or under None if all layers are alike.
 
-    `config` has its defaults filled in already, if transformers knows its model.
+    `config` is a dict, or an object of transformers, which has its defaults filled in.
     """
-    given = config.to_dict() if hasattr(config, "to_dict") else {} if config is None else config
-    if not isinstance(given, Mapping):
-        raise TypeError(
-            "scaling must be a model's config or a dict such as "
-            f"{{'rope_type': 'linear', 'factor': 4}}, not {type(config).__name__}."
-        )
-    if isinstance(given.get("text_config"), Mapping):
-        return layer_settings({"model_type": given.get("model_type"), **text_config(given)})
+    given = config if isinstance(config, Mapping) else config.to_dict()
     if not given.keys() & {*_CONTAINERS, "model_type", "hidden_size"}:
         return _by_layer_type(given)
     # An object has only the switches of its class. ModernBERT's files hold one that nothing reads.
@@ -86,7 +79,7 @@ def layer_settings(config: Any) -> Layers:
 
 def text_config(given: Mapping[str, Any]) -> Settings:
     """The language model's part of a config, with what the outer part says of RoPE."""
-    inner = dict(given["text_config"])
+    inner = {"model_type": None, **given["text_config"]}  # a whole model's, named or not
     for key in ("rope_theta", *_CONTAINERS):
         _require_agreement(key, given.get(key), inner.get(key))
         if given.get(key):
@@ -110,19 +103,24 @@ def _by_layer_type(parameters: Any) -> Layers:
     return {None: given}
 
 
-def choose_layer_type(layers: Layers, layer_type: str | None, in_model: Any) -> str | None:
-    """The key of `layers` that the caller means. `in_model` is the config's `layer_types`."""
+def choose_layer_type(layers: Layers, layer_type: str | None) -> str | None:
+    """The key of `layers` that the caller means."""
     first = next(iter(layers))
-    if layer_type is not None:
-        known = layers if first else dict.fromkeys(in_model or ["full_attention"])
-        one_of("layer_type", layer_type, known)
-        return first and layer_type
-    if any(own != layers[first] for own in layers.values()):
+    if layer_type is None:
+        if any(own != layers[first] for own in layers.values()):
+            raise InputError(
+                f"This config has one RoPE for each of {', '.join(map(str, layers))}. "
+                f"Choose one, as in layer_type={first!r}."
+            )
+        return first
+    # Only a model's code says which layers go without: by type in Cohere 2, by number in SmolLM3.
+    if first is None or layers[first].keys() & _SOME_LAYERS:
         raise InputError(
-            f"This config has one RoPE for each of {', '.join(map(str, layers))}. "
-            f"Choose one, as in layer_type={first!r}."
+            f"This config does not give the {layer_type} layers a RoPE of their own, and some may "
+            "apply none. For the layers that have one, leave layer_type out."
         )
-    return first
+    one_of("layer_type", layer_type, layers)
+    return layer_type
 
 
 def read_scaling(settings: Settings, base: float | None = None) -> Scaling:
