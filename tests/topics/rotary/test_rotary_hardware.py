@@ -44,7 +44,7 @@ def test_a_gpu_that_torch_cannot_use_is_explained_and_is_no_finding(monkeypatch)
     monkeypatch.setattr(host, "_trial", lambda library, kind: "it is a CPU build")
     monkeypatch.delenv(host.DEVICE_VARIABLE, raising=False)
     skip = next(hardware.checks())
-    assert (skip.verdict, skip.detail) == ("skipped", hardware.probe_cuda())
+    assert (skip.verdict, skip.detail) == ("skipped", host.obstacle("cuda"))
     with pytest.raises(InputError, match=r"(?s)cannot use the Mock GPU.*choose the device cpu"):
         rotary.check(rotary.apply_rotary, device="cuda")
     checked = rotary.check(rotary.apply_rotary, layouts="halves", dtypes="float32")

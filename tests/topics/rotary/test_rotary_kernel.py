@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from explore.topics import rotary
-from explore.topics.rotary import layouts
+from explore.topics.rotary import judging
 from explore.topics.rotary.kernel import cpu
 from explore.topics.rotary.kernel.operands import repeats_itself, views_meet
 
@@ -127,7 +127,7 @@ def test_it_works_in_a_forked_data_loader():
 
 
 def test_offsets_past_two_to_the_32():
-    memory = layouts._untouched(2**32 + 64, torch.float16, "cpu")
+    memory = judging._untouched(2**32 + 64, torch.float16, "cpu")
     x = memory.as_strided((3, 64), (2**31, 1)).copy_(torch.randn(3, 64))
     cos, sin = torch.randn(2, 3, 32).half()
     expected = formula(x[:, :32], x[:, 32:], cos, sin)

@@ -72,7 +72,7 @@ def test_the_kernel_gets_the_very_tensors_that_check_gave_it(dtype, run):
         seen.append((layouts, values, call[4] is call[0], call[6]))
         refuses()
 
-    layouts = [name for name in rotary.layouts.LAYOUTS if "2^31" not in name]
+    layouts = [name for name in rotary.checks.LAYOUTS if "2^31" not in name]
     results = rotary.check(spy, device="cpu", dtypes=dtype, layouts=layouts, seed=5, **SMALL)
     given = seen[::2]  # each failure is tried again, in case it is for want of a GPU
     assert given == seen[1::2]

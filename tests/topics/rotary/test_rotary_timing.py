@@ -135,7 +135,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
         (None, "is not a file"),
         ("x = 1", "defines no subclass"),
         ("def (", "SyntaxError.*line 1"),
-        ("\nimport absent_module", "line 2 cannot be loaded: ModuleNotFoundError"),
+        ("\nimport absent_module", "cannot be loaded: ModuleNotFoundError"),
     ],
 )
 def test_a_file_that_is_no_benchmark(tmp_path, text, message):

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ def test_our_kernel_is_right_on_the_simulator_and_compiles(monkeypatch):
     assert {(r.verdict, r.evidence) for r in results} == {("pass", "simulated")}
     compiled = hardware._compile(torch.bfloat16)
     assert ".target sm_90" in compiled.artifacts["PTX"]
-    assert compiled.metrics["store_width"].value == 128
+    stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", compiled.artifacts["PTX"])
+    assert {int(lanes or 1) * int(bits) for lanes, bits in stores} == {128}
 
 
 def test_our_kernel_has_the_bits_of_the_cpu_kernel():

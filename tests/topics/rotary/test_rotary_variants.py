@@ -196,13 +196,14 @@ def test_a_layer_type_gets_no_tables_if_one_of_its_layers_ignores_positions(mode
 
     sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.5}
-    config = transformers.AutoConfig.for_model(model_type, pad_token_id=0, **sizes, **heads)
+    special = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes, **heads, **special)
     torch.manual_seed(0)
     model, ids = transformers.AutoModel.from_config(config), torch.tensor([[1, 2, 3]])
     layers, moved = list(model.layers), []
     for layer in layers:
         model.layers = torch.nn.ModuleList([layer])
-        near, far = (model(ids, position_ids=n * ids, use_cache=False)[0] for n in (1, 9))
+        near, far = (model(ids, ids > 0, position_ids=n * ids)[0] for n in (1, 9))
         moved.append(not torch.equal(near, far))
     assert moved == [True, True, True, False] and config.layer_types[3] == "full_attention"
     with pytest.raises(ValueError, match="some may apply none"):

@@ -3,13 +3,16 @@
 import contextlib
 import faulthandler
 import functools
+import itertools
+import math
+import numbers
 import re
-import textwrap
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from explore import host, validate
 from explore.cuda.captures import Anywhere
@@ -21,40 +24,132 @@ from explore.results import FINDINGS, Case, Result, Results
 from explore.running import interrupts
 from explore.running.processes import Isolation
 from explore.topics.rotary import judging
-from explore.topics.rotary.judging import ROUNDINGS, Kernel, exactly, renamed
+from explore.topics.rotary.judging import ROUNDINGS, Arena, Kernel, exactly, renamed
 from explore.topics.rotary.kernel.operands import DTYPES, Operands, working_dtype
-from explore.topics.rotary.layouts import FAR, LAYOUTS, Setup, lay_out, no_room_to_copy, setups_for
+from explore.topics.rotary.rope import halves
 
-_OPENING = """\
-random, memory = torch.Generator().manual_seed({seed}), []
+Shape = tuple[int, ...]  # batch, seq, heads, and the width of one half
+Pair = tuple[Tensor, ...]
+_MOST_ELEMENTS = 1 << 24
+FAR, FAR_SHAPE = "offsets past 2^31", (1, 3, 2, 16)
+USUAL_SHAPE = (2, 8, 4, 32)
+# Not a multiple of any vector; one token; wider than a block; longer than a grid of 1024; empty.
+AWKWARD_SHAPES = ((3, 5, 3, 7), (1, 1, 1, 64), (1, 3, 2, 264), (1, 1031, 1, 4), (2, 0, 4, 32))
+_SCRIPT = """\
+@torch.no_grad()
+def reproduce(kernel, conj={setup.conj}):
+    random, memory = torch.Generator().manual_seed({seed}), []
 
-def new(size):  # with room on each side, where a stray write does no harm
-    values = torch.randn(size, dtype={wide}, generator=random)
-    memory.append(values.to({device!r}, {dtype}))
-    return memory[-1]
+    def new(size):  # with room on each side, where a stray write does no harm
+        values = torch.randn(size, dtype={wide}, generator=random)
+        memory.append(values.to({device!r}, {setup.dtype}))
+        return memory[-1]
+
+    {inputs}
+    angles = 2 * torch.pi * torch.rand(cos.shape, dtype=torch.float64, generator=random)
+    cos.copy_(angles.cos().to(cos.dtype))
+    sin.copy_(angles.sin().to(sin.dtype))
+    {outputs}
+
+    a, b, c, s = (t.to("cpu", torch.float64, copy=True) for t in (x1, x2, cos, sin))
+    s = -s if conj else s
+    before, original1, original2 = [t.clone() for t in memory], out1.clone(), out2.clone()
+    kernel(x1, x2, cos, sin, out1, out2, conj)
+    limits = torch.finfo(x1.dtype)
+    for name, out, p, q in [("out1", out1, a * c, -b * s), ("out2", out2, a * s, b * c)]:
+        error = (out.cpu().double() - (p + q)).abs()
+        allowed = {roundings} * limits.eps * (p.abs() + q.abs() + limits.smallest_normal)
+        assert (error <= allowed).all(), f"{{name}} is off by up to {{error.max()}}"
+    out1[...], out2[...] = original1, original2  # so that whatever still differs is no output
+    torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
 """
-_ROTATIONS = """\
-angles = 2 * torch.pi * torch.rand(cos.shape, dtype=torch.float64, generator=random)
-cos.copy_(angles.cos().to(cos.dtype))
-sin.copy_(angles.sin().to(sin.dtype))"""
-_ENDINGS = {
-    "wrong": """\
-a, b, c, s = (t.to("cpu", torch.float64, copy=True) for t in (x1, x2, cos, {sign}sin))
-{call}
-limits = torch.finfo(x1.dtype)
-for name, out, p, q in [("out1", out1, a * c, -b * s), ("out2", out2, a * s, b * c)]:
-    error = (out.cpu().double() - (p + q)).abs()
-    allowed = {roundings} * limits.eps * (p.abs() + q.abs() + limits.smallest_normal)
-    assert (error <= allowed).all(), f"{{name}} is off by up to {{error.max()}}"
-""",
-    "hazard": """\
-before, outputs = [t.clone() for t in memory], (out1.clone(), out2.clone())
-{call}
-out1.copy_(outputs[0])  # so that whatever still differs is no output
-out2.copy_(outputs[1])
-torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
-""",
+
+
+def _apart(new: Callable[..., Tensor], *sizes: int) -> Pair:
+    return new(*sizes), new(*sizes)
+
+
+class Layout(NamedTuple):
+    """Each makes two tensors from `new(*sizes)`, which allocates, and the four sizes of a half."""
+
+    x: Callable[..., Pair] = _apart
+    tables: Callable[..., Pair] = lambda new, b, s, h, d: _apart(new, s, 1, d)
+
+
+LAYOUTS = {
+    "contiguous": Layout(),
+    "halves": Layout(lambda new, b, s, h, d: halves(new(b, s, h, 2 * d), 2 * d)),
+    "interleaved": Layout(lambda new, b, s, h, d: halves(new(b, s, h, 2 * d), 2 * d, True)),
+    "partial in qkv": Layout(
+        lambda new, b, s, h, d: halves(new(b, s, 3, h, 3 * d)[:, :, 1], 2 * d)
+    ),
+    "heads first": Layout(
+        lambda new, b, s, h, d: halves(new(b, h, s, 2 * d).swapaxes(1, 2), 2 * d)
+    ),
+    "cos per sequence": Layout(tables=lambda new, b, s, h, d: _apart(new, b, s, 1, d)),
+    "strided cos": Layout(tables=lambda new, b, s, h, d: halves(new(s, 1, 2 * d), 2 * d)),
+    FAR: Layout(lambda new, b, s, h, d: halves(new(b, s, h, 2 * d, far=True), 2 * d)),
 }
+
+
+@dataclass(frozen=True)
+class Setup:
+    layout: str
+    shape: Shape
+    outputs: str  # "in place", "separate" (laid out like the inputs) or "contiguous"
+    dtype: torch.dtype
+    conj: bool
+
+
+def setups_for(layouts: Any, shapes: Any, dtypes: Sequence[torch.dtype]) -> list[Setup]:
+    """Each layout with each kind of output. The awkward shapes go through the first layout only."""
+    layouts = validate.names("layout", layouts, LAYOUTS)
+    chosen = [USUAL_SHAPE] if shapes is None else _read_shapes(shapes)
+    near, usual = [layout for layout in layouts if layout != FAR], ["in place", "separate"]
+    calls: list[tuple[str, Shape, str]] = []
+    for layout in near:
+        kinds = [*usual, "contiguous"] if layout in ("halves", "interleaved") else usual
+        calls += itertools.product([layout], chosen, kinds)
+    if shapes is None:
+        calls += itertools.product(near[:1], AWKWARD_SHAPES, usual)
+    if FAR in layouts:
+        calls.append((FAR, FAR_SHAPE, "in place"))
+    return [Setup(*call, d, conj) for call in calls for d in dtypes for conj in (False, True)]
+
+
+def _read_shapes(shapes: Sequence[Sequence[int]]) -> list[Shape]:
+    for shape in shapes or [()]:
+        is_four = isinstance(shape, Sequence) and len(shape) == 4
+        if not (is_four and all(isinstance(n, numbers.Integral) and n >= 0 for n in shape)):
+            raise ValueError(f"shapes is a list of (batch, seq, heads, dim), not {shapes!r}.")
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise ValueError(f"The shape {shape} has over {_MOST_ELEMENTS:,} elements. Use fewer.")
+    return list(dict.fromkeys(tuple(map(int, shape)) for shape in shapes))
+
+
+def lay_out(case: Setup, device: str, seed: int) -> tuple[Operands, list[Arena]]:
+    """Normal values, true rotations, and outputs of NaN where they are not the inputs."""
+    random, arenas = torch.Generator().manual_seed(seed), []
+    reach = 2 * math.prod(case.shape)  # a kernel that ignores broadcasting reads so much of cos
+
+    def new(name: str, *sizes: int, far: bool = False) -> Tensor:
+        size = math.prod(sizes[2:] if far else sizes)
+        arenas.append(Arena(name, size, reach, case.dtype, device, random, far))
+        return arenas[-1].data.view(sizes)
+
+    layout = LAYOUTS[case.layout]
+    x = out = layout.x(functools.partial(new, "x1 or x2"), *case.shape)
+    cos, sin = layout.tables(functools.partial(new, "cos or sin"), *case.shape)
+    angles = math.tau * torch.rand(cos.shape, dtype=torch.float64, generator=random)
+    cos.copy_(angles.cos().to(case.dtype))
+    sin.copy_(angles.sin().to(case.dtype))
+    if case.outputs != "in place":
+        make = layout.x if case.outputs == "separate" else _apart
+        out = make(functools.partial(new, "out1 or out2"), *case.shape)
+        out = tuple(tensor.fill_(math.nan) for tensor in out)
+    for arena in arenas:
+        arena.remember()
+    return Operands._make([*x, cos, sin, *out]), arenas
 
 
 @interrupts.scope()
@@ -115,7 +210,7 @@ def _run_case(fn: Kernel, case: Case, setup: Setup, device: str, seed: int) -> R
     views = {id(tensor): tensor.detach() for tensor in operands}
     limited = setup.layout == FAR and device == "cpu"
     try:
-        with no_room_to_copy() if limited else contextlib.nullcontext():
+        with judging.no_room_to_copy() if limited else contextlib.nullcontext():
             ran, _ = judging.attempt(case, fn, *(views[id(t)] for t in operands), setup.conj)
     except judging.CallFailedError as failure:
         if not (limited and re.search("alloc|MemoryError", failure.result.detail)):
@@ -181,13 +276,7 @@ def _with_scripts(
             options: dict[str, Any] = {"device": device, "layouts": FAR, "seed": seed}
             options |= {"timeout": timeout} if timeout else {"isolate": result.verdict == "crash"}
             return calling_again([result], check, [fn], options | {"dtypes": setup.dtype})[0]
-        call = f"kernel(x1, x2, cos, sin, out1, out2, {setup.conj})"
-        if device == "cuda":
-            call += "\ntorch.cuda.synchronize()"
-        ending = _ENDINGS.get(result.verdict, "{call}\n")
-        ending = ending.format(call=call, sign="-" * setup.conj, roundings=ROUNDINGS)
-        body = textwrap.indent(f"{_laying_out(setup, device, seed)}\n\n{ending}", "    ")
-        lines = ["@torch.no_grad()", "def reproduce(kernel):", body, ""]
+        lines = [_reproducing(setup, device, seed)]
         if result.verdict == "timeout":
             lines.append(f"{watchdog}.dump_traceback_later({timeout}, exit=True)")
         return attach(result, [*lines, f"reproduce({kernel})"], top)
@@ -198,16 +287,16 @@ def _with_scripts(
     )
 
 
-def _laying_out(setup: Setup, device: str, seed: int) -> str:
-    """What `lay_out` does, as source that draws the same numbers."""
-    wide = working_dtype(setup.dtype)
-    opening = _OPENING.format(seed=seed, wide=wide, device=device, dtype=setup.dtype)
+def _reproducing(setup: Setup, device: str, seed: int) -> str:
+    """The source of `reproduce(kernel)`, which draws the numbers that `lay_out` does."""
     views, latest = [], None
     for name, view in lay_out(setup, "cpu", seed)[0]._asdict().items():
         whole = "memory[-1]" if view._base is latest else f"new({view._base.numel()})"
         place = f"{tuple(view.shape)}, {view.stride()}, {view.storage_offset()}"
         views.append(f"{name} = {whole}.as_strided({place})")
         latest = view._base
-    outputs = [f"{line}.fill_(torch.nan)" for line in views[4:]]
-    outputs = ["out1, out2 = x1, x2"] if setup.outputs == "in place" else outputs
-    return "\n".join([opening, *views[:4], _ROTATIONS, *outputs])
+    inputs, outputs = "\n    ".join(views[:4]), "out1, out2 = x1, x2"
+    if setup.outputs != "in place":
+        outputs = "\n    ".join(f"{line}.fill_(torch.nan)" for line in views[4:])
+    values = {"seed": seed, "wide": working_dtype(setup.dtype), "roundings": ROUNDINGS}
+    return _SCRIPT.format(setup=setup, device=device, inputs=inputs, outputs=outputs, **values)

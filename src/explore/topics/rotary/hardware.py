@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -47,11 +46,6 @@ def checks() -> Iterator[Result]:
             yield from sweep(run, grid(interleaved=[False, True]), check=name, backend=backend)
         else:
             yield from _on_gpu(device)
-
-
-def probe_cuda() -> str | None:
-    """For `explore doctor`: why torch cannot use the GPU, or None if it can."""
-    return host.obstacle("cuda")
 
 
 def _on_gpu(device: str) -> Iterator[Result]:
@@ -114,13 +108,6 @@ def _compile(dtype: torch.dtype) -> Result:
     table = torch.empty(16, 1, 64, dtype=dtype)
     ((_, arguments),) = gpu.launches(Operands(*x, table, table, *x), False)
     built = specialize(gpu.rotary_kernel, arguments, {})
-    ptx = built.kernel.ptx
-    stores = re.findall(r"st\.global(?:\.v(\d))?\.[a-z](\d+)", ptx)
-    narrowest = min(int(lanes or 1) * int(bits) for lanes, bits in stores)
-    detail = f"compiles for strided halves in place, with {narrowest}-bit stores"
-    metrics = {
-        "cubin": Metric(len(built.compiled.asm["cubin"]), "B"),
-        "store_width": Metric(narrowest, "bit", "higher"),
-    }
-    case = _COMPILED.having(dtype=dtype).ran_on("compiled")
-    return case.result("pass", detail, metrics, artifacts={"PTX": ptx})
+    metrics = {"cubin": Metric(len(built.compiled.asm["cubin"]), "B")}
+    case, detail = _COMPILED.having(dtype=dtype), "compiles for strided halves in place"
+    return case.ran_on("compiled").result("pass", detail, metrics, None, {"PTX": built.kernel.ptx})

@@ -1,9 +1,13 @@
-"""One call of a user's function: making it, holding it to fp64, and naming a kernel's mistake."""
+"""One call of a user's function: making it between guard regions, and holding it to fp64."""
 
+import contextlib
 import inspect
 import math
+import mmap
+import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +20,19 @@ from explore.measure import runtimes
 from explore.measure.comparison import Mismatch
 from explore.measure.sweeps import function_name
 from explore.results import Case, Metric, Result
-from explore.topics.rotary.kernel.operands import DTYPES, NAMES, Operands
-from explore.words import dtype_name
+from explore.topics.rotary.kernel.operands import DTYPES, NAMES, Operands, working_dtype
+from explore.words import dtype_name, plural
 
 Kernel = Callable[..., Any]
 DEVICES = ("cuda", "mps", "cpu")
 # Two products and a sum, each cut off (not even rounded) in the dtype, stay within this many eps.
 ROUNDINGS = 2
 _BLOCK = 1 << 16
+_FAR_STRIDE = 1 << 30  # fits in an int32, and twice it does not
+_SMALLEST_GUARD = 1024
+_HEADROOM = 3 << 30  # bytes; the three rows of a far arena span at least 4 GiB
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MEANINGS = {
     "outputs not written": "It must write to out1 and out2; a return value is ignored.",
     "conj has no effect": "With conj, it must rotate the other way.",
@@ -110,6 +119,91 @@ def examined(case: Case, examine: Callable[[], Result]) -> Result:
     if (case.backend, case.values["dtype"]) == ("torch:mps", torch.float64):
         return case.result("unsupported", "Metal has no fp64")
     return with_launches(run)
+
+
+@dataclass
+class Arena:
+    """`data` is `[rows, size]`, and lies between guards that are each at least `reach` long.
+
+    All of it holds random numbers: a kernel that rotated a guard of NaNs or zeros in place would
+    leave the same bits there. With `far`, there are three rows, 2^30 elements apart, and the
+    two below them are watched too, since an offset that wraps at 32 bits lands there.
+    """
+
+    name: str
+    size: int
+    reach: int
+    dtype: torch.dtype
+    device: str
+    random: torch.Generator
+    far: bool = False
+
+    def __post_init__(self) -> None:
+        self._guard = -(-max(self.reach, _SMALLEST_GUARD) // 128) * 128  # keeps data aligned
+        window, self._below = self.size + 2 * self._guard, 2 if self.far else 0
+        if self.far:
+            memory = _untouched(4 * _FAR_STRIDE + window, self.dtype, self.device)
+            self._watched = memory.as_strided((5, window), (_FAR_STRIDE, 1))
+        else:
+            self._watched = torch.empty(1, window, dtype=self.dtype, device=self.device)
+        wide = working_dtype(self.dtype)
+        self._watched.copy_(torch.randn(self._watched.shape, dtype=wide, generator=self.random))
+        self.data = self._watched[self._below :, self._guard : -self._guard]
+
+    def remember(self) -> None:
+        self._before = self._watched.clone()
+
+    def damage(self) -> str | None:
+        """Where it differs from when it was remembered, in words."""
+        bits = _BITS[self._watched.itemsize]
+        changed = (self._watched.view(bits) != self._before.view(bits)).nonzero().cpu()
+        if not len(changed):
+            return None
+        row, offset = int(changed[0, 0]) - self._below, int(changed[0, 1]) - self._guard
+        at = row * _FAR_STRIDE + offset
+        if row < 0 or offset < 0:
+            place = f"{-(at if row < 0 else offset):,} before the start of"
+        elif offset >= self.size:
+            place = f"{offset - self.size + 1:,} past the end of"
+        else:
+            place = f"at offset {at:,} in"
+        count = plural(len(changed), "element")
+        return f"{count} changed, starting {place} the memory of {self.name}"
+
+    def wrapped(self) -> bool:
+        """Whether anything was written where an offset of 2^31 lands if it becomes -2^31."""
+        return self.far and not torch.equal(self._watched[0], self._before[0])
+
+
+@contextlib.contextmanager
+def no_room_to_copy() -> Iterator[None]:
+    """On Linux, make a copy of a far arena's whole storage fail, rather than fill the memory.
+
+    `torch.compile` makes one when it meets an output that is a view of an input.
+    """
+    statm, before = Path("/proc/self/statm"), resource.getrlimit(resource.RLIMIT_AS)
+    if statm.exists() and before[0] == resource.RLIM_INFINITY:
+        in_use = int(statm.read_text().split()[0]) * mmap.PAGESIZE
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + _HEADROOM, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def _untouched(elements: int, dtype: torch.dtype, device: str) -> Tensor:
+    """On the CPU this takes addresses and no memory, apart from the pages that get touched."""
+    size = elements * dtype.itemsize
+    try:
+        if device == "cpu":
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+            return torch.frombuffer(mmap.mmap(-1, size, flags=flags), dtype=dtype)
+        return torch.empty(elements, dtype=dtype, device=device)
+    except (OSError, RuntimeError):
+        raise MemoryError(
+            f"offsets past 2^31 need {size / 2**30:.0f} GiB of address space on {device}; "
+            "run it where that much is free"
+        ) from None
 
 
 class Expected(NamedTuple):

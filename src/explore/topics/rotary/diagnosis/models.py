@@ -78,20 +78,14 @@ def diagnose_model(
         detail = "No rotary embedding module was found in it. If it has RoPE, use rotary.diagnose."
         return Results([whole.result("unsupported", detail)])
 
-    def run(layer: Layer, case: Case) -> Result:
-        try:
-            result = _examine(layer, case, context, device, seed)
-        except Exception as error:  # caught here, so that it gets a script too
-            result = case.failed(error)
-        options = {"context": context, "device": device, "seed": seed}
-        return _with_script(result, config, layer, options | {"dtypes": case.values["dtype"]})
-
-    by_label = {_label(layer, layers): layer for layer in layers}
+    by_label: dict[Any, Layer] = {_label(layer, layers): layer for layer in layers}
     jobs = []
-    for label, dtype in itertools.product(by_label, dtypes):
+    for (label, layer), dtype in itertools.product(by_label.items(), dtypes):
         case = whole.having(layer=label, dtype=dtype)
-        jobs.append(Job(case, functools.partial(run, by_label[label], case)))
-    return run_jobs(CHECK, jobs)
+        jobs.append(Job(case, functools.partial(_examine, layer, case, context, device, seed)))
+    options = {"context": context, "device": device, "seed": seed}
+    results = run_jobs(CHECK, jobs)
+    return Results(_with_script(r, config, by_label[r.case["layer"]], options) for r in results)
 
 
 def _with_script(result: Result, config: Any, layer: Layer, options: dict[str, Any]) -> Result:
@@ -102,13 +96,14 @@ def _with_script(result: Result, config: Any, layer: Layer, options: dict[str, A
     library, torch_name = source.write(sys.modules["transformers"]), source.write(torch)
     settings.pop("_name_or_path", None)
     cast = next((buffer.dtype for buffer in layer.embedding.buffers()), torch.float32)
+    given = arguments((), options | {"dtypes": result.case["dtype"]}, source.write)
     lines = [
         f"config = {library}.AutoConfig.for_model(**{source.write(settings)})",
         f'with {torch_name}.device("meta"):',
         f"    model = {library}.AutoModel.from_config(config)",
         *([f"model.to({source.write(cast)})"] if cast != torch.float32 else []),
         "# If you patched the model or edited its buffers, do the same here.",
-        f"results = {source.write(diagnose_model)}(model, {arguments((), options, source.write)})",
+        f"results = {source.write(diagnose_model)}(model, {given})",
         "for result in results:",
         f"    assert result.verdict != {result.verdict!r}, result.detail",
     ]

@@ -13,8 +13,7 @@ from explore.cuda.captures import Anywhere
 from explore.errors import one_line
 from explore.measure import runtimes
 from explore.results import Case
-from explore.topics.rotary.judging import CallFailedError, attempt, exactly
-from explore.topics.rotary.layouts import Arena
+from explore.topics.rotary.judging import Arena, CallFailedError, attempt, exactly
 from explore.topics.rotary.scaling import Scaling
 
 _SHORT = 200  # a last position at which even bf16 shows a wrong frequency
