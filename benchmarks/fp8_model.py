@@ -11,7 +11,7 @@ import torch
 import explore
 from explore.topics import fp8
 from explore.topics.fp8 import hub
-from explore.topics.fp8.model import ranking, recipes, simulation
+from explore.topics.fp8.model import ranking, simulation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TARGET = 2.0
@@ -28,12 +28,12 @@ network = simulation.Network(model, simulation.castable_weights(model), {}, cach
 reference = model(ids[None]).logits[0, :-1]
 
 
-def simulate(recipe: recipes.ModelRecipe) -> ranking.Samples:
+def simulate(recipe: simulation.ModelRecipe) -> ranking.Samples:
     return ranking.by_token(reference, simulation.Casts(network, recipe).logits(ids), ids)
 
 
 contestants = {"plain": lambda: model(ids[None]).logits}
-for name, recipe in recipes.read_recipes(RECIPES, "e4m3").items():
+for name, recipe in simulation.read_recipes(RECIPES, "e4m3").items():
     contestants[name] = functools.partial(simulate, recipe)
 for result in explore.race(contestants, rounds=8):
     name, ratio = result.case["contestant"], result.metrics["ratio"]

@@ -5,13 +5,13 @@ import time
 
 import pytest
 import torch
+from fp8_on_device import quantize_rows
 
 import explore
 from explore.results import FINDINGS
 from explore.running import progress
 from explore.running.outcomes import NOT_FINISHED
 from explore.topics import allreduce, coloring, fp8, rotary, split
-from explore.topics.fp8.hardware import quantize_rows
 
 X = torch.arange(8.0)
 Q = torch.randn(1, 1, 64, 32, generator=torch.Generator().manual_seed(0))

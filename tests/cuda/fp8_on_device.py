@@ -1,4 +1,4 @@
-"""FP8 casts and a model on a GPU. The hardware bundle runs this through `on_device`."""
+"""FP8 casts, a quantizer and a model on a GPU. The hardware bundle runs this by `on_device`."""
 
 import torch
 
@@ -10,7 +10,10 @@ from explore.topics.fp8.formats import FORMATS
 
 def checks():
     yield from casts_on("cuda", host.obstacle("cuda"))
-    if not host.obstacle("cuda") and not packages.missing(["transformers"]):
+    if host.obstacle("cuda"):
+        return
+    yield from fp8.diagnose(quantize_rows, device="cuda")
+    if not packages.missing(["transformers"]):
         yield from tiny_model_on("cuda")
 
 
@@ -50,3 +53,9 @@ def tiny_model_on(device):
     )
     model = transformers.LlamaForCausalLM(config).to(device)
     return fp8.rank_model(model, torch.randint(256, (384,)), name="a tiny random Llama")
+
+
+def quantize_rows(x):
+    """A right quantizer, made of torch's own operators."""
+    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return (x.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales

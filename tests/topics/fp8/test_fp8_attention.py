@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import explore
 from explore.topics import fp8
-from explore.topics.fp8 import flash3
+from explore.topics.fp8 import checks
 from explore.topics.fp8.kernel import simulation
 
 OFF = dict.fromkeys(fp8.RECIPES["default"])
@@ -259,8 +259,8 @@ def test_flash3s_table_has_the_papers_order_and_is_judged_only_at_full_size(monk
     assert rmse["fp16 flash"] < rmse["fp16 baseline"] < rmse["FA3 FP8"] / 10
     assert 1.2 * rmse["FA3 FP8"] < min(rmse["no incoherent"], rmse["FP8 baseline"])
     assert all(0.35 < r.metrics["rmse"].value / r.metrics["paper"].value < 1.25 for r in results)
-    monkeypatch.setattr(flash3, "SEQ", 1024)
-    monkeypatch.setattr(flash3, "PAPER", rmse | {"FA3 FP8": 0.79 * rmse["FA3 FP8"]})
+    monkeypatch.setattr(checks, "SEQ", 1024)
+    monkeypatch.setattr(checks, "PAPER", rmse | {"FA3 FP8": 0.79 * rmse["FA3 FP8"]})
     (wrong,) = fp8.flash3_table(1024, heads=2).where(verdict="wrong")
     assert wrong.case["method"] == "FA3 FP8"
     with pytest.raises(AssertionError, match="times the paper's figure"):

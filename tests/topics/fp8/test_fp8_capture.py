@@ -77,7 +77,7 @@ def test_a_masked_model_is_not_causal(tmp_path):
 def test_what_cannot_be_captured_is_named(tmp_path):
     with pytest.raises(InputError, match=r"found Linear.*save_pretrained"):
         fp8.capture(torch.nn.Linear(1, 1))
-    with pytest.raises(InputError, match=r"must be a causal or masked|not a model's folder"):
+    with pytest.raises(InputError, match=r"causal or masked model|not a model's folder"):
         fp8.capture(tmp_path)
     tiny(tmp_path, "mistral", sliding_window=4, num_key_value_heads=2, intermediate_size=8)
     assert fp8.capture(tmp_path, TEXT, tokens=4).causal

@@ -14,11 +14,10 @@ from explore.errors import InputError
 from explore.topics import fp8
 from explore.topics.fp8 import casts, hub
 from explore.topics.fp8.formats import FORMATS
-from explore.topics.fp8.intervals import mean_of
 from explore.topics.fp8.model import simulation
-from explore.topics.fp8.model.ranking import by_token
-from explore.topics.fp8.model.recipes import read_recipes
-from explore.topics.fp8.model.report import recommendation
+from explore.topics.fp8.model.ranking import by_token, recommendation
+from explore.topics.fp8.model.simulation import read_recipes
+from explore.topics.fp8.ranking import mean_of
 
 pytestmark = pytest.mark.needs("transformers")
 

@@ -127,7 +127,6 @@ def test_the_hardware_checks_ask_the_gpu_for_all_that_cublas_has(monkeypatch):
 
     monkeypatch.setattr(host, "obstacle", lambda kind: None)
     monkeypatch.setattr(host, "pick_device", lambda name, among: name)
-    monkeypatch.setattr(fp8, "diagnose", lambda quantizer, device: [])
     monkeypatch.setattr(checks, "gpu_obstacle", lambda: None)
     monkeypatch.setattr(checks, "_multiply", mock)
     results = list(hardware.checks())

@@ -1,8 +1,8 @@
 """FP8 casts and scale recipes, simulated in a model or in attention, and a quantizer's check."""
 
+from explore.topics.fp8.arguments import Tensors
 from explore.topics.fp8.casts import dequantize, fake_quantize, quantize
-from explore.topics.fp8.checks import check_products
-from explore.topics.fp8.flash3 import flash3_table
+from explore.topics.fp8.checks import check_products, flash3_table
 from explore.topics.fp8.formats import RECIPES
 from explore.topics.fp8.hub import ModelUnavailable, capture
 from explore.topics.fp8.kernel.simulation import attention
@@ -11,7 +11,6 @@ from explore.topics.fp8.model.ranking import rank_model
 from explore.topics.fp8.quantizer.diagnosis import diagnose
 from explore.topics.fp8.ranking import rank
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scale_for
-from explore.topics.fp8.tensors import Tensors
 from explore.topics.fp8.trtllm import (
     bmm_nt,
     check_results,

@@ -6,6 +6,7 @@ The public casts come first. The compiled loops below them take contiguous value
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import numba
@@ -27,6 +28,21 @@ BINADES = 256  # fp32's exponent field: bin i counts magnitudes from 2^(i - 127)
 _WORTH_THREADS = 1 << 21
 _FP32 = torch.finfo(torch.float32)
 _FP8_DTYPES = tuple(fmt.dtype for fmt in FORMATS.values())
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """What the cast of one tensor did or, where `cast` is false, what it would do."""
+
+    format: str | None
+    cast: bool
+    amax: float  # in the exact run
+    scale: float  # with blocks, that of a block which holds the amax
+    saturated: float  # this and the next are shares of the values that are not zero
+    flushed: float
+    error: float  # relative L2, of this cast alone
+    flagged: bool  # the amax is zero, or gave no usable scale
+    histogram: dict[int, int] = field(repr=False)  # counts by floor(log2 |x * scale|)
 
 
 def fake_quantize(

@@ -10,8 +10,8 @@ import numpy as np
 from explore.errors import InputError
 from explore.figures import SERIES, Picture, canvas
 from explore.results import Result
+from explore.topics.fp8.casts import TensorReport
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, SEPARATE
-from explore.topics.fp8.tensors import TensorReport
 
 _COLOURS = dict(zip(FORMATS, SERIES, strict=False))
 _LOWEST_BINADE = -40

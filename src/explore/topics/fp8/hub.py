@@ -15,9 +15,8 @@ from torch.overrides import TorchFunctionMode
 from explore import files, packages, validate
 from explore.errors import InputError, one_line
 from explore.running.progress import progress
-from explore.topics.fp8.arguments import as_tensor, described, on_cpu
+from explore.topics.fp8.arguments import Tensors, as_tensor, described, on_cpu
 from explore.topics.fp8.loaders import read_mask
-from explore.topics.fp8.tensors import Tensors
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 _MASK_EVERY = 7  # about the 15% that masked language models train with
@@ -153,27 +152,18 @@ def _open(name: str, to_capture: bool, local_files_only: bool) -> tuple[Any, Any
     options = {"local_files_only": local_files_only, "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **options)
-        if getattr(config, "quantization_config", None):
-            raise InputError(
-                f"{name} is already quantized. Recipes are judged against the unquantized model, "
-                "so name that one."
-            )
         can_mask = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         masked = can_mask and not getattr(config, "is_decoder", False)
         if config.is_encoder_decoder or (masked and not to_capture):
             raise ValueError(f"it is a {config.model_type} model")
+        if getattr(config, "quantization_config", None):
+            raise ValueError("it is already quantized")
         loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
         attention = "sdpa" if to_capture else None
         network = loader.from_pretrained(name, attn_implementation=attention, **options)
-    except InputError:
-        raise
     except ValueError as error:
-        if not to_capture:
-            raise InputError(f"{name} must be a causal language model: {one_line(error)}") from None
-        raise InputError(
-            f"{name} must be a causal or masked language model that transformers runs with SDPA "
-            f"attention ({one_line(error)}). Save its tensors yourself, and use fp8.load."
-        ) from None
+        kind = "causal or masked model with SDPA attention" if to_capture else "causal model"
+        raise InputError(f"{name} must be an unquantized {kind}: {one_line(error)}") from None
     return network.float().eval().requires_grad_(False), _tokenizer(name, local_files_only), masked
 
 
@@ -192,16 +182,13 @@ def _tokenizer(name: str, local_files_only: bool) -> Any:
 
 def _saved_tokenizer(model: Any) -> Any:
     """The tokenizer in the folder or the cache that a model in memory was loaded from."""
-    try:
-        if not (name := model.config.name_or_path):
-            raise OSError("it was not loaded from a folder or the hub")
-        with _quiet():
+    with contextlib.suppress(OSError), _quiet():
+        if name := model.config.name_or_path:
             return _tokenizer(name, local_files_only=True)
-    except OSError as error:
-        raise InputError(
-            f"The model has no tokenizer at hand ({one_line(error, 160)}). Pass tokenizer=, or "
-            "give token ids as the text, as in torch.randint(model.config.vocab_size, (1536,))."
-        ) from None
+    raise InputError(
+        "No tokenizer is saved with this model. Pass tokenizer=, or give token ids as the text, "
+        "as in torch.randint(model.config.vocab_size, (1536,))."
+    )
 
 
 @contextlib.contextmanager

@@ -21,18 +21,18 @@ from explore.running import interrupts
 from explore.running.calls import finished
 from explore.running.outcomes import NOT_FINISHED
 from explore.topics.fp8 import figures
-from explore.topics.fp8.arguments import labelled, on_cpu
+from explore.topics.fp8.arguments import Tensors, gather, labelled, on_cpu
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, RECIPES, SEPARATE, recipe_of
-from explore.topics.fp8.intervals import mean_of, ties_among
 from explore.topics.fp8.kernel.simulation import BACKEND, Caster, solve
 from explore.topics.fp8.loaders import from_entries, load
 from explore.topics.fp8.scaling import SCALINGS, Delayed, Scaling, scaling_of
-from explore.topics.fp8.tensors import Tensors, gather
 
 Errors = NDArray[np.float64]  # [shifts, outputs]
 _FORWARD_CASTS = ("QKV", "expP", "O")
 _SHOWN = 5
 _SHIFTS = tuple(2 ** (-n / 8) for n in range(8))  # of the scales, across one doubling
+_STRETCHES = 16
+_STUDENT_T = {8: 2.365, 16: 2.131}  # by the number of samples
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,24 +92,13 @@ class Ranking:
         """The errors as a heat map, with the best scaling and recipe first."""
         return figures.errors(self.ranked.where(verdict="measured"))
 
-    def _table(self, results: Iterable[Result], *keys: str) -> Table:
-        names = list(self.best.metrics)
-        rows = [
-            [*(str(r.case[key]) for key in keys), *(f"{r.metrics[n].value:.4f}" for n in names)]
-            for r in results
-            if r.metrics
-        ]
-        return Table([*keys, *names], rows)
-
     def __repr__(self) -> str:
-        whole = self._table(self.ranked, "recipe", "scaling")
-        return f"{self.summary}\n\n{whole}\n\n{self._table(self.left_out, 'without')}"
+        whole = table_of(self.ranked, "recipe", "scaling")
+        return f"{self.summary}\n\n{whole}\n\n{table_of(self.left_out, 'without')}"
 
     def _repr_html_(self) -> str:
-        top, whole = (
-            self._table(self.ranked[:n], "recipe", "scaling").html() for n in (_SHOWN, None)
-        )
-        left_out = self._table(self.left_out, "without").html()
+        top, whole = (table_of(self.ranked[:n], "recipe", "scaling").html() for n in (_SHOWN, None))
+        left_out = table_of(self.left_out, "without").html()
         return (
             f"<p>{escape(self.summary)}</p>{top}"
             f"<details><summary>All {len(self.ranked)}, best first</summary>{whole}</details>"
@@ -221,3 +210,30 @@ def _settled(scaling: str | Scaling | Delayed) -> Scaling | Delayed:
     if isinstance(scaling, Delayed):
         return scaling if scaling.amaxes else scaling.steady
     return scaling_of(scaling)
+
+
+def mean_of(samples: NDArray[np.float64], least: float = -math.inf, unit: str = "nats") -> Metric:
+    """Neighbouring samples may be alike, so the interval is from the means of 16 stretches."""
+    means = [part.mean() for part in np.array_split(samples, min(len(samples), _STRETCHES))]
+    reach = _STUDENT_T[len(means)] * np.std(means, ddof=1) / math.sqrt(len(means))
+    mean = float(samples.mean())
+    return Metric(mean, unit, "lower", (max(mean - reach, least), mean + reach))
+
+
+def includes_zero(metric: Metric | None) -> bool:
+    return bool(metric and metric.interval and metric.interval[0] <= 0 <= metric.interval[1])
+
+
+def ties_among(ranked: Iterable[Result], gap: str) -> Results:
+    """Those whose metric `gap`, a paired difference from the best, may be zero."""
+    return Results(result for result in ranked if includes_zero(result.metrics.get(gap)))
+
+
+def table_of(ranked: Results, *keys: str) -> Table:
+    """These keys of each case, the metrics that the best one has, and any details."""
+    names = list(ranked[0].metrics) if ranked else []
+    rows = [
+        [*(str(r.case[key]) for key in keys), *(str(r.metrics.get(n, "")) for n in names), r.detail]
+        for r in ranked
+    ]
+    return Table([*keys, *names, "detail" if any(r.detail for r in ranked) else ""], rows)

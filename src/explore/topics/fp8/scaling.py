@@ -228,9 +228,10 @@ def scale_for(x: Any, fmt: FormatName, scaling: str | Scaling = "trunc") -> torc
     return scales.reshape(x.shape).to(x.device)
 
 
-def amax_of(x: torch.Tensor) -> float:
-    """The largest magnitude, which is NaN if any value is."""
-    return float(torch.maximum(x.amax(), -x.amin()).abs()) if x.numel() else 0.0
+def amax_of(*tensors: torch.Tensor) -> float:
+    """The largest magnitude among them, which is NaN if any value is."""
+    ends = [abs(float(end)) for x in tensors if x.numel() for end in (x.amax(), x.amin())]
+    return math.nan if any(map(math.isnan, ends)) else max(ends, default=0.0)
 
 
 def hadamard(size: int, seed: int = 0) -> torch.Tensor:

@@ -11,15 +11,16 @@ from torch import Tensor
 from explore import validate
 from explore.errors import InputError
 from explore.topics.fp8.arguments import (
+    Tensors,
     as_floats,
     as_tensor,
     described,
+    lengths_of,
     look_up,
     on_cpu,
     whole_numbers,
 )
 from explore.topics.fp8.casts import require_fp8
-from explore.topics.fp8.tensors import Tensors, lengths_of
 
 _LISTED = 10
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from explore.topics.fp8.tensors import Tensors
+from explore.topics.fp8.arguments import Tensors
 
 Index = tuple[slice, ...]
 FORWARD_TILE = 64  # the real kernel's: it decides which running max each expP is cast under

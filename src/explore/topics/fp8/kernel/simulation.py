@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
@@ -14,8 +14,9 @@ from explore.errors import InputError, one_of
 from explore.figures import Picture
 from explore.results import Case, Evidence, Metric, Result
 from explore.results.tables import Table
-from explore.topics.fp8.arguments import described, on_cpu, require_positive
-from explore.topics.fp8.casts import BINADES, damage, flat, flat_scales, round_trip
+from explore.topics.fp8 import arguments
+from explore.topics.fp8.arguments import Tensors, described, head_axis, on_cpu, require_positive
+from explore.topics.fp8.casts import BINADES, TensorReport, damage, flat, flat_scales, round_trip
 from explore.topics.fp8.figures import ranges
 from explore.topics.fp8.formats import FORMATS, REAL_CASTS, SEPARATE, TENSORS, Recipe, recipe_of
 from explore.topics.fp8.kernel import flash
@@ -28,7 +29,6 @@ from explore.topics.fp8.scaling import (
     scales_from,
     scaling_of,
 )
-from explore.topics.fp8.tensors import TensorReport, Tensors, gather, head_axis
 
 BACKEND = "fp8-attention"
 _NOISE = 1e-12  # of a sum's terms: what fp64 leaves of a gradient that cancels exactly
@@ -150,13 +150,9 @@ def solve(inputs: Tensors) -> Exact:
         if amax["dP"] < noise:
             amax["dP"] = 0.0
         for name, factor in (("dQ", inputs.k), ("dK", inputs.q)):
-            if amax_of(outputs[name]) < noise * joint_amax(inputs.unpadded(factor)):
+            if amax_of(outputs[name]) < noise * amax_of(*inputs.unpadded(factor)):
                 outputs[name].zero_()
     return Exact(outputs, amax)
-
-
-def joint_amax(tensors: Iterable[torch.Tensor]) -> float:
-    return float(np.max([amax_of(x) for x in tensors], initial=0.0))
 
 
 @on_cpu()
@@ -192,7 +188,7 @@ def attention(
         layout: "bshd" if the tensors are `[batch, seq, heads, head_dim]`, as the outputs then are.
     """
     options = {"causal": causal, "seqlens": seqlens, "softmax_scale": softmax_scale}
-    inputs = gather(q, k, v, grad_out, layout=layout, **options)
+    inputs = arguments.gather(q, k, v, grad_out, layout=layout, **options)
     formats, fixed = recipe_of(recipe), _checked({} if scales is None else scales)
     if idle := [name for name in SEPARATE if name in fixed and name not in formats]:
         raise InputError(f"scales names {idle[0]}, but the recipe does not cast it separately.")
@@ -264,11 +260,11 @@ class Caster(flash.Hooks):
     def _rotated(self, inputs: Tensors, exact: Exact) -> Tensors:
         turned = replace(inputs, q=self._turn(inputs.q), k=self._turn(inputs.k))
         for name, x in (("Q", turned.q), ("K", turned.k)):
-            self.amax[name] = joint_amax(turned.unpadded(x))
+            self.amax[name] = amax_of(*turned.unpadded(x))
         self.amax["QKV"] = float(np.max([self.amax[name] for name in SEPARATE]))
         if "dQKV" in self.amax:
             dq, dk, dv = (exact.outputs[name] for name in ("dQ", "dK", "dV"))
-            self.amax["dQKV"] = joint_amax([self._turn(dq), self._turn(dk), dv])
+            self.amax["dQKV"] = amax_of(self._turn(dq), self._turn(dk), dv)
         return turned
 
     def _turn(self, x: torch.Tensor, back: bool = False) -> torch.Tensor:

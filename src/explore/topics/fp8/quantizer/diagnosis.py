@@ -20,9 +20,8 @@ from explore.measure.sweeps import function_name
 from explore.results import Case, Result, Results
 from explore.topics.fp8.arguments import described, on_cpu
 from explore.topics.fp8.formats import FormatName, format_name, format_of
-from explore.topics.fp8.quantizer import faults, outputs
-from explore.topics.fp8.quantizer.outputs import Fault, Layout, Quantizer, Shape, UnreadableError
-from explore.topics.fp8.quantizer.probes import LARGE_SHAPES, OTHER_SHAPES, PROBES, Inputs
+from explore.topics.fp8.quantizer import faults, probes
+from explore.topics.fp8.quantizer.probes import Fault, Layout, Quantizer, Shape, UnreadableError
 from explore.topics.fp8.scaling import RULES, Scaling, scales_from, scaling_of
 from explore.words import dtype_name
 
@@ -109,7 +108,7 @@ class _Examination:
 
     def results(self) -> Iterator[Result]:
         passed: list[str] = []
-        for probe in [*PROBES, _RULE]:
+        for probe in [*probes.PROBES, _RULE]:
             case = self.case.having(probe=probe)
             if probe == _RULE and self.seen:
                 yield self._rule(case, passed)
@@ -127,18 +126,18 @@ class _Examination:
     def _attempt(self, case: Case, probe: str) -> Result:
         try:
             if probe == _FIRST:
-                self.layout = outputs.infer_layout(self.quantizer, self.shape)
+                self.layout = probes.infer_layout(self.quantizer, self.shape)
                 fmt, self.cap = faults.limits_of(self.quantizer, self.layout, self.shape)
                 self.quantizer = replace(self.quantizer, fmt=fmt)
-                self.inputs = Inputs(self.quantizer, self.layout, self.shape, self.random)
-            count = sum(self._judge(x, probe) for x in PROBES[probe](self.inputs))
+                self.inputs = probes.Inputs(self.quantizer, self.layout, self.shape, self.random)
+            count = sum(self._judge(x, probe) for x in probes.PROBES[probe](self.inputs))
         except Fault as fault:
             if isinstance(fault, UnreadableError) and probe == _FIRST:
                 return case.result("unsupported", str(fault))
-            is_edge = probe in OTHER_SHAPES and fault.cause in _FAULTS_OF_AN_EDGE
+            is_edge = probe in probes.OTHER_SHAPES and fault.cause in _FAULTS_OF_AN_EDGE
             return case.result("wrong", str(fault), cause="ragged edge" if is_edge else fault.cause)
         except Exception as error:
-            if probe in OTHER_SHAPES and _is_refusal(error):
+            if probe in probes.OTHER_SHAPES and _is_refusal(error):
                 return case.result("unsupported", f"It refuses such a shape: {one_line(error)}")
             return replace(case.failed(error), cause="refused" if _is_refusal(error) else None)
         return case.result("pass", f"all {count:,} codes fit their scales, with {self.layout}")
@@ -148,8 +147,8 @@ class _Examination:
         quantizer, layout, output = self.quantizer, self.layout, self.quantizer(x)
         # What looked like one scale for a row may be one for a block wider than `shape`.
         is_open = output.scales.numel() != math.prod(layout.counts(x.shape))
-        if probe in LARGE_SHAPES and None in layout.block and is_open:
-            layout = replace(outputs.infer_layout(quantizer, x.shape), dynamic=layout.dynamic)
+        if probe in probes.LARGE_SHAPES and None in layout.block and is_open:
+            layout = replace(probes.infer_layout(quantizer, x.shape), dynamic=layout.dynamic)
         if (scales := layout.scales_by_value(output)) is None:
             found = f"Its scales are {list(output.scales.shape)} for an x of {list(x.shape)}."
             counts = list(layout.counts(x.shape))

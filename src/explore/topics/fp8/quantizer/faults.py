@@ -14,8 +14,8 @@ from torch import Tensor
 
 from explore.topics.fp8.casts import round_trip
 from explore.topics.fp8.formats import Format, format_name
-from explore.topics.fp8.quantizer import outputs
-from explore.topics.fp8.quantizer.outputs import Fault, Layout, Output, Quantizer, Shape, differs
+from explore.topics.fp8.quantizer import probes
+from explore.topics.fp8.quantizer.probes import Fault, Layout, Output, Quantizer, Shape, differs
 from explore.topics.fp8.scaling import block_maxima, block_sides, spread
 
 NEGLIGIBLE = 2.0**-26  # a block with a smaller amax may have any finite scale
@@ -175,7 +175,7 @@ def name_the_fault(quantizer: Quantizer, output: Output, seen: Observation, wron
     names = {"ours": format_name(fmt.dtype), "theirs": format_name(theirs.dtype)}
     meaning = _MEANINGS[cause].format(fmt=fmt, times=fmt.min_normal / theirs.min_normal, **names)
     detail = f"{meaning} {_first_wrong_block(seen, wrong)}"
-    return Fault(outputs.mixed_up(fmt) if cause == "twin" else cause, detail)
+    return Fault(probes.mixed_up(fmt) if cause == "twin" else cause, detail)
 
 
 def _suspicions(
@@ -246,7 +246,7 @@ def _strays_from_its_block(quantizer: Quantizer, seen: Observation) -> bool:
 def _uses_the_twin(output: Output, seen: Observation) -> bool:
     other = seen.fmt.twin
     if seen.wrong_codes.any():
-        codes = seen.codes if output.bits is None else outputs.decoded(output.bits, other)
+        codes = seen.codes if output.bits is None else probes.decoded(output.bits, other)
         if seen.fits(codes=codes, fmt=other):
             return True
     # Or the cast is right, and the scale is made for the other format's larger range.
