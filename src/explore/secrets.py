@@ -1,7 +1,7 @@
 """Knowing a secret by its name or by its form, and taking it out of text.
 
-By its name: the value of a variable, a parameter or a key that is called a token, a password or
-the like. By its form: a well-known kind of token, a private key, a cookie, or a URL's password.
+By its name: the value of a variable, a parameter, a key or a column that is called a token or the
+like. By its form: a well-known kind of token, a private key, a cookie, or a URL's password.
 An ordinary word is never searched for. Where it stands as a password, it is masked only there.
 """
 
@@ -67,6 +67,8 @@ _NAMED = re.compile(
     r"""|(?P<bare>[^\s"'`\\,;&()\[\]{}<>]*[\w!#$%=+/@-])(?![\w(\[])))"""
 )
 _START_OF_A_NAME = re.compile(r"(?P<option>-p '?|--|[?&;])?(?P<start>[\w-]*)$")
+_CELL = re.compile(r"[^\s|│┃┆]+(?: [^\s|│┃┆]+)*")  # of a printed table, between gaps or bars
+_HEADING = re.compile(rf"(?i)(?=.*(?:{_MAYBE}))[a-z][\w-]*(?: \w+)?")
 _WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}(?![a-z])|\d{1,4}")
 _COLORS = re.compile(r"\x1b\[[\d;]*m")  # in a traceback they part a name from its value
 _SHORTEST_PART = 12  # a message or a table may show only the start of a secret
@@ -131,6 +133,28 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
             yield found.span("quoted" if found["quoted"] else "bare")
 
 
+def _in_tables(text: str) -> Iterator[str]:
+    """`name=cell` for each cell of a table that is under or after a name such as `token`."""
+    above: dict[int, str] = {}  # the heading of each column
+    for row in _rows(text) if re.search(_MAYBE, text.lower()) else []:
+        above, before = above if row else {}, None
+        for cell, columns in row:
+            if len(row) > 1:
+                yield from (f"{name}={cell}" for name in {before, *map(above.get, columns)} if name)
+            if _HEADING.fullmatch(cell):
+                before = cell.replace(" ", "_")
+                above |= dict.fromkeys(columns, before)
+
+
+def _rows(text: str) -> Iterator[list[tuple[str, range]]]:
+    """The cells of each printed line and of each HTML row, with the columns that they cover."""
+    for line in text.splitlines():
+        yield [(cell[0], range(*cell.span())) for cell in _CELL.finditer(line)]
+    for row in text.split("<tr"):
+        cells = re.findall(r"<t[hd]\b[^<>]*>([^<]*)", row)
+        yield [(html.unescape(cell), range(index, index + 1)) for index, cell in enumerate(cells)]
+
+
 class Secrets:
     """Those of this process's environment, of `variables`, and those that `learn` has met."""
 
@@ -151,6 +175,7 @@ class Secrets:
                 texts.add(_COLORS.sub("", value))
                 if _is_secret(name, value):
                     self._add(value, MASK)
+        texts |= {cell for text in texts for cell in _in_tables(text)}
         joined = "\n'\"\n".join(sorted(texts))  # which ends any secret
         for start, end in _places(joined):
             holds_one = True

@@ -9,6 +9,7 @@ import re
 import zlib
 from urllib.parse import quote, unquote
 
+import pandas
 import pytest
 from driving import explore, markdown, parameters, stored, write_notebook
 from hypothesis import given
@@ -17,12 +18,13 @@ from hypothesis import strategies as st
 from explore import Result, Results, secrets, sweep
 
 ROUTES = "inherited loaded given default printed raised case headline url command link saved axis"
+ROUTES += " column caption"
 PLANTED = {route: f"Zq81{route}7xT0kEn5v" for route in ROUTES.split()}
 PLANTED |= {route: f"hf_{PLANTED[route]}abcdefg" for route in ("printed", "raised", "headline")}
 PLANTED["case"] = "ghp_" + "Zq81case7x" * 4
 
 CELLS = """\
-import base64, os, subprocess, sys, explore
+import base64, os, subprocess, sys, explore, pandas
 from IPython.display import HTML, display
 ---
 os.environ["SERVICE_API_KEY"] = open("loaded").read()
@@ -35,6 +37,10 @@ for name in ("DEMO_TOKEN", "SERVICE_API_KEY"):
 for piece in (open("printed").read()[:9], open("printed").read()[9:]):
     print(piece, end="", flush=True)
 print("", api_token, password, open("url").read(), "the operator is wrong")
+---
+drawn = f"api_key={open('caption').read()}"
+display({"image/svg+xml": f"<svg><text>{drawn}</text></svg>"}, raw=True, metadata={"alt": drawn})
+pandas.DataFrame({"user": ["operator"], "api_key": [open("column").read()]})
 ---
 def ask(key):
     raise ValueError(f"the operator refused {key} for {api_token}")
@@ -152,11 +158,13 @@ def test_an_ordinary_word_is_never_a_secret(word, name):
         "hf_Qwen2RotaryEmbeddingRef(token=token_ids_int64, per_token=use_fp8_scaling)",
         'print("Password: " + name + "!"); connect(password=args.password, api_key=my_key_2)',
         "pad_token='end_of_text'; tokens=batch*seq_len; the key Qwen2RotaryEmbedding",
+        "layer  token      commit\n0      attention  0a1b2c3d4e5f60718293\n1      Qwen2Rotary",
+        "import secrets\nfrom x0a1b2c3d4e5f6071 import y",
         "tokenizer='HuggingFaceTB/SmolLM2-135M'; http://localhost:8888/lab/@user",
         {"token": ["PyTorch", "GPT-4o", " attention"], "per_token": "dynamic_fp8"},
         {"DUMP_PASS": "copy-insertion", "TORCH_PIN": "2.9.0+cpu", "cache_key": "0a1b2c3d4e5f6071"},
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_words_of_our_field_are_left_alone(data):
     known = secrets.Secrets()
@@ -190,3 +198,34 @@ def test_a_secret_is_known_by_its_name_however_that_is_written(data):
     known = secrets.Secrets()
     assert known.learn(data)
     assert "Zq81" not in str(known.without(data))
+
+
+TABLE = pandas.DataFrame(
+    {
+        "api_key": ["Zq81abcdefgh12345678", "Zq81" + "x7Kp2mW9" * 8],
+        "user": ["a", "b"],
+        "commit": ["0a1b2c3d4e5f60718293", "9f8e7d6c5b4a3f2e1d0c"],
+        "Password": ["Zq81pw!", "Zq81hunter2"],
+    }
+)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "shown",
+    [
+        repr(TABLE),
+        repr(TABLE.iloc[0]),
+        repr(TABLE.T),
+        TABLE.to_html(),
+        TABLE.style.to_html(),
+        "| API key              | commit               |\n|---|---|\n"
+        "| Zq81abcdefgh12345678 | 0a1b2c3d4e5f60718293 |",
+    ],
+    ids=range(6),
+)
+def test_a_heading_gives_its_column_away_and_no_other(shown):
+    masked = secrets.masked(shown)
+    assert "Zq81" in shown
+    assert "Zq81" not in masked
+    assert masked.count("0a1b2c3d4e5f") == shown.count("0a1b2c3d4e5f")
