@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from explore import host
-from explore.batch.plans import notebooks, yaml_text
+from explore.batch.plans import notebooks
 from explore.batch.plans.plan import Options
 from explore.batch.plans.plan_file import read_plan
 from explore.errors import InputError
@@ -105,6 +105,11 @@ def test_as_people_type_it(read, typed):
     ("old", "new", "line", "said"),
     [
         ("timeout: 600", "timout: 600", 1, "Did you mean 'timeout'"),
+        ("matrix:", "matirx:", 10, "Did you mean 'matrix'"),
+        ("known:", "---\nknown:", 13, "a second document"),
+        ("fast: true", "<<: x", 5, "takes an alias"),
+        ("fast: true", "label: [a]", 7, "takes text"),
+        ("Reported.", "x\n    notebook: gone", 15, "no entry 'gone'"),
         ("600", "-1", 1, "above zero"),
         ("é.ipynb", "e.ipynb", 3, "no notebook"),
         ("cpu", "gpu", 4, "Unknown device"),
@@ -114,22 +119,28 @@ def test_as_people_type_it(read, typed):
         ("0.00001", "", 6, "has no value"),
         ("fast: true", "tol: 2", 7, "given twice"),
         ("fast: true", "TOL: 2", 7, "given twice"),
+        ("device: cpu", "device: cpu\n    Device: cuda", 5, "given twice"),
+        ("Reported.", "a\x00", 14, "control character"),
         ("fast: true", "label: \u201cx\u201d", 7, "curly quotes"),
         ("      fast", "\tfast", 7, "a tab"),
-        ("[4, 8]", "[4, 8", 9, "from line 8"),
         ("[128, 512]", "[128, many]", 11, "seq=many"),
-        ("[128, 512]", "[]", 11, "no values"),
+        ("[128, 512]", "[]", 11, "at least 1 item"),
         ("[128, 512]", "[128, '128']", 3, "its own 'name'"),
-        ("seq:", "tol:", 11, "both parameters and matrix"),
+        ("seq:", "tol:", 11, "given twice"),
         ("check: demo/a", "notebook: é", 13, "'check' or a 'cause'"),
-        ("check: demo/a", "{check: a}\n  - cause: b", 13, "needs 'note'"),
+        ("check: demo/a", "{check: a}\n  - cause: b", 13, "note: Field required"),
         ("2027-03-01", "01/03/2027", 15, "YYYY-MM-DD"),
-        ("Reported.", "x\n    link: javascript:alert(1)", 15, "starts with https"),
+        ("Reported.", "x\n    link: javascript:alert(1)", 15, "link: .*https"),
     ],
 )
 def test_a_mistake_gives_its_line(read, old, new, line, said):
     with pytest.raises(InputError, match=rf"weekly.yaml, line {line}: .*{said}"):
         read(CLEAN.replace(old, new))
+
+
+def test_broken_yaml_gives_the_line_where_it_opens_and_where_it_fails(read):
+    with pytest.raises(InputError, match=r'(?s)"weekly.yaml", line 8.*"weekly.yaml", line 9'):
+        read(CLEAN.replace("[4, 8]", "[4, 8"))
 
 
 def test_another_encoding_is_named(read):
@@ -197,8 +208,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(
         ),
         (f"notebooks:\n- {{notebook: n, matrix: {{seq: {WIDE}, tol: {WIDE}}}}}", "at most 200"),
         (BOMB, "50,000 values or 20 levels"),
-        ("a: &a [*a]", "with aliases"),
-        ("[" * 100_000, "nested more than"),
+        ("a: &a [*a]", "20 levels"),
+        ("[" * 100_000, "Cannot read .*recursion"),
         ("", "lists no notebooks"),
     ],
     ids=range(8),
@@ -221,12 +232,12 @@ trees = st.recursive(
 )
 
 
-@given(st.lists(trees, max_size=3), st.booleans())
-def test_the_reader_agrees_with_yaml(tmp_path_factory, tree, flow):
-    path = tmp_path_factory.getbasetemp() / "any.yaml"
-    path.write_text(yaml.safe_dump(tree, allow_unicode=True, default_flow_style=flow))
-    data = yaml_text.Document(path).data
-    assert (data or []) == tree == yaml.load(yaml_text.flow(data or []), yaml.BaseLoader)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=50)
+@given(st.lists(trees, max_size=3), st.booleans(), st.sampled_from("'\""))
+def test_a_nested_value_arrives_as_yaml_wrote_it(read, tree, flow, quotes):
+    plan = {"notebooks": [{"notebook": "n", "parameters": {"extra": tree}}]}
+    text = yaml.safe_dump(plan, allow_unicode=True, default_flow_style=flow, default_style=quotes)
+    assert read(text).entries[0].injected == {"extra": tree}
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)

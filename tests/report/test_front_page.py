@@ -266,7 +266,7 @@ def test_history_holds_what_to_frame_does_however_it_is_packed(folder, monkeypat
         (["-y", "{n: 5, sizes: [1, 2]}"], "-p NAME=VALUE"),
         (["-k", "python3"], "python -m explore run"),
         (["--cwd=data"], "its own folder"),
-        (["-f", "parameters.yaml"], "-p n=5 -p 'sizes=[1, 2]'"),
+        (["-f", "parameters.yaml"], "-p NAME=VALUE"),
         (["executed.ipynb"], "--out"),
     ],
 )

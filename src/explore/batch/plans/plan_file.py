@@ -1,86 +1,69 @@
-"""A plan file: its keys as pydantic models, and the entries that it asks for. See docs/plans.md."""
+"""A plan file: PyYAML reads it, pydantic checks its keys, and it becomes entries and marks."""
 
+import contextlib
 import itertools
+import json
 import re
-import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
+import yaml
 from pydantic import AfterValidator, BeforeValidator
 
 from explore import host, validate
-from explore.batch.plans import notebooks, plan, yaml_text
-from explore.batch.plans.parameters import Parameter, parse, to_text
-from explore.batch.plans.plan import Entry, Options, Plan
-from explore.batch.plans.yaml_text import Document, MistakeAt, Quoted, Where, is_empty
+from explore.batch.plans import notebooks, parameters, plan
 from explore.batch.toolchains import spec
-from explore.batch.toolchains.spec import Choice
 from explore.errors import InputError, nearest, one_of
+from explore.files import decode
 from explore.runs.store import Known, Series
 from explore.secrets import Secrets
 
-MAX_KNOWN = 1000
+MAX_BYTES, MAX_KNOWN = 256 * 2**10, 1000
+MAX_VALUES, MAX_DEPTH = 50_000, 20  # once aliases are expanded
+_USERS_NAMES = {"parameters", "matrix", "case", "toolchain"}  # under these, letter case counts
 _T = TypeVar("_T")
-_PROBLEMS = {  # pydantic's kinds of error, in a plan's words
-    "missing": "this entry needs {!r}.",
-    "string_type": "{} needs one value.",
-    "string_too_short": "{} needs one value.",
-    "string_pattern_mismatch": "{} starts with https:// or http://, and has no spaces.",
-    "dict_type": "{} needs lines of the form 'name: value', with the space.",
-    "model_type": "{} needs lines of the form 'name: value', with the space.",
-}
+
+
+class _Quoted(str):
+    """Text that was written in quotes, and so is neither empty nor null."""
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) is str and value in ("", "~")
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if is_empty(value) else [value]
-
-
-def _respelled(given: Mapping[str, _T], known: Collection[str], owner: str) -> dict[str, _T]:
-    """`given` under the `known` spelling of each key, which may be written in any letter case."""
-    found: dict[str, _T] = {}
-    for written, value in given.items():
-        fitting = [key for key in known if key.casefold() == written.casefold()]
-        if written not in known and len(fitting) != 1:
-            hint = f"{nearest(written, known)} It has: {', '.join(known) or 'none'}."
-            raise MistakeAt(written, f"{owner} has no {written!r}.{hint}")
-        if (key := written if written in known else fitting[0]) in found:
-            raise MistakeAt(written, f"{key!r} is given twice.")
-        found[key] = value
-    return found
+    return value if isinstance(value, list) else [] if _is_empty(value) else [value]
 
 
 def _device_kind(value: Any) -> str:
-    """Whether the device is present is asked only if it is used."""
     one_of("device", kind := str(value).strip().lower(), ("auto", *host.DEVICES))
     return kind
 
 
 def _day(text: str) -> str:
-    try:
-        padded = re.sub(r"[-/.](\d\d?)", lambda part: f"-{part[1]:0>2}", text)
+    padded = re.sub(r"[-/.](\d\d?)", lambda part: f"-{part[1]:0>2}", text)
+    with contextlib.suppress(ValueError):
         return date.fromisoformat(padded).isoformat()
-    except ValueError:
-        raise InputError(f"write the date as YYYY-MM-DD, not {text!r}.") from None
+    raise InputError(f"write the date as YYYY-MM-DD, not {text!r}.")
+
+
+def _mark_or_file(value: Any, as_mark: Any) -> Any:
+    is_a_file = isinstance(value, str) and value.strip().lower().endswith((".yaml", ".yml"))
+    return value.strip() if is_a_file else as_mark(value)
 
 
 Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Link = Annotated[Text, pydantic.Field(pattern=r"^(?i:https?)://\S+$")]
 Duration = Annotated[float, BeforeValidator(lambda value: validate.duration(str(value)))]
 Listed = Annotated[list[_T], BeforeValidator(_as_list)]
-Named = Annotated[dict[str, _T], BeforeValidator(lambda value: {} if is_empty(value) else value)]
+Named = Annotated[dict[str, _T], BeforeValidator(lambda value: {} if _is_empty(value) else value)]
 
 
-class _Keys(pydantic.BaseModel):
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _in_any_letter_case(cls, data: Any) -> Any:
-        return _respelled(data, cls.model_fields, "This") if isinstance(data, dict) else data
-
-
-class _Shared(_Keys):
+class _Shared(pydantic.BaseModel, extra="forbid"):
     """An entry takes these from the top of the plan, unless it has its own."""
 
     device: Annotated[str, BeforeValidator(_device_kind)] | None = None
@@ -92,13 +75,10 @@ class Item(_Shared):
     notebook: Text
     name: Text | None = None
     parameters: Named[Any] = {}
-    matrix: Named[Listed[Any]] = {}
+    matrix: Named[Annotated[Listed[Any], pydantic.Field(min_length=1, max_length=200)]] = {}
 
 
-Entered = Annotated[Item, BeforeValidator(lambda v: {"notebook": v} if isinstance(v, str) else v)]
-
-
-class Mark(_Keys):
+class Mark(pydantic.BaseModel, extra="forbid"):
     notebook: Text | None = None
     check: Text | None = None
     cause: Text | None = None
@@ -107,125 +87,182 @@ class Mark(_Keys):
     link: Link | None = None
     expires: Annotated[Text, AfterValidator(_day)]
 
-    @pydantic.model_validator(mode="after")
-    def _names_a_finding(self) -> Self:
-        if not (self.check or self.cause):
-            raise InputError("a known finding needs a 'check' or a 'cause', to say which it is.")
-        return self
 
-
-def _mark(value: Any, as_mark: Any) -> Any:
-    """Or the name of another plan's file."""
-    is_a_file = isinstance(value, str) and value.strip().lower().endswith((".yaml", ".yml"))
-    return value.strip() if is_a_file else as_mark(value)
-
-
-class PlanFile(_Shared):
-    notebooks: Listed[Entered] = []
-    known: Listed[Annotated[Mark, pydantic.WrapValidator(_mark)]] = []
+class Top(_Shared):
+    notebooks: Listed[
+        Annotated[Item, BeforeValidator(lambda v: {"notebook": v} if isinstance(v, str) else v)]
+    ] = []
+    known: Listed[Annotated[Mark, pydantic.WrapValidator(_mark_or_file)]] = []
     name: Text | None = None
     every: Duration = Series.every_seconds
     url: Link | None = None
 
 
-def _validated(document: Document) -> PlanFile:
-    try:
-        return PlanFile.model_validate(document.data)
-    except pydantic.ValidationError as errors:
-        error = errors.errors()[0]
-    key = next((step for step in reversed(error["loc"]) if isinstance(step, str)), "A plan")
-    with document.at(*error["loc"]):
-        problem = _PROBLEMS.get(error["type"], "").format(key) or error["msg"]
-        raise error.get("ctx", {}).get("error") or InputError(problem)
+class PlanFile:
+    """Its `data`, in which every scalar is still text, and the line of each value."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.folder = path, path.absolute().parent
+        self._lines, self._count = dict[tuple[str, ...], int](), itertools.count()
+        try:
+            documents = yaml.compose_all(self._text(), yaml.BaseLoader)
+            roots = [root for root in documents if root.value != ""]
+        except (OSError, UnicodeError, RecursionError, yaml.YAMLError) as error:
+            why = str(error).replace("<unicode string>", path.name)
+            raise InputError(f"Cannot read {path}: {why}") from None
+        for extra in roots[1:]:
+            raise self._error(extra.start_mark.line, "a second document starts; remove the '---'.")
+        self.data = self._plain(roots[0], ()) if roots else {}
+
+    def checked(self) -> Top:
+        try:
+            return Top.model_validate(self.data)
+        except pydantic.ValidationError as errors:
+            raise InputError("\n".join(map(self._problem, errors.errors()[:10]))) from None
+
+    def _problem(self, error: Any) -> str:
+        keys = ["the plan", *(step for step in error["loc"] if isinstance(step, str))]
+        why = error["msg"].removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            model: Any = {"notebooks": Item, "known": Mark}.get(keys[1], Top)
+            why = f"there is no such key.{nearest(keys[-1], model.model_fields)}"
+        return f"{self.place(*error['loc'])}: {keys[-1]}: {why}"
+
+    def place(self, *where: str | int) -> str:
+        """The file and the line. Steps that the file leaves implied are passed over."""
+        found: tuple[str, ...] = ()
+        for step in map(str, where):
+            found = (*found, step) if (*found, step) in self._lines else found
+        return f"{self.path}, line {self._lines.get(found, 0) + 1}"
+
+    @contextlib.contextmanager
+    def at(self, *where: str | int) -> Iterator[None]:
+        """Give any `InputError` in the block the line of this value."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.place(*where)}: {error}") from None
+
+    def _error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {line + 1}: {problem}")
+
+    def _text(self) -> str:
+        with self.path.open("rb") as file:
+            if len(raw := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise InputError(f"{self.path} is over the limit of {MAX_BYTES >> 10} KiB.")
+        text = re.sub(r"\r\n?", "\n", decode(raw, "surrogateescape"))
+        for number, line in enumerate(text.split("\n")):
+            if yaml.reader.Reader.NON_PRINTABLE.search(line):
+                raise self._error(number, "this is not UTF-8, or has a control character.")
+            if re.match(r"[ -]*[\t\xa0]\s*[^\s#]", line):
+                raise self._error(number, "indented with a tab or a no-break space; use spaces.")
+        # Around a value, YAML refuses a tab and would keep a no-break space.
+        return re.sub(r"(?m)(?<=:)[\t\xa0]+|[\t\xa0][ \t\xa0]*(?=#|$)", " ", text)
+
+    def _plain(self, node: yaml.Node, where: tuple[str, ...]) -> Any:
+        line = self._lines.setdefault(where, node.start_mark.line)
+        if next(self._count) > MAX_VALUES or len(where) > MAX_DEPTH:
+            raise self._error(line, f"over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+        if isinstance(node, yaml.ScalarNode):
+            if not node.style and re.fullmatch(r"[\u201c\u2018].*[\u201d\u2019]", node.value):
+                raise self._error(line, "curly quotes would be part of the value; use \" or '.")
+            return _Quoted(node.value) if node.style else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._plain(item, (*where, str(i))) for i, item in enumerate(node.value)]
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not (isinstance(key.value, str) and (name := key.value.strip())):
+                raise self._error(key.start_mark.line, "a key is one word or phrase.")
+            if (name := name if _USERS_NAMES & set(where) else name.casefold()) in own:
+                raise self._error(key.start_mark.line, f"{name!r} is given twice.")
+            self._lines[*where, name] = key.start_mark.line
+            own[name] = self._plain(value, (*where, name))
+        for source in _as_list(own.pop("<<", [])):
+            if not isinstance(source, dict):
+                raise self._error(line, "<< takes an alias of a mapping, such as *shared.")
+            own = source | own
+        return own
 
 
-def read_plan(path: Path, only: Sequence[str], options: Options) -> Plan:
+def read_plan(path: Path, only: Sequence[str], options: plan.Options) -> plan.Plan:
     """The command line's `options` override the file's, and `only` picks entries from it."""
-    file = Document(path)
-    _refuse_parameters_file(file)
-    top = _validated(file)
-    if not top.notebooks:
-        raise file.error(0, "the plan lists no notebooks. Add '- NAME' under 'notebooks:'.")
-    items = _spelled_out(top.notebooks)
-    every = plan.distinct(e for here, item in items for e in _entries(file, top, here, item))
+    file = PlanFile(path)
+    if not (isinstance(file.data, dict) and _as_list(file.data.get("notebooks", []))):
+        raise InputError(
+            f"{path} lists no notebooks. Add '- NAME' under 'notebooks:'. If it holds parameters, "
+            "as for papermill, set each with -p NAME=VALUE instead."
+        )
+    top = file.checked()
+    every = plan.distinct(_all_entries(file, top))
     names = {name for entry in every for name in entry.aliases}
     for name in set(only) - names:
         raise InputError(f"{path} has no entry {name!r}.{nearest(name, names)}")
     entries = options.resolve([entry for entry in every if not only or entry.aliases & set(only)])
-    if len(known := list(_known(file, top, every))) > MAX_KNOWN:
-        raise InputError(f"{file.place(('known',))}: the limit is {MAX_KNOWN:,} known findings.")
-    one_off = bool(only) or options.one_off
-    return Plan(entries, Series(top.name or path.stem, top.every, top.url, one_off), known, path)
+    if len(known := list(_known(file, every))) > MAX_KNOWN:
+        raise InputError(f"{file.place('known')}: the limit is {MAX_KNOWN:,} known findings.")
+    series = Series(top.name or path.stem, top.every, top.url, bool(only) or options.one_off)
+    return plan.Plan(entries, series, known, path)
 
 
-def _refuse_parameters_file(file: Document) -> None:
-    """papermill's -f takes one. A plan with a misspelled key gets other advice."""
-    given = file.data if isinstance(file.data, dict) else {}
-    if given and not any(re.match(r"(?i)note|known$", name) for name in given):
-        flags = " ".join(shlex.join(["-p", f"{n}={yaml_text.flow(v)}"]) for n, v in given.items())
-        raise InputError(
-            f"{file.path} lists no notebooks, and -f takes a plan. If it is a file of parameters, "
-            f"as for papermill, use: explore run NOTEBOOK {flags}"
-        )
-
-
-def _spelled_out(items: Sequence[Item]) -> Iterator[tuple[Where, Item]]:
-    """With `all` replaced by each shipped notebook that has no entry of its own."""
-    own = {item.notebook for item in items}
+def _all_entries(file: PlanFile, top: Top) -> Iterator[plan.Entry]:
+    """`all` stands for each shipped notebook that has no entry of its own."""
+    own = {item.notebook for item in top.notebooks}
     rest = [Item(notebook=name) for name in notebooks.shipped() if name not in own]
-    for index, item in enumerate(items):
+    for index, item in enumerate(top.notebooks):
         is_all = item.notebook.lower() == "all" and item.model_fields_set == {"notebook"}
-        yield from ((("notebooks", index), each) for each in (rest if is_all else [item]))
+        for each in rest if is_all else [item]:
+            yield from _entries(file, top, each, "notebooks", index)
 
 
-def _entries(file: Document, top: PlanFile, here: Where, item: Item) -> Iterator[Entry]:
-    folder, place = file.path.absolute().parent, file.place(here)
+def _entries(file: PlanFile, top: Top, item: Item, *here: str | int) -> Iterator[plan.Entry]:
+    """One for each point of the item's matrix, on each of its toolchains."""
     with file.at(*here, "notebook"):
-        notebook = notebooks.load(item.notebook, folder)
-    with file.at(*here, "parameters"):
-        fixed = _respelled(item.parameters, notebook.parameters, notebook.name)
-    texts = {}
-    for name, value in fixed.items():
-        with file.at(*here, "parameters", name):
-            texts[name] = _typed(notebook.parameters[name], value, folder)[0]
-    with file.at(*(() if item.toolchain is None else here), "toolchain"):
-        asked = top.toolchain if item.toolchain is None else item.toolchain
-        toolchains = [()] if asked is None else _toolchains(asked, folder)
-    keys = dict.fromkeys([*notebook.parameters, "device", "toolchain"])
-    with file.at(*here, "matrix"):
-        matrix = _respelled(item.matrix, keys, notebook.name)
+        notebook = notebooks.load(item.notebook, file.folder)
+    owner, where = (top, ()) if item.toolchain is None else (item, here)
+    with file.at(*where, "toolchain"):
+        toolchains = _toolchains(owner.toolchain or [], file.folder)
+    declared, texts = notebook.parameters, dict[str, str]()
+    for written, value in item.parameters.items():
+        with file.at(*here, "parameters", written):
+            name = _spelling(written, declared, taken=texts)
+            texts[name] = _typed(declared[name], value, file.folder)[0]
     axes: dict[str, list[tuple[str, str]]] = {}  # each value's text, and its part of a name
-    for name, axis in matrix.items():
-        with file.at(*here, "matrix", name):
-            if name in fixed:
-                raise InputError(f"{name!r} is in both parameters and matrix.")
-            if not 0 < len(axis) <= plan.MAX_ENTRIES:
-                limit = f"An axis has at least 1 and at most {plan.MAX_ENTRIES}."
-                raise InputError(f"the matrix has {len(axis) or 'no'} values for {name!r}. {limit}")
+    for written, axis in item.matrix.items():
+        with file.at(*here, "matrix", written):
+            name = _spelling(written, {*declared, "device", "toolchain"}, taken=texts | axes)
             if name == "device":
                 axes[name] = [(kind, kind) for kind in map(_device_kind, axis)]
-            elif name in notebook.parameters:
-                typed = [_typed(notebook.parameters[name], value, folder) for value in axis]
+            elif name in declared:
+                typed = [_typed(declared[name], value, file.folder) for value in axis]
                 axes[name] = [
                     (text, f"secret {place}" if Secrets().learn({name: label}) else label)
                     for place, (text, label) in enumerate(typed, 1)
                 ]
             else:
-                points = [choice for value in axis for choice in _toolchains(value, folder)]
+                points = [choice for value in axis for choice in _toolchains(value, file.folder)]
                 toolchains = [spec.over(common, point) for common in toolchains for point in points]
 
     stem, timeout = item.name or notebook.name, item.timeout or top.timeout or plan.DEFAULT_TIMEOUT
     for point in itertools.product(*axes.values()):
         varied = {name: text for name, (text, _) in zip(axes, point, strict=True)}
         labels = {name: label for name, (_, label) in zip(axes, point, strict=True)}
-        device = varied.pop("device", None if "device" in fixed else item.device or top.device)
+        device = varied.pop("device", None if "device" in texts else item.device or top.device)
         name = plan.file_name("-".join([stem, *(f"{k}_{v}" for k, v in labels.items())]))
-        aliases = frozenset({name, stem, notebook.name, item.notebook})
-        entry = Entry(name, notebook, texts | varied, device, timeout, labels, aliases, place)
+        aliases, place = frozenset({name, stem, notebook.name, item.notebook}), file.place(*here)
+        entry = plan.Entry(name, notebook, texts | varied, device, timeout, labels, aliases, place)
         yield from entry.on(toolchains)
 
 
-def _toolchains(given: Any, folder: Path) -> list[Choice]:
+def _spelling(written: str, known: Collection[str], taken: Collection[str]) -> str:
+    """The `known` name that was meant, in whatever letter case it is written."""
+    fitting = [name for name in known if name.casefold() == written.casefold()]
+    one_of("parameter", name := fitting[0] if len(fitting) == 1 else written, sorted(known))
+    if name in taken:
+        raise InputError(f"{name!r} is given twice in this entry.")
+    return name
+
+
+def _toolchains(given: Any, folder: Path) -> list[spec.Choice]:
     """From one requirement, a list of them, or a mapping of names to versions."""
     texts = []
     for item in _as_list(given):
@@ -241,33 +278,43 @@ def _toolchains(given: Any, folder: Path) -> list[Choice]:
     return spec.choices(spec.parse(text, folder) for text in texts)
 
 
-def _typed(parameter: Parameter, given: Any, folder: Path) -> tuple[str, str]:
+def _typed(parameter: parameters.Parameter, given: Any, folder: Path) -> tuple[str, str]:
     """A value as it would follow `-p NAME=`, with paths made absolute; and one that names it."""
-    name, text = parameter.name, yaml_text.flow(given)
+    name, text = parameter.name, _on_one_line(given)
     if type(given) is str and not given:
         raise InputError(f'{name!r} has no value. Write null for None, or "" for empty text.')
     if parameter.kind is str:
         if not isinstance(given, str):
             raise InputError(f"{name!r} takes text. Put the value in quotes.")
         text = str(given)
-    elif isinstance(given, Quoted) and text.lower() in ("none", "null"):
+    elif isinstance(given, _Quoted) and text.lower() in ("none", "null"):
         text = repr(text)
-    anchored, value = parse(parameter, text, folder), parse(parameter, text)
-    label = str(Path(text)) if isinstance(value, Path) else to_text(value)
-    return text if repr(anchored) == repr(value) else to_text(anchored), label
+    anchored, value = parameters.parse(parameter, text, folder), parameters.parse(parameter, text)
+    label = str(Path(text)) if isinstance(value, Path) else parameters.to_text(value)
+    return text if repr(anchored) == repr(value) else parameters.to_text(anchored), label
 
 
-def _known(
-    file: Document, top: PlanFile, every: list[Entry], is_ours: bool = True
-) -> Iterator[Known]:
+def _on_one_line(value: Any, is_nested: bool = False) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_on_one_line(item, True) for item in value)}]"
+    if isinstance(value, dict):
+        pairs = (f"{_on_one_line(k, True)}: {_on_one_line(v, True)}" for k, v in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if _is_empty(value):
+        return "null"
+    is_bare = not isinstance(value, _Quoted) and re.fullmatch(r"[-+]?[\w.][\w.+-]*", value)
+    return str(value) if is_bare or not is_nested else json.dumps(value, ensure_ascii=False)
+
+
+def _known(file: PlanFile, every: list[plan.Entry], is_ours: bool = True) -> Iterator[Known]:
     """The plan's own marks, and those of each plan that it names."""
-    for index, mark in enumerate(top.known):
+    for index, mark in enumerate(file.checked().known):
         with file.at("known", index, "notebook"):
             if isinstance(mark, str):
-                if is_ours:
-                    other = Document(file.path.absolute().parent / mark)
-                    yield from _known(other, _validated(other), every, is_ours=False)
+                yield from _known(PlanFile(file.folder / mark), every, False) if is_ours else []
                 continue
+            if not (mark.check or mark.cause):
+                raise InputError("a known finding needs a 'check' or a 'cause' to say which it is.")
             wanted = (mark.notebook or "").casefold()
             entries = [e.name for e in every if wanted in map(str.casefold, e.aliases)]
             if entries or not wanted:
