@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import enum
 import functools
 import io
 import itertools
@@ -33,13 +32,7 @@ _TYPES: dict[str, Any] = {kind.__name__: kind for kind in _CLASSES} | {
 }
 MAX_CHARACTERS = 100_000
 _WORDS = {"true": True, "false": False, "yes": True, "no": False, "none": None, "null": None}
-
-
-class _Unknown(enum.Enum):  # unlike object(), it is itself again on a worker
-    COMPUTED = enum.auto()
-
-
-COMPUTED = _Unknown.COMPUTED  # the default of a parameter whose value is not a literal
+COMPUTED = ...  # the default of a parameter whose value is not a literal
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ class Parameter:
     default_text: str
     help: str
     uses: frozenset[str]  # the names that its default is computed from
-    is_annotated: bool
+    looser: Any  # tried next, since whoever writes `lr = 1` has not ruled out 0.5
 
 
 def declared_parameters(source: str) -> dict[str, Parameter]:
@@ -70,21 +63,20 @@ def declared_parameters(source: str) -> dict[str, Parameter]:
     }
     found = {}
     for statement in tree.body:
-        note = comments.get(statement.lineno) or comments.get(statement.end_lineno or 0, "")
+        tip = comments.get(statement.lineno) or comments.get(statement.end_lineno or 0, "")
         for name, annotation, value in _assignments(statement):
-            default = _literal(value)
-            kind = _type_of(default) if default is not COMPUTED else _type_of_arithmetic(value)
+            default, default_text = _literal(value), ast.unparse(value) if value else "(none)"
+            example = _number_like(default_text) if default is COMPUTED else default
+            kind, looser = _type_of(example, int), _type_of(example, int | float)
             kind_text = (kind.__name__ if type(kind) is type else str(kind)).replace("typing.", "")
             if annotation is not None:
+                looser = kind
                 # An annotation that only the kernel could evaluate leaves the default's type.
                 with contextlib.suppress(Exception):
                     pydantic.TypeAdapter(annotated := _evaluate(annotation))
-                    kind, kind_text = annotated, ast.unparse(annotation)
-            default_text = ast.unparse(value) if value else "(none)"
+                    kind, looser, kind_text = annotated, annotated, ast.unparse(annotation)
             uses = frozenset(n.id for n in ast.walk(value or ast.Pass()) if isinstance(n, ast.Name))
-            found[name] = Parameter(
-                name, kind, kind_text, default, default_text, note, uses, annotation is not None
-            )
+            found[name] = Parameter(name, kind, kind_text, default, default_text, tip, uses, looser)
     return found
 
 
@@ -114,36 +106,21 @@ def _literal(node: ast.expr | None) -> Any:
     return COMPUTED
 
 
-def _type_of(default: Any) -> Any:
-    if isinstance(default, Path):
-        return Path
+def _number_like(source: str) -> int | float | None:
+    """A number of the type of arithmetic such as `2**20` or `1 / 3`, which is not worked out."""
+    if not re.fullmatch(r"(?=.*\d)(?:\de?|[-+*/%<>&|^(). ])+", source):
+        return None
+    return 0.5 if re.search(r"[.e]| / |\*\* \(?-", source) else 1
+
+
+def _type_of(default: Any, whole: Any) -> Any:
+    """The type that a default implies, with `whole` wherever it has an int."""
     if isinstance(default, list | tuple | set):
-        kinds = {_type_of(item) for item in default}
-        item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
+        kinds = {_type_of(item, whole) for item in default}
+        item = float if kinds == {whole, float} else kinds.pop() if len(kinds) == 1 else Any
         return type(default)[(item, ...) if isinstance(default, tuple) else item]  # type: ignore[index]
-    return type(default) if isinstance(default, bool | int | float | str | dict) else Any
-
-
-def _with_fractions(kind: Any) -> Any:
-    """A type that was inferred from a default, with a float allowed wherever it has an int."""
-    if parts := typing.get_args(kind):
-        return typing.get_origin(kind)[tuple(map(_with_fractions, parts))]
-    return int | float if kind is int else kind
-
-
-def _type_of_arithmetic(node: ast.expr | None) -> Any:
-    """The type of a default such as `2**20` or `1 / 3`, without working it out."""
-    match node:
-        case ast.Constant(number) if type(number) in (int, float):
-            return type(number)
-        case ast.UnaryOp(ast.USub(), operand):
-            return _type_of_arithmetic(operand)
-        case ast.BinOp(left, operator, right):
-            kinds = {_type_of_arithmetic(left), _type_of_arithmetic(right)}
-            inverse = isinstance(operator, ast.Pow) and isinstance(right, ast.UnaryOp)
-            kinds |= {float} if inverse or isinstance(operator, ast.Div) else set()
-            return Any if Any in kinds else float if float in kinds else int
-    return Any
+    plain = (kind for kind in (bool, float, str, dict, Path) if isinstance(default, kind))
+    return whole if type(default) is int else next(plain, Any)
 
 
 def _evaluate(node: ast.expr) -> Any:
@@ -175,16 +152,12 @@ def parse(parameter: Parameter, text: str, folder: Path = Path()) -> Any:
         raise InputError(f"{parameter.name} is over {MAX_CHARACTERS:,} characters. Pass a file.")
     if parameter.kind is str:
         return text
-    kinds = [parameter.kind]
-    if not parameter.is_annotated:  # whoever writes `lr = 1` has not ruled out 0.5
-        kinds.append(_with_fractions(parameter.kind))
     complaints = []
-    for adapter, (candidate, strict) in itertools.product(
-        map(pydantic.TypeAdapter, kinds), _readings(text)
-    ):
+    adapters = map(pydantic.TypeAdapter, dict.fromkeys([parameter.kind, parameter.looser]))
+    for adapter, (candidate, strict) in itertools.product(adapters, _readings(text)):
         try:
             if strict:  # through JSON, where a list may fill a tuple but true is never 1
-                adapter.validate_json(json.dumps(candidate, default=_set_as_list), strict=True)
+                adapter.validate_json(json.dumps(candidate, default=list), strict=True)
             value = adapter.validate_python(candidate)
         except pydantic.ValidationError as error:
             complaints += error.errors()
@@ -203,12 +176,6 @@ def parse(parameter: Parameter, text: str, folder: Path = Path()) -> Any:
         f"{parameter.name}={text} does not fit its type, {parameter.kind_text}: "
         f"{best['msg'][0].lower()}{best['msg'][1:]}."
     )
-
-
-def _set_as_list(value: Any) -> list[Any]:
-    if not isinstance(value, set):
-        raise TypeError(type(value))
-    return list(value)
 
 
 def _readings(text: str) -> Iterator[tuple[Any, bool]]:
