@@ -15,7 +15,7 @@ from pathlib import Path
 import nbformat
 
 from explore.report.changes.history import History, is_timed, load_run
-from explore.report.changes.summary import summarize
+from explore.report.changes.summary import Summary
 
 RUNS, SLOWED_EVERY = int(sys.argv[1]) if sys.argv[1:] else 26, 5
 # The slowdown is real work, 13 calls in place of 10, and comes from a file: a parameter would
@@ -55,7 +55,7 @@ def tally(folder: Path, calls: int) -> Counter[str]:
     command = [sys.executable, "-m", "explore", "run", "timings.ipynb"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     run = load_run(folder / "reports", None)
-    lines = summarize(run, History(folder / "reports")).changes
+    lines = Summary(run, History(folder / "reports")).changes
     if calls != 10:
         shutil.rmtree(run.folder)
     ours = run.results.where(contestant="ours")

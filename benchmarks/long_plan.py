@@ -18,7 +18,7 @@ explore.record(explore.Result("demo/a", {"n": n}, "python", "cpu", "pass") for n
 # Every file that the runner writes is flushed to disk exactly once.
 MEASURED = """
 import atexit, json, os, time
-import explore.batch.local, explore.batch.plans.plan_file, explore.report.site
+import explore.batch.runner, explore.batch.plans.plan_file, explore.report.site
 from explore.cli import main
 sizes, fsync, start = [], os.fsync, time.process_time()
 os.fsync = lambda file: sizes.append(os.fstat(file).st_size) or fsync(file)

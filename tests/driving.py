@@ -65,7 +65,7 @@ def warm_python(folder, source, *arguments):
 
     with tempfile.TemporaryDirectory(prefix="tests-") as scratch:
         streams = [Path(scratch, "stdout"), Path(scratch, "stderr")]
-        preload = ["explore.cli", "explore.batch.local", "explore.report.site"]
+        preload = ["explore.cli", "explore.batch.runner", "explore.report.site"]
         outcome = isolated(main, preload=preload)
         status = {"returned": outcome.value, "error": 1}.get(outcome.ending, outcome.detail)
         return subprocess.CompletedProcess(arguments, status, *map(Path.read_text, streams))

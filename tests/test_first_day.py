@@ -11,7 +11,7 @@ import pytest
 from driving import explore, markdown, newest_run, open_page, stored, write_notebook
 
 from explore import Result, Results, hardware, packages
-from explore.batch import included, scaffold
+from explore.batch import included
 from explore.batch.plans import notebooks
 from explore.errors import InputError
 
@@ -96,7 +96,7 @@ def test_a_new_notebook_runs_with_no_edit_and_can_be_linked_to(tmp_path, browser
 
 def test_new_overwrites_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert notebooks.load(str(scaffold.create("größe.ipynb"))).title.startswith("größe:")
+    assert notebooks.load(str(notebooks.create("größe.ipynb"))).title.startswith("größe:")
     Path("größe.ipynb").write_text("mine")
     for name, said in {
         "größe": "exists",
@@ -105,7 +105,7 @@ def test_new_overwrites_nothing(tmp_path, monkeypatch):
         "": "no name",
     }.items():
         with pytest.raises(InputError, match=said):
-            scaffold.create(name)
+            notebooks.create(name)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 

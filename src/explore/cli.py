@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from explore.batch.plans.papermill_flags import RunCommand
 from explore.errors import InputError
 from explore.words import plural, some
 
@@ -40,6 +39,40 @@ _timeout = click.option(
     "--timeout", metavar="SECONDS", help="The limit for each notebook.  [default: 1800]"
 )
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_ONE_PARAMETER = ("-p", "--parameter", "--parameters")
+_PAPERMILL = {
+    ("-k", "--kernel"): (
+        "The kernel is always the Python that runs explore. Leave it out, and for another "
+        "environment run: /its/bin/python -m explore run ... For another release of one package, "
+        "use --toolchain NAME==VERSION."
+    ),
+    ("--cwd",): (
+        "Your notebook starts in its own folder, and a shipped one in the current folder. To read "
+        "files elsewhere, declare a parameter of type Path and set it: -p NAME=PATH."
+    ),
+    ("-r", "--parameters_raw"): "Use -p NAME=VALUE: a text parameter is taken exactly as typed.",
+    ("-y", "--parameters_yaml", "-b", "--parameters_base64", "--parameters_file"): (
+        "Set each parameter with -p NAME=VALUE, or write a plan and run it with -f."
+    ),
+    ("--execution-timeout",): "Use --timeout SECONDS, which limits each notebook as a whole.",
+}
+
+
+class _RunCommand(click.Command):
+    """Reads `-p NAME VALUE` as `-p NAME=VALUE`, and explains papermill's other flags."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words, rest = [], list(args)
+        while rest and rest[0] != "--":
+            word = rest.pop(0)
+            flag = word.partition("=")[0]
+            if word in _ONE_PARAMETER and len(rest) > 1 and rest[0].isidentifier():
+                words += ["-p", f"{rest.pop(0)}={rest.pop(0)}"]
+            elif advice := next((say for these, say in _PAPERMILL.items() if flag in these), None):
+                raise click.UsageError(f"{flag} is papermill's. {advice}", ctx)
+            else:
+                words.append(word)
+        return super().parse_args(ctx, words + rest)
 
 
 class _Commands(click.Group):
@@ -69,7 +102,7 @@ def main() -> None:
     """
 
 
-@main.command(cls=RunCommand)
+@main.command(cls=_RunCommand)
 @click.argument("notebooks", nargs=-1, metavar="[NOTEBOOK]...")
 @_settings
 @click.option(
@@ -142,13 +175,13 @@ def run(
     from explore.batch.plans.plan import Options, make_plan
     from explore.batch.plans.plan_file import read_plan
     from explore.report import site
-    from explore.report.changes import baselines, history
-    from explore.report.changes.summary import summarize
+    from explore.report.changes import history
+    from explore.report.changes.summary import Summary
 
     site.refuse_to_overwrite(out)
     if scheduler is None and any(access.values()):
         raise click.UsageError("--tls-*, --allow-insecure and --wait-for-workers need --scheduler.")
-    baseline = baselines.parse_since(since, out)
+    baseline = history.parse_since(since, out)
     with contextlib.ExitStack() as stack:
         cluster = None
         if scheduler is not None:
@@ -164,9 +197,9 @@ def run(
         added = included.read_all(saved, [entry.name for entry in plan.entries])
 
         from explore.batch import runner
-        from explore.batch.local import ThisMachine
 
-        venue = cluster or stack.enter_context(ThisMachine(jobs, console.say, bool(toolchains)))
+        here = runner.ThisMachine(jobs, console.say, strict=bool(toolchains))
+        venue = cluster or stack.enter_context(here)
         seconds = history.History(out).last_seconds()
         ended, work = runner.start(plan, out, venue, added)
         with contextlib.suppress(OSError):  # a full disk may have room again by the end
@@ -174,7 +207,7 @@ def run(
         # The longest first, and one that has never run may be that.
         work.sort(key=lambda job: -seconds.get(job[0].name, float("inf")))
         runner.fill(ended, work, venue, console.announce)
-        moved = summarize(ended, history.History(out), baseline).speed_changes
+        moved = Summary(ended, history.History(out), baseline).speed_changes
         if moved and ended.complete:
             console.say(f"A speed has changed, so this runs again to confirm: {some(moved, 5)}")
             runner.time_again(ended, plan, venue, moved)
@@ -239,9 +272,9 @@ def cache(context: click.Context) -> None:
     if context.invoked_subcommand:
         return
     from explore import console, packages
-    from explore.batch.toolchains import cache
+    from explore.batch.toolchains.environments import cached
 
-    listing = console.cached(found) if (found := cache.entries()) else "It is empty."
+    listing = console.cached(found) if (found := cached()) else "It is empty."
     click.echo(f"Cache: {packages.cache_folder()}\n{listing}")
 
 
@@ -249,12 +282,15 @@ def cache(context: click.Context) -> None:
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 def clear(names: tuple[str, ...]) -> None:
     """Remove these entries, or all of them. An environment that a run is using stays."""
-    from explore.batch.toolchains import cache
+    from explore.batch.toolchains.environments import cached
 
-    removed, in_use = cache.clear(names)
-    for each in in_use:
-        click.echo(f"In use, so kept: {each.label}", err=True)
-    click.echo(f"Removed {some([each.label for each in removed], 10) or 'nothing'}.")
+    removed = []
+    for each in cached(names):
+        if each.remove_if_idle():
+            removed.append(each.label)
+        else:
+            click.echo(f"In use, so kept: {each.label}", err=True)
+    click.echo(f"Removed {some(removed, 10) or 'nothing'}.")
 
 
 @main.command()
@@ -265,13 +301,13 @@ def clear(names: tuple[str, ...]) -> None:
 def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None:
     """Print the summary of NEW against OLD. The defaults are the newest run and its baseline."""
     from explore.report import markdown
-    from explore.report.changes import baselines, history
-    from explore.report.changes.summary import summarize
+    from explore.report.changes import history
+    from explore.report.changes.summary import Summary
 
     if old and since:
         raise click.UsageError("Give OLD or --since, not both.")
-    latest, baseline = history.load_run(out, new), baselines.parse_since(old or since, out)
-    click.echo(markdown.to_text(summarize(latest, history.History(out), baseline)), nl=False)
+    latest, baseline = history.load_run(out, new), history.parse_since(old or since, out)
+    click.echo(markdown.to_text(Summary(latest, history.History(out), baseline)), nl=False)
 
 
 @main.command()
@@ -280,10 +316,10 @@ def diff(old: str | None, new: str | None, since: str | None, out: Path) -> None
 def render(since: str | None, out: Path) -> None:
     """Rebuild every page from the stored runs. It needs no toolchain."""
     from explore.report import site
-    from explore.report.changes import baselines
+    from explore.report.changes import history
 
     site.refuse_to_overwrite(out)
-    count, unreadable = site.render_all(out, baselines.parse_since(since, out))
+    count, unreadable = site.render_all(out, history.parse_since(since, out))
     for why in unreadable:
         click.echo(f"Passed over: {why}", err=True)
     click.echo(f"Rendered {plural(count, 'run')}. Report: {out / 'index.html'}")
@@ -336,7 +372,7 @@ def doctor(references: tuple[str, ...]) -> None:
 @click.argument("name")
 def new(name: str) -> None:
     """Write a working notebook for a new topic: into notebooks/ if that is here, else here."""
-    from explore.batch import scaffold
+    from explore.batch.plans import notebooks
 
-    path = scaffold.create(name)
+    path = notebooks.create(name)
     click.echo(f"Wrote {path}. To run it: explore run {shlex.quote(str(path))}")

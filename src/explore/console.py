@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from explore.batch.plans.notebooks import Notebook
-from explore.batch.toolchains.cache import Cached
+from explore.batch.toolchains.environments import Cached
 from explore.report.changes.summary import Summary
 from explore.report.wording import day, printable
 from explore.results import display

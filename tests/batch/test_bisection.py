@@ -16,13 +16,13 @@ GOOD = Result("kit/ops", {}, "kit", "cpu", "pass")
 def test_it_finds_what_a_walk_would_and_names_what_it_could_not_rule_out(runs, breaks_at):
     runs = [True, *runs]
     releases = [Version(f"1.{n}") for n in range(len(runs))]
-    search, tried = Search("kit", releases, {releases[0]: []}), 0
+    search, tried = Search("kit", releases), 0
     while release := search.next_to_try():
         tried += 1
         if not runs[release.minor]:
-            search.passed_over[release] = "it is broken"
+            search.learn(release, "it is broken")
         else:
-            search.differences[release] = [(GOOD, None)] * (release.minor >= breaks_at)
+            search.learn(release, [(GOOD, None)] * (release.minor >= breaks_at))
 
     first = next((r for r in releases if runs[r.minor] and r.minor >= breaks_at), None)
     assert search.first_different == first

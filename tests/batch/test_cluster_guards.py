@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from explore import host, packages
 from explore.batch import runner
-from explore.batch.cluster import connection, dispatch, inputs
+from explore.batch.cluster import connection, dispatch, worker
 from explore.batch.cluster.connection import checked
 from explore.batch.plans.plan import Options, make_plan
 from explore.errors import InputError
@@ -68,7 +68,7 @@ def test_of_the_numeric_addresses_only_loopback_passes(address, port):
 def sent(tmp_path, *cells, settings=(), **metadata):
     path = write_notebook(tmp_path / "work/n.ipynb", *cells, **metadata)
     (entry,) = make_plan([str(path)], Options(settings)).entries
-    return {str(each.relative_to(tmp_path)) for each in inputs.find(entry) if each.is_file()}
+    return {str(each.relative_to(tmp_path)) for each in worker.inputs_of(entry) if each.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_mock_workers_device_that_cannot_be_used_is_not_offered(monkeypatch):
 
 def test_too_much_is_refused(tmp_path):
     with (tmp_path / "big.bin").open("wb") as file:
-        file.truncate(inputs.MAX_BYTES + 1)
+        file.truncate(worker.MAX_BYTES + 1)
     with pytest.raises(InputError, match="over 512 MiB"):
         sent(tmp_path, parameters("data = Path('../big.bin')"))
 

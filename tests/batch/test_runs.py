@@ -35,6 +35,7 @@ ENDINGS = {
     "clears": "import ipywidgets\nwith (out := ipywidgets.Output()): [][0]\nout.clear_output()",
     "spawns": "from threading import *\n(t := Thread(target=int, args='x')).start(); t.join()",
     "repeats": RECORD_ONE,
+    "forgets": "import asyncio\nasync def load(): {}['bias']\nheld = asyncio.create_task(load())",
 }
 
 
@@ -43,7 +44,7 @@ def mixed(tmp_path_factory):
     """One run of notebooks that end badly right after recording, and one that ends well."""
     folder = tmp_path_factory.mktemp("mixed")
     for name, ending in ENDINGS.items():
-        after = "1" if name == "repeats" else NEVER
+        after = "1" if name in ("repeats", "forgets") else NEVER
         write_notebook(folder / f"{name}.ipynb", "1", f"{RECORD_ONE}\n{ending}", after)
     isolated = (
         "import explore, os\nfrom IPython.display import clear_output\n"
@@ -54,9 +55,11 @@ def mixed(tmp_path_factory):
         "import asyncio, explore; offset, go = 3, asyncio.Event()\n"
         "late = explore.Result('demo/late', {}, 'python', 'cpu', 'wrong')\n"
         "async def later(): await go.wait(); explore.record(late)\n"
-        "task = asyncio.create_task(later())"
+        "async def fails(): 1 / 0\n"
+        "task, failing = asyncio.create_task(later()), asyncio.create_task(fails())"
     )
-    cells = starts, isolated, f"%%capture\n{RECORD_ONE}", "go.set(); await task"
+    awaits = "go.set(); await asyncio.gather(task, failing, return_exceptions=True)"
+    cells = starts, isolated, f"%%capture\n{RECORD_ONE}", awaits
     write_notebook(folder / "fine.ipynb", *cells)
     return folder, explore(folder, "run", *ENDINGS, "fine", "--jobs", 3)
 
@@ -68,7 +71,7 @@ def test_the_others_finish_and_the_exit_status_is_1(mixed):
     assert fine["status"] == "finished"
     assert [result["verdict"] for result in fine["results"]] == ["pass", "crash", "pass", "wrong"]
     assert not (folder / "reached").exists()
-    assert "9 of 10 notebooks did not finish" in (folder / "reports/index.html").read_text()
+    assert "10 of 11 notebooks did not finish" in (folder / "reports/index.html").read_text()
     assert "Traceback" not in done.stderr
 
 
@@ -113,6 +116,12 @@ def test_a_duplicate_result_is_an_error(mixed):
     entry = stored(mixed[0])["repeats"]
     assert (entry["status"], len(entry["results"])) == ("error", 1)
     assert "recorded twice" in entry["failure"]["message"]
+
+
+def test_a_task_that_raised_and_was_never_awaited_is_an_error(mixed):
+    entry = stored(mixed[0])["forgets"]
+    assert (entry["status"], len(entry["results"])) == ("error", 1)
+    assert "KeyError: 'bias'" in entry["failure"]["message"]
 
 
 @pytest.mark.slow
@@ -232,7 +241,7 @@ def test_somebody_elses_page_is_never_replaced(tmp_path, name):
 
 DISPLAYS = f"""
 from IPython.display import HTML, SVG, clear_output
-import explore.batch.kernels.printed as limits; limits.DISPLAYED_CHARACTERS = 30_000  # for speed
+get_ipython().kernel.session.send.__globals__['DISPLAYED_CHARACTERS'] = 30_000  # for speed
 for _ in range(3): display(HTML('x' * 11_000))
 clear_output()
 for _ in range(4): display(HTML('y' * 9_950))

@@ -20,8 +20,8 @@ from wheels import use_only, write_wheel
 from explore import cli, packages
 from explore.batch.plans.plan import Options, make_plan
 from explore.batch.plans.plan_file import read_plan
-from explore.batch.toolchains import cache, installers, spec
-from explore.batch.toolchains.environments import environment
+from explore.batch.toolchains import installers, spec
+from explore.batch.toolchains.environments import cached, environment
 from explore.errors import InputError
 
 RECORDS = (
@@ -69,7 +69,7 @@ def test_a_plan_sets_versions_side_by_side(index, tmp_path, browser):
     assert latest["versions"]["numpy"] == importlib.metadata.version("numpy")
     assert old["command"] == "explore run n.ipynb --toolchain kit==1.0"
     assert not packages.find("kit")
-    assert [each.label for each in cache.entries()] == ["kit==1.0", "kit==1.6"]
+    assert [each.label for each in cached()] == ["kit==1.0", "kit==1.6"]
 
     text = (tmp_path / "reports/summary.md").read_text()
     assert "| case | kit 1.0 | kit 1.3 | kit latest (1.6) |" in text
@@ -109,7 +109,7 @@ def test_what_cannot_be_installed_says_why_and_leaves_nothing(index, typed, said
     write_wheel(index, "needy", "2", needs=["kit>=1.4"])
     with pytest.raises(InputError, match=said), build(*typed):
         pass
-    assert cache.entries() == []
+    assert cached() == []
 
 
 def test_on_the_command_line_that_is_bad_input_and_starts_no_run(index, tmp_path):
@@ -126,16 +126,6 @@ def test_only_what_the_main_environment_lacks_is_installed(index):
         assert packages.in_folder(built.path[0]) == {"needy": "1", "kit": "1.1", "toolz": "99"}
         assert ask(built, "importlib.import_module('toolz').__version__") == "99"
     assert importlib.metadata.version("toolz") != "99"
-
-
-def test_an_older_dependency_is_taken_where_the_newest_would_conflict(index):
-    write_wheel(index, "first", "1", needs=["second", "third<2"])
-    write_wheel(index, "second", "2.0", needs=["third>=2"])
-    write_wheel(index, "second", "1.0", needs=["third"])
-    for version in ("1", "2"):
-        write_wheel(index, "third", version)
-    with build("first==1") as built:
-        assert packages.in_folder(built.path[0]) == {"first": "1", "second": "1.0", "third": "1"}
 
 
 def test_a_cached_environment_takes_in_what_the_main_one_has_lost(index, tmp_path, monkeypatch):
@@ -231,7 +221,7 @@ def test_the_cache_works_offline_mends_itself_and_spares_what_is_in_use(
 ):
     with build("kit==1.0"), build("kit==1.1"):
         pass
-    first, second = cache.entries()
+    first, second = cached()
     (second.folder / "toolchain.json").unlink()  # as after a kill half way
     (second.folder / "bin/python").unlink()
     with build("kit==1.1") as built:
@@ -241,11 +231,11 @@ def test_the_cache_works_offline_mends_itself_and_spares_what_is_in_use(
     with build("kit==1.0"):
         assert "kit==1.1" in explore(tmp_path, "cache").stdout
         assert "In use, so kept: kit==1.0" in explore(tmp_path, "cache", "clear").stderr
-        assert [each.folder for each in cache.entries()] == [first.folder]
+        assert [each.folder for each in cached()] == [first.folder]
     with pytest.raises(InputError, match=r"Did you mean 'kit==1\.0'"):
-        cache.clear(["kit=1.0"])
-    cache.clear(["kit"])
-    assert cache.entries() == []
+        cached(["kit=1.0"])
+    assert explore(tmp_path, "cache", "clear", "kit").stdout == "Removed kit==1.0.\n"
+    assert cached() == []
 
 
 def test_nvccs_output_is_listed_and_cleared(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from driving import COMMAND, explore, is_gone, newest_run, stored, wait_for, write_notebook
 
 from explore import host, quiet
-from explore.batch import local
+from explore.batch.runner import holding
 
 UNTIL = "import os, time\ndef until(name):\n    while not os.path.exists(name): time.sleep(0.01)\n"
 RACER = "with quiet.machine_to_myself():\n    open('racing', 'w'); until('end')"
@@ -153,10 +153,10 @@ def test_a_notebook_that_may_use_a_mock_tpu_takes_its_lock(monkeypatch, first, s
     events = []
 
     def run_second():
-        with local.holding(second, events.append, lambda: False):
+        with holding(second, events.append, lambda: False):
             events.append("second ran")
 
-    with local.holding(first, pytest.fail, lambda: False):
+    with holding(first, pytest.fail, lambda: False):
         thread = threading.Thread(target=run_second)
         thread.start()
         wait_for(lambda: events)

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from explore import Metric, Result, Results
 from explore.report import site
 from explore.report.changes import history
-from explore.report.changes.baselines import parse_since
-from explore.report.changes.summary import summarize
+from explore.report.changes.history import parse_since
+from explore.report.changes.summary import Summary
 from explore.runs.store import Execution, Failure, Known, Run, Series
 
 MONDAY = datetime(2026, 1, 5, 6, tzinfo=UTC)
@@ -82,4 +82,4 @@ class Folder:
         return (self.out / "summary.md").read_text()
 
     def summary(self, since=None):
-        return summarize(self.last, history.History(self.out), parse_since(since, self.out))
+        return Summary(self.last, history.History(self.out), parse_since(since, self.out))

@@ -17,7 +17,7 @@ from explore import Metric
 from explore.batch.runner import time_again
 from explore.report import markdown, site
 from explore.report.changes import history
-from explore.report.changes.front import State
+from explore.report.changes.summary import State
 from explore.runs import store
 
 

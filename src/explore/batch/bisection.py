@@ -3,13 +3,12 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from explore.batch import runner
-from explore.batch.local import ThisMachine
 from explore.batch.plans import notebooks, plan
 from explore.batch.plans.plan import Entry, Options, Plan
 from explore.batch.toolchains import installers, spec
@@ -24,55 +23,41 @@ _MOST_DIFFERENCES = 10
 Difference = tuple[Result, Result | None]  # on the good release, and now if it was recorded
 
 
-@dataclass
 class Search:
     """What is known so far. `releases` run from the good one to the bad one."""
 
-    package: str
-    releases: list[Version]
-    differences: dict[Version, list[Difference]] = field(default_factory=dict)  # of those judged
-    passed_over: dict[Version, str] = field(default_factory=dict)
-
-    @property
-    def first_different(self) -> Version | None:
-        return next((release for release in self.releases if self.differences.get(release)), None)
-
-    @property
-    def last_same(self) -> Version:
-        return [release for release in self._before_difference if release in self.differences][-1]
-
-    @property
-    def undecided(self) -> list[Version]:
-        """The releases after `last_same` and before `first_different`: untried, or passed over."""
-        return self._before_difference[self.releases.index(self.last_same) + 1 :]
-
-    @property
-    def _before_difference(self) -> list[Version]:
-        first = self.first_different
-        return self.releases[: self.releases.index(first)] if first else self.releases
+    def __init__(self, package: str, releases: list[Version]) -> None:
+        self.package, self.releases = package, releases
+        self.tried = {releases[0]: "good"}  # to what became of each
+        self.last_same, *self.undecided = releases  # those between it and `first_different`
+        self.first_different: Version | None = None
+        self._differences: list[Difference] = []
 
     def next_to_try(self) -> Version | None:
         """The release nearest the bad one until a difference is seen, and then the midpoint."""
-        if not (left := [release for release in self.undecided if release not in self.passed_over]):
+        if not (left := [release for release in self.undecided if release not in self.tried]):
             return None
         return left[(len(left) - 1) // 2] if self.first_different else left[-1]
 
+    def learn(self, release: Version, outcome: list[Difference] | str) -> None:
+        """`outcome` is how the release differs, or why it cannot be judged."""
+        place = self.undecided.index(release)
+        if isinstance(outcome, str):
+            self.tried[release] = f"passed over: {outcome}"
+        elif outcome:
+            self.tried[release] = f"differs in {plural(len(outcome), 'case')}"
+            self.first_different, self._differences = release, outcome
+            self.undecided = self.undecided[:place]
+        else:
+            self.tried[release] = "as the good one"
+            self.last_same, self.undecided = release, self.undecided[place + 1 :]
+
     def __str__(self) -> str:
-        """Each release with what became of it, and the answer."""
-        rows = [(f"  {release}", self._became_of(release)) for release in self.releases]
+        rows = [(f"  {release}", self.tried.get(release, "not tried")) for release in self.releases]
         return f"{self.package}\n{aligned(rows)}\n{self._answer()}"
 
-    def _became_of(self, release: Version) -> str:
-        if release == self.releases[0]:
-            return "good"
-        if release in self.passed_over:
-            return f"passed over: {self.passed_over[release]}"
-        if differences := self.differences.get(release):
-            return f"differs in {plural(len(differences), 'case')}"
-        return "not tried" if differences is None else "as the good one"
-
     def _answer(self) -> str:
-        if not self.differences or self.next_to_try():
+        if self.next_to_try():
             return "The search was interrupted."
         first, untold = self.first_different, listed(map(str, self.undecided))
         if first is None:
@@ -86,7 +71,7 @@ class Search:
             if untold
             else f"The first release that differs is {self.package} {first}."
         ]
-        for good, now in self.differences[first][:_MOST_DIFFERENCES]:
+        for good, now in self._differences[:_MOST_DIFFERENCES]:
             became = f"{now.verdict}. {now.detail}".strip() if now else "not recorded"
             lines.append(f"  {good.check} ({case_text(good.case)}): {good.verdict} → {became}")
         return "\n".join(lines)
@@ -116,27 +101,23 @@ def bisect(
         return options.resolve(asked.on([choice], always_named=True))[0]
 
     first = search.releases[0]
-    with ThisMachine(1, say, strict=True) as machine:
+    with runner.ThisMachine(1, say, strict=True) as machine:
         run, jobs = runner.start(Plan([entry_on(first)], Series(one_off=True), []), out, machine)
         runner.fill(run, jobs, machine, announce)
     if not run.complete:
         return search, run
     good = _reference(run.notebooks[0], first, check, case)
-    search.differences[first] = []
     with contextlib.suppress(KeyboardInterrupt):  # while an environment is being built
         while release := search.next_to_try():
             entry = entry_on(release)
-            place = sum(tried < release for tried in (*search.differences, *search.passed_over))
-            with ThisMachine(1, say) as machine:
+            place = sum(tried < release for tried in search.tried)
+            with runner.ThisMachine(1, say) as machine:
                 (pending,) = machine.expect([entry], [runner.pending_execution(entry)])
                 run.notebooks.insert(place, pending)
                 runner.fill(run, [(entry, pending)], machine, announce)
             if not run.complete:
                 break
-            if isinstance(judged := _judge(good, run.notebooks[place]), str):
-                search.passed_over[release] = judged
-            else:
-                search.differences[release] = judged
+            search.learn(release, _judge(good, run.notebooks[place]))
     return search, run
 
 

@@ -7,9 +7,8 @@ from urllib.parse import quote
 
 from explore.report import wording
 from explore.report.changes import versions
-from explore.report.changes.front import State
 from explore.report.changes.lines import Line
-from explore.report.changes.summary import Card, Summary
+from explore.report.changes.summary import Card, State, Summary
 from explore.report.wording import STANDING_WORDS, STATUS_WORDS, day, printable, when
 from explore.results import display
 from explore.words import aligned, plural, some

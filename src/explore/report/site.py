@@ -17,10 +17,9 @@ from pygments.formatters import HtmlFormatter
 from explore.errors import InputError
 from explore.files import write_atomically
 from explore.report import export, markdown, wording
-from explore.report.changes import front, lines, versions
-from explore.report.changes.baselines import Since
-from explore.report.changes.history import Digest, History
-from explore.report.changes.summary import Card, Summary, summarize
+from explore.report.changes import lines, versions
+from explore.report.changes.history import Digest, History, Since
+from explore.report.changes.summary import Card, State, Summary, concerns_of, remember, states_of
 from explore.report.pages import cells, trends
 from explore.results import display, verdicts, viewer
 from explore.runs import store
@@ -49,18 +48,15 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals.update(
     chips=lambda results: Markup(display.chips(results)),
     chip=lambda verdict, title="": Markup(verdicts.chip(verdict, title=title)),
-    ran_where=display.ran_where,
+    display=display,
     legend=verdicts,
-    counts_text=display.counts_text,
-    coverage=display.coverage,
-    concerns_of=front.concerns_of,
+    wording=wording,
+    concerns_of=concerns_of,
     link=lines.link,
     count=versions.count,
     verdict_bars=trends.verdict_bars,
     plural=plural,
     some=some,
-    status_words=wording.STATUS_WORDS,
-    standing_words=wording.STANDING_WORDS,
     light_syntax=Markup(HtmlFormatter(style="xcode").get_style_defs(".highlight")),
     dark_syntax=Markup(HtmlFormatter(style="github-dark").get_style_defs(".highlight")),
     viewer_style=Markup(viewer.STYLE),
@@ -101,7 +97,7 @@ def write_front(out: Path, fresh: Summary | None = None) -> None:
         history = History(out)
         history.accepted.save()
         _unlink_deleted_runs(out, history)
-        states = front.states_of(history, fresh)
+        states = states_of(history, fresh)
         has_plans = states[0].name is not None
         one_offs = [run for run in reversed(history.runs) if has_plans and run.plan is None]
         _write_summary(out, states, one_offs=one_offs[:_ONE_OFFS])
@@ -121,7 +117,7 @@ def render_all(out: Path, since: Since = None) -> tuple[int, Sequence[str]]:
 
 
 def _write_run(run: Run, history: History, since: Since) -> Summary:
-    summary = summarize(run, history, since)
+    summary = Summary(run, history, since)
     now = summary.now
     siblings = [r for r in history.runs if r.plan == now.plan and (r is now or r.has_pages)]
     siblings = siblings if now in siblings else [now]  # it may be stored in another folder
@@ -136,8 +132,8 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
         write_atomically(run.folder / f"{execution.name}.html", page)
         if execution.results:
             write_atomically(run.folder / f"{execution.name}.csv", export.to_csv([execution]))
-    front.remember(summary, since)
-    _write_summary(run.folder, [front.State(now.plan, summary)], "../../", _steps(siblings, place))
+    remember(summary, since)
+    _write_summary(run.folder, [State(now.plan, summary)], "../../", _steps(siblings, place))
     for neighbour in (place - 1, place + 1):
         if 0 <= neighbour < len(siblings):
             _relink(siblings, neighbour)
@@ -146,7 +142,7 @@ def _write_run(run: Run, history: History, since: Since) -> Summary:
 
 def _write_summary(
     folder: Path,
-    states: Sequence[front.State],
+    states: Sequence[State],
     root: str = "",
     steps: str = "",
     one_offs: Sequence[Digest] = (),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import shutil
 import uuid
@@ -26,7 +27,9 @@ SHIPPED_SERIES = "shipped notebooks"  # that of a bare `explore run`
 _ENDED = "ended"  # the folder of notebooks that ended after run.json was last written
 Status = Literal["finished", "skipped", "error", "crash", "timeout", "interrupted", "pending"]
 _Rows = Annotated[
-    Results, pydantic.PlainValidator(lambda rows: Results(map(Result.from_dict, rows)))
+    Results,
+    pydantic.PlainValidator(lambda rows: Results(map(Result.from_dict, rows))),
+    pydantic.PlainSerializer(lambda results: list(map(Result.to_dict, results))),
 ]
 _adapter = functools.cache(pydantic.TypeAdapter)
 
@@ -198,19 +201,10 @@ class Run:
         return execution
 
     def save(self) -> None:
-        data = {
-            "format": FORMAT,
-            "started": self.started.isoformat(),
-            "git_commit": self.git_commit,
-            "complete": self.complete,
-            "series": vars(self.series),
-            "known": [vars(mark) for mark in self.known],
-            "project": self.project,
-            "plan_file": self.plan_file,
-            "stamped_later": self.stamped_later,
-            "notebooks": list(map(to_dict, self.notebooks)),
-        }
-        write_atomically(self.folder / "run.json", json.dumps(data, allow_nan=False))
+        fields = _adapter(Run).dump_python(self, exclude={"folder"})
+        data = {"format": FORMAT, "complete": self.complete, **fields}
+        text = json.dumps(data, allow_nan=False, default=datetime.isoformat)
+        write_atomically(self.folder / "run.json", text)
         shutil.rmtree(self.folder / _ENDED, ignore_errors=True)
 
     def save_one(self, execution: Execution) -> None:
@@ -221,11 +215,7 @@ class Run:
 
 
 def to_dict(execution: Execution) -> dict[str, Any]:
-    return {
-        **vars(execution),
-        "failure": execution.failure and vars(execution.failure),
-        "results": [result.to_dict() for result in execution.results],
-    }
+    return dict(_adapter(Execution).dump_python(execution))
 
 
 def from_dict(stored: dict[str, Any]) -> Execution:
@@ -314,3 +304,27 @@ def load(folder: Path) -> Run:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({one_line(error)}).") from None
     return run
+
+
+def find_title(document: Any) -> tuple[int | None, str | None]:
+    """The first Markdown cell's index and its heading, if it opens with a top-level one."""
+    for index, cell in enumerate(document.cells):
+        if cell.cell_type == "markdown":
+            opening = cell.source.lstrip().partition("\n")[0]
+            if opening.startswith("# "):
+                return index, opening[2:].strip().replace("`", "")
+            break
+    return None, None
+
+
+def joined(outputs: Iterable[Any]) -> list[Any]:
+    """Text arrives in pieces, which may part anywhere. A finished progress bar is dropped."""
+    whole: list[Any] = []
+    shown = (output for output in outputs if output.get("data") != {"text/plain": ""})
+    for stream, group in itertools.groupby(shown, lambda output: output.get("name")):
+        if stream:
+            text = "".join(output["text"] for output in group)
+            whole.append({"output_type": "stream", "name": stream, "text": text})
+        else:
+            whole += group
+    return whole

@@ -15,12 +15,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from explore import host, packages
-from explore.batch.cluster import connection, inputs
+from explore.batch.cluster import connection
 from explore.batch.cluster.connection import Access, Worker
-from explore.batch.cluster.worker import Parcel, stop, work
-from explore.batch.local import NEVER_STARTED
+from explore.batch.cluster.worker import inputs_of, pack, stop, work
 from explore.batch.plans.plan import Entry
-from explore.batch.runner import Job, Report
+from explore.batch.runner import NEVER_STARTED, Job, Report
 from explore.errors import InputError, one_line
 from explore.runs.store import Executed, Execution
 
@@ -62,7 +61,7 @@ class Cluster(contextlib.ExitStack):
         return [kind for kind in host.DEVICES if any(w.has(kind) for w in self._workers.values())]
 
     def expect(self, entries: Sequence[Entry], pending: Sequence[Execution]) -> list[Execution]:
-        self._inputs = {entry.name: inputs.find(entry) for entry in entries}
+        self._inputs = {entry.name: inputs_of(entry) for entry in entries}
         self._look()
         for entry in entries:
             # Settled now: if the one worker with its packages is lost, it must not become a skip.
@@ -158,12 +157,8 @@ class Cluster(contextlib.ExitStack):
     def _send(self, task: _Task, worker: Worker) -> None:
         entry = task.entry
         task.pending = replace(task.pending, host=task.pending.host | {"worker": worker.name})
-        files = {
-            path: (path.read_bytes(), path.stat().st_mode & 0o777) if path.is_file() else None
-            for path in self._inputs[entry.name]
-        }
-        key, folder = f"explore-{uuid.uuid4().hex}", inputs.absolute(entry.folder)
-        parcel = pickle.dumps(Parcel(key, entry, task.pending, folder, files, worker.slots))
+        key = f"explore-{uuid.uuid4().hex}"
+        parcel = pack(key, entry, task.pending, self._inputs[entry.name], worker.slots)
         declared = worker.resources.get(task.kind)
         share = {declared[0]: 1} if declared else None  # held against other runs on the cluster
         task.worker = worker
@@ -206,4 +201,4 @@ class Cluster(contextlib.ExitStack):
         except Exception as error:
             return task.pending.ended("error", f"Worker {task.worker.name}: {one_line(error)}")
         ended, task.document = returned.execution, returned.document
-        return inputs.with_advice(replace(ended, host=ended.host | {"worker": task.worker.name}))
+        return replace(ended, host=ended.host | {"worker": task.worker.name})

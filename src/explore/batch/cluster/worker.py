@@ -1,28 +1,124 @@
-"""What runs on a Dask worker: one notebook, in a mirror of the runner's folders.
+"""A notebook's trip to a Dask worker: packed with its files, and run in a mirror of their folders.
 
 Reads `Worker.state.tasks` and the nanny's `pre-spawn-environ`, as seen in distributed 2026.11.
 """
 
+import ast
+import contextlib
 import functools
+import glob
+import itertools
 import json
 import os
 import pickle
+import re
 import tempfile
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from explore import host
-from explore.batch.cluster.inputs import absolute
-from explore.batch.local import ThisMachine
 from explore.batch.plans.parameters import mapped
 from explore.batch.plans.plan import Entry
+from explore.batch.runner import ThisMachine
+from explore.errors import InputError
 from explore.runs import store
 from explore.runs.store import Executed, Execution
 
+MAX_BYTES = 512 * 2**20  # for one notebook
+MAX_FILES = 5000
 _stopped: set[str] = set()  # the keys of tasks that the runner has asked to stop
+
+
+def inputs_of(entry: Entry) -> list[Path]:
+    """What is sent: `Path` parameters, local wheels, declared inputs and imported modules."""
+    sizes: dict[Path, int] = {}
+    total = 0
+    for named in itertools.chain(_declared(entry), _imported(entry)):
+        for path in _contents(_absolute(named)):
+            if path not in sizes:
+                sizes[path] = path.stat().st_size
+                total += sizes[path]
+            if len(sizes) > MAX_FILES or total > MAX_BYTES:
+                raise InputError(
+                    f"{entry.name}: with {named}, its inputs are over {MAX_BYTES >> 20} MiB or "
+                    f"{MAX_FILES:,} files, which is the most that is sent to a worker. Copy it "
+                    "there, and give a path that exists only there."
+                )
+    return list(sizes)
+
+
+def _absolute(path: Path) -> Path:
+    """Without `..`, and with links left as they are, so that the worker's copy has its name."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _can_be_sent(path: Path) -> bool:
+    return path.is_file() or path.is_dir()
+
+
+def _contents(path: Path) -> Iterator[Path]:
+    if _can_be_sent(path):
+        yield path
+    for folder, folders, files in os.walk(path, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        shown = (Path(folder, name) for name in (*folders, *files) if not name.startswith("."))
+        yield from filter(_can_be_sent, shown)
+
+
+def _declared(entry: Entry) -> Iterator[Path]:
+    defaults = {name: parameter.default for name, parameter in entry.notebook.parameters.items()}
+    paths: list[Path] = []
+    mapped(
+        [defaults | entry.injected, [each.source for each in entry.toolchain]], Path, paths.append
+    )
+    yield from (entry.folder / path for path in paths)
+    for pattern in entry.notebook.needs.inputs:
+        matches = glob.iglob(pattern, root_dir=entry.folder, recursive=True)  # noqa: PTH207 (skips hidden files)
+        if (first := next(matches, None)) is None:
+            raise InputError(f"{entry.name}: its input {pattern!r} fits no file in {entry.folder}.")
+        yield from (entry.folder / name for name in itertools.chain([first], matches))
+
+
+def _imported(entry: Entry) -> Iterator[Path]:
+    """The modules that a user's notebook imports from beside it, and those that they import."""
+    if entry.notebook.shipped:
+        return
+    folder = _absolute(entry.folder)
+    roots, modules, seen = {folder}, set[str](), set[Path]()
+    sources = [cell.source for cell in entry.notebook.document.cells if cell.cell_type == "code"]
+    while sources:
+        for node in _nodes(sources.pop()):
+            match node:
+                case ast.Import(aliases):
+                    modules |= {alias.name.partition(".")[0] for alias in aliases}
+                case ast.ImportFrom(str() as module, _, 0):
+                    modules.add(module.partition(".")[0])
+                case ast.Call(
+                    ast.Attribute(ast.Attribute(ast.Name("sys"), "path")),
+                    [*_, ast.Constant(str() as root)],
+                ) if not root.startswith("/"):  # an absolute one means the worker's own folder
+                    roots.add(_absolute(folder / root))
+        places = {root / name for root in roots for top in modules for name in (top, f"{top}.py")}
+        for place in sorted(places - seen):
+            code = [path for path in _contents(place) if path.suffix == ".py" and path.is_file()]
+            # A folder that is no package may only share its name with an installed one.
+            yield from [place] if (place / "__init__.py").is_file() else code
+            sources += (path.read_text(encoding="utf-8-sig", errors="replace") for path in code)
+        seen |= places
+
+
+def _nodes(source: str) -> Iterator[ast.AST]:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    body = source.partition("\n")[2] if source.startswith("%%") else source
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(TransformerManager().transform_cell(body))
+        yield from ast.walk(tree)
 
 
 @dataclass(frozen=True)
@@ -32,9 +128,18 @@ class Parcel:
     key: str  # of its task
     entry: Entry
     pending: Execution
-    folder: Path  # where the kernel starts
     files: dict[Path, tuple[bytes, int] | None]  # contents and mode; None for a folder
     slots: int  # how many notebooks share the worker's cores
+    folder: Path  # where the kernel starts
+
+
+def pack(key: str, entry: Entry, pending: Execution, inputs: list[Path], slots: int) -> bytes:
+    """Pickled here, since Dask would search a `Parcel` for futures and take it apart."""
+    files = {
+        path: (path.read_bytes(), path.stat().st_mode & 0o777) if path.is_file() else None
+        for path in inputs
+    }
+    return pickle.dumps(Parcel(key, entry, pending, files, slots, _absolute(entry.folder)))
 
 
 def idle_devices(declared: Sequence[str]) -> dict[str, str]:
@@ -52,10 +157,7 @@ def stop(key: str) -> None:
 
 
 def work(pickled: bytes) -> bytes:
-    """Run a `Parcel`. Returns its `Executed`, from which this host's secrets have been taken.
-
-    Both are pickled here, since Dask would search them for futures and take them apart.
-    """
+    """Run a `Parcel`. Returns its `Executed`, pickled too, and without this host's secrets."""
     import distributed
 
     parcel: Parcel = pickle.loads(pickled)
@@ -99,7 +201,7 @@ def _unpack(parcel: Parcel, root: Path) -> Entry:
     """Each file keeps its whole path under `root`, so relative paths mean what they did."""
 
     def mirror(path: Path) -> Path:
-        return root.joinpath(*absolute(path).parts[1:])
+        return root.joinpath(*_absolute(path).parts[1:])
 
     for path, content in {parcel.folder: None, **parcel.files}.items():
         (mirror(path).parent if content else mirror(path)).mkdir(parents=True, exist_ok=True)
@@ -108,7 +210,7 @@ def _unpack(parcel: Parcel, root: Path) -> Entry:
             mirror(path).chmod(content[1])
 
     def if_sent(path: str | Path) -> str | Path:
-        was_sent = Path(path).is_absolute() and absolute(Path(path)) in parcel.files
+        was_sent = Path(path).is_absolute() and _absolute(Path(path)) in parcel.files
         return type(path)(mirror(Path(path))) if was_sent else path
 
     moved = functools.partial(mapped, kind=str | Path, change=if_sent)
@@ -129,5 +231,7 @@ def _unmirrored(executed: Executed, root: Path) -> Executed:
     def restored(value: Any) -> Any:
         return json.loads(json.dumps(value).replace(json.dumps(str(root))[1:-1], ""))
 
-    execution = store.from_dict(restored(store.to_dict(executed.execution)))
-    return Executed(execution, restored(executed.document))
+    stored = restored(store.to_dict(executed.execution))
+    if (failure := stored["failure"]) and re.match("(File|Module)NotFound", failure["message"]):
+        failure["message"] += ". To send a file, list it under inputs in the notebook's metadata."
+    return Executed(store.from_dict(stored), restored(executed.document))

@@ -1,39 +1,145 @@
-"""Executing one notebook through papermill, and recording how it ended.
+"""Executing one notebook through papermill, in a guarded kernel, and recording how it ended.
 
 Subclasses papermill's client, as seen in papermill 2.7 with nbclient 0.11.
 """
 
 import contextlib
 import copy
+import json
 import math
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import nbformat
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellExecutionComplete, CellExecutionError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
-from explore import host
-from explore.batch.kernels.supervisor import Supervisor
+from explore import host, quiet
+from explore.batch.kernels import guard, imported_packages
 from explore.batch.plans.notebooks import is_parameters_cell
 from explore.batch.plans.parameters import assignments, to_json
 from explore.batch.plans.plan import Entry
 from explore.batch.toolchains.environments import Environment
+from explore.errors import how_it_ended, one_line
 from explore.results import Result, Results
 from explore.results.cases import identity
 from explore.results.recording import MIME_TYPE, read_record
 from explore.results.result import split_duplicates
-from explore.runs import documents
-from explore.runs.store import Executed, Execution, Failure, Status
+from explore.runs.store import Executed, Execution, Failure, Status, joined
 
+_LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have only about 100 bytes
+_LOG_LINES = 30
+_LONGEST_WAITS = 2 * quiet.LONGEST_WAIT  # in all, for a notebook with a shorter time limit
+_CELL_FILE = re.compile(r'File "[^"\n]*ipykernel_\d+/\d+\.py"')
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 _THREAD_LIMITS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("NUMBA_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT"),
 )
+
+
+class _Manager(AsyncKernelManager):
+    kernel_spec: Any = None  # ours, whatever kernel a notebook names and whatever is installed
+
+
+class _Supervisor(contextlib.ExitStack):
+    """The runner's handle on one kernel and its guard. Closing it ends both."""
+
+    def __init__(self, python: Path) -> None:
+        super().__init__()
+        self._stopped: Status | None = None
+        too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
+        folder = tempfile.TemporaryDirectory("", "explore-", "/tmp" if too_long else None)
+        self._scratch = scratch = Path(self.enter_context(folder))
+        log = self.enter_context((scratch / "log.txt").open("wb"))
+        listening, self._lifeline = os.pipe()
+        self.streams = {"stdin": listening, "stdout": log, "stderr": log}
+        self.manager = _Manager(
+            transport="ipc",  # kernels that start together race for TCP ports
+            ip=str(scratch / "kernel"),
+            connection_file=str(scratch / "connection.json"),
+        )
+        command = [str(python), "-P", "-m", guard.__name__, str(scratch), "-f", "{connection_file}"]
+        self.manager.kernel_spec = KernelSpec(argv=command, language="python")
+        self.callback(os.close, listening)
+        self.callback(os.close, self._lifeline)
+        self.callback(self._clean_up_for_a_killed_guard)
+
+    def _clean_up_for_a_killed_guard(self) -> None:
+        """A guard that left no status killed nothing, so its process group may still be there."""
+        group = getattr(self.manager.provisioner, "pgid", None)
+        if group and not self._read(guard.STATUS_FILE):
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
+
+    def watch(self, seconds: float, stop: Callable[[], bool], on_wait: Callable[[], None]) -> None:
+        """End the kernel after `seconds`, or once `stop()`. Waits for races have a limit apart."""
+        done = threading.Event()
+
+        def count_down() -> None:
+            working = waiting = this_wait = 0.0
+            last = time.monotonic()
+            while not stop() and working < seconds and waiting < max(seconds, _LONGEST_WAITS):
+                if done.wait(0.1):
+                    return
+                step = time.monotonic() - last
+                last += step
+                guard_pid = getattr(self.manager.provisioner, "pid", None)
+                if guard_pid and quiet.is_waiting(guard_pid):
+                    if this_wait <= quiet.NOTICE_SECONDS < this_wait + step:
+                        on_wait()
+                    waiting, this_wait = waiting + step, this_wait + step
+                else:
+                    working, this_wait = working + step, 0.0
+            self._stopped = "interrupted" if stop() else "timeout"
+            os.write(self._lifeline, guard.STOP)
+
+        (watcher := threading.Thread(target=count_down, daemon=True)).start()
+        self.callback(watcher.join)
+        self.callback(done.set)
+
+    def ending(self, timeout: float, error: Exception) -> tuple[Status, str]:
+        """Why the kernel is gone, which its client has met as `error`."""
+        if self._stopped == "timeout":
+            return "timeout", f"Stopped at the time limit of {timeout:g} s; --timeout raises it."
+        if self._stopped:
+            return self._stopped, "The run was interrupted."
+        if status := self._read(guard.STATUS_FILE):
+            return "crash", f"The kernel {how_it_ended(int(status))}."
+        return "crash", f"The kernel was lost ({one_line(error)})."
+
+    def notes(self) -> dict[str, Any]:
+        """What the kernel wrote down after its last cell. Empty if none has ended."""
+        return dict(json.loads(self._read(guard.NOTES_FILE) or "{}"))
+
+    def final_stack(self) -> str:
+        """The notebook's frames at a crash or a stop; failing that, the kernel's own log."""
+        threads = re.split(r"\n\n+", self._read(guard.STACK_FILE))
+        running = next((stack for stack in threads if _CELL_FILE.search(stack)), None)
+        if running is None:
+            return "\n".join(self._read("log.txt").splitlines()[-_LOG_LINES:])
+        frames = [line.strip() for line in running.splitlines() if line.startswith("  File")]
+        outermost = max(index for index, frame in enumerate(frames) if _CELL_FILE.search(frame))
+        ours = [_CELL_FILE.sub("A cell", frame) for frame in frames[: outermost + 1]]
+        return "\n".join(["Innermost call first:", *ours])
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self._scratch / name).read_text(errors="replace").strip()
+        except OSError:
+            return ""
 
 
 class _Client(PapermillNotebookClient):  # type: ignore[misc]
@@ -88,10 +194,14 @@ def execute(
     entry: Entry,
     pending: Execution,
     environment: Environment,
-    supervisor: Supervisor,
     inherited: Mapping[str, str],
+    is_stopped: Callable[[], bool],
+    on_wait: Callable[[], None],
 ) -> Executed:
-    """Run the entry's notebook with the `inherited` variables, and fill in `pending`."""
+    """Run the entry's notebook with the `inherited` variables, and fill in `pending`.
+
+    `on_wait` is called when the kernel has been waiting for another's race for a while.
+    """
     document = _with_parameters(entry)
     tracker = NotebookExecutionManager(document, progress_bar=False, autosave_cell_every=0)
     started = time.monotonic()
@@ -99,16 +209,15 @@ def execute(
     failure = None
 
     tracker.notebook_start()
-    settings = _variables(pending, environment.variables(inherited))
-    with supervisor.launch(environment.python, entry.folder, settings) as (manager, arguments):
+    start = {"cwd": str(entry.folder), "env": _variables(pending, environment, inherited)}
+    with _Supervisor(environment.python) as supervisor:
+        supervisor.watch(entry.timeout, is_stopped, on_wait)
         patience = 2 * math.ceil(entry.timeout) + 60  # the supervisor's limit is the one that acts
-        client = _Client(tracker, km=manager, startup_timeout=patience, iopub_timeout=patience)
+        client = _Client(tracker, km=supervisor.manager)
+        client.startup_timeout = client.iopub_timeout = patience
         client.extra_arguments = ["--HistoryManager.hist_file=:memory:"]
         try:
-            with (
-                supervisor.time_limit(entry.timeout),
-                client.setup_kernel(cleanup_kc=False, **arguments),
-            ):
+            with client.setup_kernel(cleanup_kc=False, **start, **supervisor.streams):
                 client.execute(cleanup_kc=False)
             if client.raised:
                 status, failure = "error", Failure(_raised(client.raised), client.cell)
@@ -118,7 +227,7 @@ def execute(
         finally:
             with contextlib.suppress(Exception):  # the guard cleans up after any kernel
                 client._cleanup_kernel()
-        versions, variables = supervisor.notes(pending.versions)
+        notes = supervisor.notes()
     if failure and failure.cell is not None and not client.raised:
         _mark_failed(tracker, failure)
     tracker.notebook_complete()
@@ -126,6 +235,9 @@ def execute(
     results, duplicate = split_duplicates(client.recorded)
     if not failure and duplicate:
         status, failure = "error", Failure(duplicate)
+    if not failure and (unawaited := notes.get("unawaited")):  # only now is it too late to await
+        status, failure = "error", Failure(f"A task that was never awaited raised {unawaited[0]}")
+    versions = imported_packages.versions(notes, pending.versions) if notes else pending.versions
     if hidden := environment.wrong_version(versions):  # its results would mislead
         status, failure, results, client.headlines = "error", Failure(hidden), [], []
     execution = replace(
@@ -140,21 +252,29 @@ def execute(
     )
     for cell in document.cells:
         if cell.cell_type == "code":
-            cell.outputs = documents.joined(cell.outputs)
-    return Executed(execution, document, variables)
+            cell.outputs = joined(cell.outputs)
+    return Executed(execution, document, list(map(tuple, notes.get("variables", []))))
 
 
-def _variables(pending: Execution, inherited: Mapping[str, str]) -> dict[str, str]:
-    variables = {
-        host.SEED_VARIABLE: str(pending.seed),
-        "PYTHONHASHSEED": str(pending.seed % 2**32),
-        host.CORES_VARIABLE: str(pending.threads),
-    }
+def _variables(
+    pending: Execution, environment: Environment, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """The kernel's environment variables."""
+    shares = dict.fromkeys(_THREAD_LIMITS, str(pending.threads))
+    variables = {**(shares if pending.threads < host.cores() else {}), **inherited}
+    variables.pop("MPLBACKEND", None)  # any but the inline one loses the figures
+    if environment.promised and variables.get("PYTHONPATH"):  # no build there may hide a toolchain
+        variables["PYTHONPATH"] = os.pathsep.join([environment.path[0], variables["PYTHONPATH"]])
     if pending.device:
         variables[host.DEVICE_VARIABLE] = pending.device
-    has_every_core = pending.threads >= host.cores()
-    shares = {} if has_every_core else dict.fromkeys(_THREAD_LIMITS, str(pending.threads))
-    return {**shares, **inherited, **variables}
+    # So that `!python` and `!pip` mean this environment's, even if it is not activated.
+    ours = dict.fromkeys(str(Path(each).parent) for each in (environment.python, sys.executable))
+    return variables | {
+        "PATH": os.pathsep.join([*ours, *os.get_exec_path()]),
+        "PYTHONHASHSEED": str(pending.seed % 2**32),
+        host.SEED_VARIABLE: str(pending.seed),
+        host.CORES_VARIABLE: str(pending.threads),
+    }
 
 
 def _with_parameters(entry: Entry) -> nbformat.NotebookNode:

@@ -13,7 +13,6 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import NoReturn
 
 import psutil
 
@@ -43,7 +42,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _guard(kernel: int, scratch: Path) -> NoReturn:
+def _guard(kernel: int, scratch: Path) -> None:
     runner_is_gone = threading.Event()
 
     def watch_runner() -> None:
@@ -69,7 +68,6 @@ def _guard(kernel: int, scratch: Path) -> NoReturn:
     if runner_is_gone.is_set():
         shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # where orphans are not adopted, they are still in this group
-    raise AssertionError("the guard is in its own process group")
 
 
 def _kill_descendants() -> None:

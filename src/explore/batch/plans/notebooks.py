@@ -1,4 +1,4 @@
-"""Finding a notebook, shipped or the user's own, and reading what it declares."""
+"""Notebook files, shipped or the user's own: finding one, reading it, and starting a new one."""
 
 import base64
 import contextlib
@@ -20,7 +20,7 @@ import pydantic
 from explore import packages
 from explore.batch.plans.parameters import Parameter, declared_parameters
 from explore.errors import InputError, nearest, one_line
-from explore.runs.documents import find_title
+from explore.runs.store import find_title
 
 MAX_BYTES = 200 * 2**20
 MAX_IMAGE_BYTES = 10 * 2**20
@@ -121,6 +121,29 @@ def load(reference: str, folder: Path = Path()) -> Notebook:
 def load_all(references: Sequence[str]) -> list[Notebook]:
     """These, or else every shipped one."""
     return [load(reference) for reference in references or shipped()]
+
+
+def create(name: str) -> Path:
+    """Write a notebook for a new topic. A bare name goes into `notebooks/`, if that is here."""
+    given = Path(name.strip().removesuffix(".ipynb")).expanduser()
+    if not re.fullmatch(r"\w[\w .-]{0,79}", given.name) or name.endswith("/"):
+        raise InputError(
+            f"{name[:100]!r} is no name for a topic. Use up to 80 letters, digits, spaces and "
+            "_ . -, as in: explore new softmax_tiles"
+        )
+    path = given.with_name(f"{given.name}.ipynb")
+    if "/" not in name:
+        if given.name.lower() in shipped():
+            raise InputError(f"There is a notebook {given.name.lower()} already.")
+        path = "notebooks" / path if Path("notebooks").is_dir() else path
+    template = Path(__file__).with_name("new_topic.ipynb").read_text(encoding="utf-8")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(template.replace("new_topic", re.sub(r"[ .-]+", "_", given.name)))
+    except FileExistsError:
+        raise InputError(f"{path} exists already, and is left as it is.") from None
+    return path
 
 
 def _read(path: Path, is_shipped: bool) -> Notebook:

@@ -1,16 +1,17 @@
-"""An environment for a choice of toolchains: a venv whose `.pth` falls back on this one.
+"""Building, listing and clearing the cached environments. The cache holds nvcc's output too.
 
-pip sees through the `.pth`, and installs only what this environment lacks. So the toolchain is all
-that differs.
+Each is a venv whose `.pth` falls back on this environment. pip sees through the `.pth`, and
+installs only what this one lacks. So the toolchain is all that differs.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import importlib.metadata
 import json
-import os
 import platform
 import re
+import shutil
 import site
 import sys
 import sysconfig
@@ -19,7 +20,9 @@ import venv
 import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import IO, Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -27,11 +30,13 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from explore import packages
-from explore.batch.toolchains import cache, installers, spec
+from explore.batch.toolchains import installers, spec
 from explore.batch.toolchains.installers import InstallError
 from explore.batch.toolchains.spec import TOOLCHAINS, Choice, Requested
+from explore.errors import InputError, nearest
+from explore.files import try_lock, write_atomically
 
-_RESOLVED_OVER = "main-environment.json"  # the packages under an environment when it was resolved
+_RECORD = "toolchain.json"  # an environment counts only once this is written, which comes last
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,6 @@ class Environment:
     python: Path
     path: list[str]  # where its packages are imported from
     promised: dict[str, str] = field(default_factory=dict)  # the versions that it was built for
-
-    def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """A kernel's variables, such that no build on PYTHONPATH hides the toolchain's packages."""
-        if not (self.promised and inherited.get("PYTHONPATH")):
-            return dict(inherited)
-        return {**inherited, "PYTHONPATH": os.pathsep.join([self.path[0], inherited["PYTHONPATH"]])}
 
     def install(self, requirements: Sequence[str], *flags: str) -> None:
         installers.install(self.python, self.path[0], requirements, *flags)
@@ -64,7 +63,7 @@ class Environment:
 def environment(choice: Choice, say: Callable[[str], None]) -> Iterator[Environment]:
     """The environment for `choice`, from the cache or built now. `say` announces a build.
 
-    If it cannot be built, this raises `InstallError` and leaves nothing in the cache.
+    It cannot be removed meanwhile. If it cannot be built, this raises `InstallError`.
     """
     if not choice:
         yield Environment(Path(sys.executable), list(sys.path))
@@ -73,8 +72,10 @@ def environment(choice: Choice, say: Callable[[str], None]) -> Iterator[Environm
         try:
             with tempfile.TemporaryDirectory(prefix="explore-") as scratch:
                 recipe = _recipe(choice, Path(scratch))
-                folder = stack.enter_context(cache.in_use(recipe.name))
-                with cache.building(folder, recipe.label):
+                folder = packages.cache_folder() / "toolchains" / recipe.name
+                fcntl.flock(stack.enter_context(_lock(folder, "use")), fcntl.LOCK_SH)
+                with _lock(folder, "build") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                     built = _build(folder, recipe, say)
         except InstallError as error:
             raise InstallError(_explained(choice, str(error))) from None
@@ -148,21 +149,24 @@ def _build(folder: Path, recipe: _Recipe, say: Callable[[str], None]) -> Environ
     main_sites = site.getsitepackages()
     if site.ENABLE_USER_SITE:
         main_sites = [site.getusersitepackages(), *main_sites]
-    if not folder.exists():
-        say(f"Building an environment for {recipe.label}")
-        _create(folder, own, main_sites)
-        built.install(list(map(str, recipe.wheels.values())), "--no-deps", "--ignore-installed")
-    stamp, main_packages = folder / _RESOLVED_OVER, json.dumps(packages.versions(main_sites))
-    is_current = stamp.exists() and stamp.read_text() == main_packages
-    if _absent(recipe, built) or not is_current:
-        _complete(built, recipe)
-        stamp.write_text(main_packages)
+    record = {"label": recipe.label, "resolved_over": packages.versions(main_sites)}
+    try:
+        if not (folder / _RECORD).exists():
+            say(f"Building an environment for {recipe.label}")
+            _create(folder, own, main_sites)
+            built.install(list(map(str, recipe.wheels.values())), "--no-deps", "--ignore-installed")
+        if _absent(recipe, built) or _record_of(folder) != record:
+            _complete(built, recipe)
+        write_atomically(folder / _RECORD, json.dumps(record))
+    finally:
+        if not (folder / _RECORD).exists():
+            shutil.rmtree(folder, ignore_errors=True)
     present = packages.versions(built.path)
     return replace(built, promised={name: present[name] for name in recipe.wanted})
 
 
 def _create(folder: Path, own: str, main_sites: Sequence[str]) -> None:
-    venv.create(folder, symlinks=True)
+    venv.create(folder, symlinks=True, clear=True)  # an earlier builder may have been killed
     (folder / "pip.conf").symlink_to(Path(sys.prefix, "pip.conf"))
     # addsitedir follows their own .pth files, and so finds editable installs.
     calls = "; ".join(f"site.addsitedir({place!a})" for place in main_sites)
@@ -214,3 +218,50 @@ def _explained(choice: Choice, complaint: str) -> str:
     if re.search(r"(?i)requires?[ -](a different )?Python", complaint):
         message += f" It needs another Python than this environment's {platform.python_version()}."
     return f"{message} {complaint}{''.join(map(spec.misspelling, choice))}"
+
+
+class Cached:
+    """One folder of the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.used = folder, datetime.fromtimestamp(folder.stat().st_mtime, UTC)
+        unrecorded = "nvcc" if folder.name == "ptx" else "(unfinished)"
+        self.label: str = _record_of(folder).get("label", unrecorded)
+        self.names = {folder.name, self.label, self.label.partition("==")[0]}
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.lstat().st_size for file in self.folder.rglob("*"))
+
+    def remove_if_idle(self) -> bool:
+        with _lock(self.folder, "use") as lock:
+            if is_idle := try_lock(lock):
+                (self.folder / _RECORD).unlink(missing_ok=True)  # first: the rest may be cut short
+                shutil.rmtree(self.folder)
+        return is_idle
+
+
+def cached(names: Sequence[str] = ()) -> list[Cached]:
+    """The folders that have these names, or else all of them."""
+    root = packages.cache_folder()
+    every = list(map(Cached, [*sorted(root.glob("toolchains/*/")), *root.glob("ptx/")]))
+    for name in set(names).difference(*(each.names for each in every)):
+        hint = nearest(name, [each.label for each in every])
+        raise InputError(f"Nothing in the cache is called {name!r}.{hint}")
+    return [each for each in every if not names or each.names & set(names)]
+
+
+def _record_of(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads((folder / _RECORD).read_bytes()))
+    return {}
+
+
+def _lock(folder: Path, purpose: str) -> IO[str]:
+    root = packages.cache_folder()
+    try:
+        (root / "locks").mkdir(parents=True, exist_ok=True)
+        return (root / "locks" / f"{folder.name}.{purpose}").open("a+")
+    except OSError as error:
+        advice = "Set EXPLORE_CACHE to another."
+        raise InputError(f"Cannot write to {root}: {error.strerror}. {advice}") from None

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from explore.report.changes.baselines import Past
-from explore.report.changes.history import Digest, Samples, is_timed
+from explore.report.changes.history import Digest, Past, Samples, is_timed
 from explore.report.wording import day
 from explore.results import FINDINGS, Metric, Result
 from explore.results.cases import case_id, case_key, identity

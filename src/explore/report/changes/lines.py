@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime
 from urllib.parse import quote
 
-from explore.report.changes.baselines import Past
 from explore.report.changes.differences import LOSSES, REGRESSIONS, Change, Kind
-from explore.report.changes.history import is_same_path
+from explore.report.changes.history import Past, is_same_path
 from explore.report.wording import STANDING_WORDS
 from explore.results import FINDINGS, Result, display
 from explore.results.cases import case_id, case_text, identity

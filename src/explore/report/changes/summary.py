@@ -1,23 +1,31 @@
-"""What a run's summary says, before it is HTML or Markdown."""
+"""What a run's summary and the front page say, before they are HTML or Markdown."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
 from typing import get_args
 
+from explore.errors import InputError
+from explore.files import write_atomically
 from explore.report.changes import differences, versions
-from explore.report.changes.baselines import Past, Since
 from explore.report.changes.differences import LOSSES, REGRESSIONS, Change, Kind
-from explore.report.changes.history import Digest, History
+from explore.report.changes.history import Digest, History, Past, Since, digest_of
 from explore.report.changes.lines import WORSE, Line, change_lines, finding_lines, link
 from explore.report.wording import day, differing, verdict_sentence, version_changes, when
 from explore.results.cases import case_text, identity
+from explore.runs import store
 from explore.runs.store import Execution, Run
 from explore.words import plural, some
 
 _GAP = 1.5  # times the plan's period
 _NOTED_RUNS = 52
 _WELL = ("finished", "skipped")
+_STATE_FILE = ".state.json"
 
 
 class Card:
@@ -87,8 +95,9 @@ class Card:
 class Summary:
     """All the notebooks of a run, and what of that needs attention."""
 
-    def __init__(self, past: Past) -> None:
-        self.run, self.now = run, now = past.run, past.now
+    def __init__(self, run: Run, history: History, since: Since = None) -> None:
+        past = Past(run, history, since)
+        self.run, self.now = run, past.now
         self.cards = cards = [Card(execution, past) for execution in run.notebooks]
         self.changes = [line for card in cards for line in card.changes]
         self.baselines = {r.id: r.started for card in cards for r in card.baselines[:1]}
@@ -96,7 +105,7 @@ class Summary:
         self.uncompared = _notebooks_by((why, card) for card in cards for why in card.uncompared)
         self.recovered = {card.execution.name: card.failures[-1] for card in cards if card.failures}
         self.left_out: list[str] = []
-        if past.candidates and not now.one_off:
+        if past.candidates and not self.now.one_off:
             for previous in (past.candidates[-1], past.of_earlier_periods(past.candidates)[-1]):
                 self._note_left_out(previous, past)
         self.changes = _in_order(self.changes)
@@ -114,7 +123,7 @@ class Summary:
         self.idle = list(dict.fromkeys(sentence for card in cards for sentence in card.idle))
         self.notes = [*_history_notes(past), *_unused_marks(run)]
         # The next run is overdue a period on, and a seventh of one for it to finish.
-        self.due = now.moment + run.series.period * 8 / 7
+        self.due = self.now.moment + run.series.period * 8 / 7
         self.shelf_life = (
             f"This report is out of date after {when(self.due)}, when the next run is overdue."
         )
@@ -164,10 +173,6 @@ class Summary:
         elif not self.unfinished and not any(card.is_judged for card in self.cards):
             reasons.append("no case was judged" if self.run.results else "no result was recorded")
         return reasons
-
-
-def summarize(run: Run, history: History, since: Since = None) -> Summary:
-    return Summary(Past(run, history, since))
 
 
 def _cases(lines: Iterable[Line]) -> int:
@@ -244,3 +249,85 @@ def _unused_marks(run: Run) -> list[str]:
         and all(e.status == "finished" for e in run.notebooks if mark.concerns(e))
         and not any(mark.fits(each, result) for each in run.notebooks for result in each.results)
     ]
+
+
+class State:
+    """One plan; or all the one-off runs, in a folder that has no plan.
+
+    `summary` is of its newest run that has pages, and `doubts` are newer work that gave no report.
+    """
+
+    def __init__(self, name: str | None, summary: Summary | None, doubts: Sequence[str] = ()):
+        self.name, self.summary, self.doubts = name, summary, doubts
+        self.concerns = [*doubts, *(summary.concerns if summary else [])]
+        self.verdict = verdict_sentence(self.concerns)
+
+
+def states_of(history: History, fresh: Summary | None = None) -> list[State]:
+    """The first leads. `fresh` is a summary that has just been made, and need not be made again."""
+    by_plan: dict[str | None, list[Digest]] = defaultdict(list)
+    for run in history.runs:
+        by_plan[run.plan].append(run)
+    for lost in history.unreadable:
+        if lost.last_known:
+            by_plan.setdefault(lost.last_known.plan, [])
+    if len(by_plan) > 1:
+        by_plan.pop(None, None)
+    states = [_state(name, runs, history, fresh) for name, runs in by_plan.items()]
+    return sorted(states, key=_urgency, reverse=True)
+
+
+def _state(name: str | None, runs: list[Digest], history: History, fresh: Summary | None) -> State:
+    shown = next((run for run in reversed(runs) if run.has_pages), None)
+    doubts = [
+        f"a newer run cannot be read ({lost.why.rstrip('.')})"
+        for lost in history.unreadable
+        if lost.may_follow(shown, name)
+    ][-1:]
+    if runs and (newest := runs[-1]) is not shown:
+        trouble = "has no pages yet" if newest.complete else "is still running, or was killed"
+        doubts.append(
+            f"the run of {when(newest.started)} {trouble} (explore render shows what it has stored)"
+        )
+    if not shown:
+        return State(name, None, doubts)
+    if fresh and fresh.run.id == shown.id:
+        return State(name, fresh, doubts)
+    return State(name, Summary(store.load(shown.folder), history, _since_of(shown)), doubts)
+
+
+def _urgency(state: State) -> tuple[object, ...]:
+    """Of plans that are equally well, the one with the most notebooks leads."""
+    if not (summary := state.summary):
+        return (bool(state.concerns),)
+    is_broken = summary.regressed or bool(summary.unfinished)
+    order = (bool(summary.concerns), len(summary.cards), summary.run.started)
+    return bool(state.concerns), is_broken, *order
+
+
+def remember(summary: Summary, since: Since) -> None:
+    """Keep a run's verdict for the list of runs, and its --since for later front pages."""
+    state = {
+        "concerns": summary.concerns,
+        "since_seconds": since.total_seconds() if isinstance(since, timedelta) else None,
+        "since_run": str(since.folder.absolute()) if isinstance(since, Digest) else None,
+    }
+    write_atomically(summary.run.folder / _STATE_FILE, json.dumps(state))
+
+
+def concerns_of(run: Digest) -> list[str] | None:
+    """What its page says needs attention, or None if that was not kept."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return list(json.loads((run.folder / _STATE_FILE).read_bytes())["concerns"])
+    return None
+
+
+def _since_of(run: Digest) -> Since:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, InputError):
+        state = json.loads((run.folder / _STATE_FILE).read_bytes())
+        if state["since_run"]:
+            named = Path(state["since_run"])
+            beside = run.folder.with_name(named.name)  # the reports folder may have moved
+            return digest_of(store.load(beside if beside.is_dir() else named))
+        return timedelta(seconds=state["since_seconds"])
+    return None

@@ -20,13 +20,14 @@ from explore.report.pages.sanitize import Attachments, clean, data_url
 from explore.results import FINDINGS, display, viewer
 from explore.results.cases import case_id
 from explore.results.recording import MIME_TYPE, read_record
-from explore.runs import documents
-from explore.runs.store import Execution
+from explore.runs.store import Execution, find_title, joined
 from explore.words import plural
 
 MAX_STREAM_CHARACTERS = 40_000
 _MOST_CASES_IN_VIEW = 12
 _FINDINGS_IN_VIEW = 4  # under a record of more cases than that
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
 _RICHEST_FIRST = ("text/html", "text/markdown", "text/latex", *_IMAGES)
 _OMITTED = Markup('<p class="note">This output needs scripts. Open the executed notebook.</p>')
@@ -137,7 +138,8 @@ def _split_definitions(latex: str) -> tuple[str, str]:
 def blocks_of(
     document: Any, execution: Execution, prose: Prose, statuses: viewer.Statuses
 ) -> list[Block]:
-    models, title_cell = documents.models(document), documents.find_title(document)[0]
+    models = document.metadata.get("widgets", {}).get(_WIDGET_STATE, {}).get("state", {})
+    title_cell = find_title(document)[0]
     stopped_at = execution.failure.cell if execution.failure else None
     blocks, number = list[Block](), 0
     for index, cell in enumerate(document.cells):
@@ -150,7 +152,7 @@ def blocks_of(
             blocks.append(Block([_raw(cell)]))
         elif cell.cell_type == "code" and cell.source.strip():
             number += 1
-            outputs = documents.joined(_with_caught(cell.outputs, models))
+            outputs = joined(_with_caught(cell.outputs, models))
             block = Block(
                 content=list(filter(None, (_output(each, prose, statuses) for each in outputs))),
                 source=Markup(highlight(cell.source, PythonLexer(), HtmlFormatter())),
@@ -176,10 +178,19 @@ def _raw(cell: Any) -> Markup:
 def _with_caught(outputs: Iterable[Any], models: dict[str, Any]) -> Iterator[Any]:
     """`models` holds the notebook's widgets. What an Output widget caught is shown after it."""
     for output in outputs:
-        view = output.get("data", {}).get(documents.VIEW)
-        caught = list(documents.outputs_of(view["model_id"], models)) if view else []
-        is_only_a_frame = caught and "outputs" in models[view["model_id"]]
+        key = output.get("data", {}).get(_WIDGET_VIEW, {}).get("model_id")
+        caught = list(_outputs_of(key, models)) if key else []
+        is_only_a_frame = caught and "outputs" in models[key]["state"]
         yield from caught if is_only_a_frame else [output, *caught]
+
+
+def _outputs_of(key: str, models: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The outputs that this widget holds, and those of the widgets that it contains."""
+    state = models.get(key, {}).get("state", {})
+    yield from state.get("outputs", [])
+    others = {other: each for other, each in models.items() if other != key}
+    for child in state.get("children", []):
+        yield from _outputs_of(str(child).removeprefix("IPY_MODEL_"), others)
 
 
 def _record(embedded: Any, statuses: viewer.Statuses) -> Markup:
