@@ -118,8 +118,9 @@ def test_code_is_never_unpickled(tmp_path):
     pickled = np.array([Touch(marker)], dtype=object)
     with pytest.raises(InputError, match="never unpickled"):
         fp8.load(save(tmp_path / "t.pt", NAMED | {"extra": Touch(marker)}))
-    with pytest.raises(InputError, match="Object arrays cannot be loaded"):
-        fp8.load(save(tmp_path / "t.npz", NAMED | {"extra": pickled}))
+    with pytest.raises(InputError, match="'q' must hold numbers; found object"):
+        fp8.load(save(tmp_path / "t.npz", NAMED | {"q": pickled}))
+    same(fp8.load(save(tmp_path / "t.npz", NAMED | {"extra": pickled}), keys={"extra": None}))
     assert not marker.exists()
     torch.load(tmp_path / "t.pt", weights_only=False)
     assert marker.exists()
@@ -143,9 +144,11 @@ def test_paths_that_are_no_such_file(tmp_path):
             fp8.load(tmp_path / name)
 
 
-def test_naming_q_chooses_its_layer_and_no_other_lends_it_anything(tmp_path):
+@pytest.mark.parametrize("as_list", [False, True])
+def test_naming_q_chooses_its_layer_and_no_other_lends_it_anything(tmp_path, as_list):
     layers = [NAMED | {"causal": True}, {"q": -T.q, "k": -T.k, "v": T.v}, NAMED]
-    path = save(tmp_path / "t.pt", dict(enumerate(layers)))
+    stored = layers if as_list else {str(i): layer for i, layer in enumerate(layers)}
+    path = save(tmp_path / "t.pt", stored)
     second = fp8.load(path, keys={"q": "1.q"})
     assert torch.equal(second.k, -T.k)
     assert (second.grad_out, second.causal) == (None, False)
@@ -170,8 +173,6 @@ def test_cu_seqlens_are_read(tmp_path, form):
     if form == "ragged qkv":
         ragged["qkv"] = torch.stack([ragged.pop(name) for name in "qkv"], 1)
     entries = (NAMED if form == "padded" else ragged) | {"cu_seqlens": torch.tensor([0, 6, 8])}
-    if form == "ragged":  # under flash-attn's names
-        entries |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], entries.pop("cu_seqlens"))
     t = fp8.load(save(tmp_path / "t.pt", entries))
     assert t.seqlens == [6, 2]
     assert fp8.attention(t).errors == fp8.attention(T, seqlens=[6, 2]).errors
@@ -290,8 +291,7 @@ def test_torchs_is_causal_is_not_taken_for_a_cache():
     ("entries", "said"),
     [
         ({"mask": (torch.arange(6) < torch.tensor([[3], [6]]))[:, None]}, "The mask"),
-        ({"q": torch.ones(2, 2, 1, 4), "cu_seqlens_q": torch.arange(3)}, "Not understood"),
-        ({"cu_seqlens_q": [0, 1, 2], "cu_seqlens_k": [0, 6, 12]}, "Not understood.*cu_seqlens_q"),
+        ({"q": torch.ones(2, 2, 1, 4), "cu_seqlens_q": torch.arange(3)}, "counts queries"),
         (dict.fromkeys("qkv") | {"qkv": torch.ones(1, 2, 3, 6, 4), "layout": "bhsd"}, "Packed"),
     ],
 )

@@ -122,9 +122,12 @@ def test_one_workload_that_raises_leaves_the_others(path):
 
 
 @needs_kernels
-def test_a_file_as_windows_saves_it(tmp_path):
+def test_a_file_as_windows_saves_it_may_import_its_neighbour(tmp_path):
+    (tmp_path / "bench_shapes.py").write_text("HEADS = 2")
     path = tmp_path / "my bench (2).py"
-    path.write_bytes(codecs.BOM_UTF8 + f"# größer\n{FILE}".replace("\n", "\r\n").encode())
+    path.write_bytes(
+        codecs.BOM_UTF8 + f"# größer\nimport bench_shapes\n{FILE}".replace("\n", "\r\n").encode()
+    )
     assert rotary.run_benchmark(str(path), **QUICK).counts()["pass"] == 5
 
 
@@ -135,7 +138,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
         (None, "is not a file"),
         ("x = 1", "defines no subclass"),
         ("def (", "SyntaxError.*line 1"),
-        ("\nimport absent_module", "cannot be loaded: ModuleNotFoundError"),
+        ("\nimport absent_module", "line 2 cannot be loaded: ModuleNotFoundError"),
     ],
 )
 def test_a_file_that_is_no_benchmark(tmp_path, text, message):

@@ -27,11 +27,10 @@ _NAMES = {
     "grad_out": ("grad_out", "do", "dout", "d_out", "grad_output", "grad_o"),
     "qkv": ("qkv",),
     "seqlens": ("seqlens", "seq_lens"),
-    "cu_seqlens": ("cu_seqlens", "cu_seqlens_k"),
+    "cu_seqlens": ("cu_seqlens", "cu_seqlens_q"),
     "attention_mask": ("attention_mask", "attn_mask", "mask"),
     "causal": ("causal", "is_causal"),
     "softmax_scale": ("softmax_scale", "sm_scale"),
-    "layout": ("layout", "qkv_format", "qkv_layout", "tensor_layout"),
     **{
         f"{x}_scale": (f"{x}_scale", f"{x}_descale", f"descale_{x}", f"{x}_scale_inv")
         for x in ("q", "k", "v")
@@ -41,6 +40,7 @@ _NAMES = {
 _HARMLESS = re.compile("o|out|(attn_)?output|d[qkv]|(softmax_)?lse|max_seqlen(_[qk])?|enable_gqa")
 # Options that the kernel lacks, each with the value that turns it off.
 _OFF = {"dropout_p": 0, "softcap": 0, "window_size": -1, "attn_bias": 0}
+_LAYOUT_ENTRIES = ("layout", "qkv_format", "qkv_layout", "tensor_layout")
 _LAYOUTS = {"bhsd": "bhsd", "hnd": "bhsd", "bshd": "bshd", "nhd": "bshd", "bshd_bshd_bshd": "bshd"}
 _LISTED = 12
 _DEEPEST = 6
@@ -97,10 +97,18 @@ def _read_safetensors(file: Path) -> dict[str, Any]:
 
 
 def _read_npz(file: Path) -> Any:
+    entries: dict[str, Any] = {}
     with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-        entries = dict(archive)
-    is_in_order = list(entries) == [f"arr_{i}" for i in range(len(entries))]  # savez(path, q, k, v)
-    return list(entries.values()) if is_in_order else entries
+        for name in archive.files:
+            try:
+                entries[name] = archive[name]
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                entries[name] = np.empty((), dtype=object)  # an error unless keys drops it
+    if list(entries) == [f"arr_{i}" for i in range(len(entries))]:  # np.savez(path, q, k, v)
+        return list(entries.values())
+    return entries
 
 
 def _read_pt(file: Path) -> Any:
@@ -129,18 +137,14 @@ def from_entries(
 ) -> Tensors:
     if not isinstance(keys := keys or {}, Mapping):
         raise InputError(f"keys must be a dict, as in {{'q': 'xq'}}; found {described(keys)}.")
-    is_list = isinstance(stored, tuple | list) and not any(isinstance(x, Mapping) for x in stored)
-    if is_list and len(stored) in (3, 4):
+    if isinstance(stored, tuple | list) and len(stored) in (3, 4) and not _nests(stored):
         stored = dict(zip(_NAMES, stored, strict=False))
-    if not isinstance(stored, Mapping):
+    if not _nests(stored):
         raise InputError(f"Expected a dict with q, k, v and grad_out; found {described(stored)}.")
     entries = _wanted(dict(_flattened(stored)), keys)
     chosen = _choose(entries, keys)
+    layout = _stated_layout(entries, layout)
     _require_all_understood(entries, chosen)
-    if key := chosen.pop("layout", None):
-        stated = look_up(f"layout in {key!r}:", str(entries[key]), _LAYOUTS)
-        if (layout := layout or stated).casefold() != stated:
-            raise InputError(f"{key!r} says {stated!r}, but the layout is given as {layout!r}.")
     parts = {role: as_tensor(repr(key), entries[key]) for role, key in chosen.items()}
     tensors, layout = _plain(parts, name, layout)
     options: dict[str, Any] = {}
@@ -168,8 +172,15 @@ def from_entries(
         lengths, causal = read_mask(mask, len(tensors.k), tensors.k.shape[2], lengths)
         options["causal"] = causal or options.get("causal", False)
     tensors = replace(tensors, seqlens=lengths, **options)
-    is_torchs = "causal" not in keys and _last_part(chosen.get("causal", "")) == "is_causal"
-    if is_torchs and parts["causal"] and tensors.q.shape[2] < tensors.k.shape[2]:
+    if tensors.q.shape[2] == tensors.k.shape[2]:
+        return tensors
+    by_name = {_last_part(key) for role, key in chosen.items() if role not in keys}
+    if "cu_seqlens_q" in by_name:
+        raise InputError(
+            "cu_seqlens_q counts queries, and there are fewer of those than keys. Give the keys' "
+            "lengths, as in keys={'cu_seqlens': 'cu_seqlens_k', 'cu_seqlens_q': None}."
+        )
+    if "is_causal" in by_name and parts["causal"]:
         raise InputError(
             "With fewer queries than keys, torch's is_causal puts the queries at the first keys, "
             "and the kernel puts them at the last. To get torch's, cut k and v to the length of q. "
@@ -215,10 +226,16 @@ def _dequantized(codes: Tensor, key: str, scale: Tensor, layout: str | None) -> 
     return codes * factor.cpu().float()
 
 
-def _flattened(stored: Mapping[Any, Any], *path: str) -> Iterator[tuple[str, Any]]:
-    for key, value in stored.items():
-        if isinstance(value, Mapping) and len(path) < _DEEPEST:
-            yield from _flattened(value, *path, str(key))
+def _nests(value: Any) -> bool:
+    """Whether it is a dict, or a list of them."""
+    parts = value if isinstance(value, tuple | list) and value else [value]
+    return all(isinstance(part, Mapping) for part in parts)
+
+
+def _flattened(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
+        if _nests(value) and len(path) < _DEEPEST:
+            yield from _flattened(value, (*path, str(key)))
         elif value is not None:
             yield ".".join((*path, str(key))), value
 
@@ -277,13 +294,23 @@ def _choose(entries: Mapping[str, Any], keys: Keys) -> dict[str, str]:
     return chosen
 
 
-def _require_all_understood(entries: Mapping[str, Any], chosen: Mapping[str, str]) -> None:
-    off = _OFF | {"cu_seqlens_q": entries.get(chosen.get("cu_seqlens", ""))}
+def _stated_layout(entries: Mapping[str, Any], layout: str | None) -> str | None:
+    for key, x in entries.items():
+        if _last_part(key) in _LAYOUT_ENTRIES:
+            stated = look_up(f"layout in {key!r}:", str(x), _LAYOUTS)
+            if (layout := layout or stated).casefold() != stated:
+                raise InputError(f"{key!r} is {str(x)!r}, but the layout is given as {layout!r}.")
+    return layout
 
+
+def _require_all_understood(entries: Mapping[str, Any], chosen: Keys) -> None:
     def is_understood(key: str, x: Any) -> bool:
         name = _last_part(key)
-        is_off = name in off and _same(x, off[name])
-        return key in chosen.values() or is_off or bool(_HARMLESS.fullmatch(name))
+        if name == "cu_seqlens_k":
+            return _same(x, entries.get(chosen.get("cu_seqlens") or ""))
+        if name in _OFF:
+            return _same(x, _OFF[name])
+        return key in chosen.values() or name in _LAYOUT_ENTRIES or bool(_HARMLESS.fullmatch(name))
 
     if unknown := {key: x for key, x in entries.items() if not is_understood(key, x)}:
         raise InputError(

@@ -1,10 +1,12 @@
 """Verifying a kernel and then timing it, on our two workloads or on those of a benchmark file."""
 
+import contextlib
 import functools
 import inspect
 import os
 import random
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -185,29 +187,48 @@ def run_benchmark(
         warnings.filterwarnings("ignore", "IProgress not found")  # of a bar that is never shown
         from kernels.benchmark import Benchmark
 
-    jobs = []
-    for kind in _classes_in(path):
-        for method in dir(kind) if issubclass(kind, Benchmark) else ():
-            if method.startswith(_PREFIX) and callable(getattr(kind, method)):
-                case = whole.having(benchmark=kind.__name__, workload=method.removeprefix(_PREFIX))
-                jobs.append(Job(case, functools.partial(_run, kind, kernel, case, device, rounds)))
-    if not jobs:
-        expected = "subclass of kernels.benchmark.Benchmark with a benchmark_ method"
-        raise InputError(f"{path} defines no {expected}.")
-    results = run_jobs(whole.check, jobs)
+    with _imported(path) as module:
+        jobs = []
+        for kind, workload in _workloads(module, Benchmark):
+            case = whole.having(benchmark=kind.__name__, workload=workload)
+            run = functools.partial(_run, kind, kernel, case, device, rounds)
+            jobs.append(Job(case, run))
+        if not jobs:
+            expected = "subclass of kernels.benchmark.Benchmark with a benchmark_ method"
+            raise InputError(f"{path} defines no {expected}.")
+        results = run_jobs(whole.check, jobs)
     return calling_again(results, run_benchmark, [path, fn], {"device": device, "rounds": rounds})
 
 
-def _classes_in(path: Path) -> list[type]:
-    """Those that the file defines. It is loaded as `kernels` does it, but writes no bytecode."""
-    module = sys.modules["benchmark_module"] = ModuleType("benchmark_module")
+@contextlib.contextmanager
+def _imported(path: Path) -> Iterator[ModuleType]:
+    """The file as a module that can import its neighbours. Nothing is written beside it."""
+    module, folder = ModuleType("benchmark_module"), str(path.resolve().parent)
     module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module
+    sys.path.append(folder)
     try:
-        exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{path} cannot be loaded: {one_line(error)}") from error
-    classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
-    return [kind for kind in classes if kind.__module__ == module.__name__]
+        try:
+            code = compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True)
+            exec(code, vars(module))
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {f.lineno}" for f in frames if f.filename == module.__file__]
+            where = f"{path}{lines[-1] if lines else ''}"
+            raise InputError(f"{where} cannot be loaded: {one_line(error)}") from error
+        yield module
+    finally:
+        sys.modules.pop(module.__name__, None)
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+
+
+def _workloads(module: ModuleType, base: type) -> Iterator[tuple[Any, str]]:
+    for kind in dict.fromkeys(value for value in vars(module).values() if isinstance(value, type)):
+        if issubclass(kind, base) and kind.__module__ == module.__name__:
+            for method in dir(kind):
+                if method.startswith(_PREFIX) and callable(getattr(kind, method)):
+                    yield kind, method.removeprefix(_PREFIX)
 
 
 @dataclass
@@ -232,8 +253,9 @@ class _Recorder:
         live = Operands(*tensors)
         before = Operands(*(tensor.detach().clone() for tensor in live))
         returned = self.fn(*live, conj)
+        after = live.out1.detach().clone(), live.out2.detach().clone()
         self.calls.append((live, conj))
-        self.copies.append((before, (live.out1.detach().clone(), live.out2.detach().clone()), conj))
+        self.copies.append((before, after, conj))
         return returned
 
     def reset(self) -> None:
