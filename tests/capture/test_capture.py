@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import explore
 from explore import cuda
+from explore.cuda.simulator.ptx import Place
 from explore.cuda.simulator.traffic import Traffic
 from explore.errors import InputError
 
@@ -427,7 +428,7 @@ def test_traffic_agrees_with_counting_byte_by_byte(elements, width):
             of_pass[lane // min(32, 128 // width)].add(byte // 4)
     traffic, offsets = Traffic(), np.array([elements[lane] * width for lane in lanes])
     for space in ("global", "shared"):
-        traffic.add(("", 1), space, np.array(lanes), offsets, width)
+        traffic.add(Place("", 1), space, np.array(lanes), offsets, width)
     assert traffic.total("used") == sum(map(len, of_warp.values()))
     assert traffic.total("moved") == sum(32 * len({b // 32 for b in w}) for w in of_warp.values())
     ways = [max(Counter(word % 32 for word in words).values()) for words in of_pass.values()]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from explore import cuda
 from explore.cuda import arguments
-from explore.cuda.simulator import memory, progress
+from explore.cuda.simulator import memory, scheduler
 from explore.errors import InputError
 
 pytestmark = pytest.mark.needs("nvidia.cuda_cccl")
@@ -86,6 +86,6 @@ def test_the_limit_is_on_the_memory_that_is_touched(monkeypatch):
 def test_only_a_long_simulation_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     for quiet, shown in [(60, False), (0, True)]:
-        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+        monkeypatch.setattr(scheduler, "_QUIET_SECONDS", quiet)
         launch(kernel_of(""), None, None, 0, 0, grid=99, block=1024)
         assert ("simulation, %" in capsys.readouterr().err) == shown

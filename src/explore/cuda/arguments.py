@@ -203,7 +203,7 @@ class Allocation:
         # For byte offsets, whether they belong to an array, unless all do.
         self.valid: Any = None if any(view.fills(self.size) for view in views) else self._covers
         if self.size > _MOST_COPIED if paged is None else paged:
-            self.pages = PagedBuffer(self.size, self.element, self._read, self.valid)
+            self.pages = PagedBuffer(self.size, self.element, self._read)
             return
         self.data, valid = np.zeros(self.size, np.uint8), np.zeros(self.size, bool)
         for view in views:
@@ -213,10 +213,8 @@ class Allocation:
 
     def load(self) -> Buffer:
         """Hand it to the simulator, which then changes it in place."""
-        self.buffer = self.pages or Buffer(
-            "global", self.size, self.element, contents=self.data, valid=self.valid
-        )
-        self.data = self.buffer.data[: self.size]
+        self.buffer = self.pages or Buffer("global", self.size, self.element, contents=self.data)
+        self.data, self.buffer.valid = self.buffer.data[: self.size], self.valid
         if shadow := self.shadow:
             self.buffer.was_unwritten = lambda at: shadow.unwritten_at(at + self.address)
         return self.buffer

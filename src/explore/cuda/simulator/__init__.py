@@ -5,9 +5,7 @@ scheduler             runs those steps, a wave of blocks at a time: start here
 instructions/         what each instruction does; `decoder` turns a step into a function
 registers, memory     hold values, and track which of them are undefined
 races, ordering       who touched each address, and which accesses are ordered: the memory model
-idioms                tells which reads are of flags, and which are waited for
-swap_loops            excuses the read that only starts a compare-and-swap loop
-shuffled_reads        excuses a read whose value has gone into a shuffle
+idioms                tells which reads are of flags, and which may be excused from a race
 hazards               words what goes wrong
 dataflow              finds the inputs that an output was computed from
 """

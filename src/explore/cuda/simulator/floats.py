@@ -124,16 +124,6 @@ NARROW: dict[str, Callable[..., Exact]] = {
     "rcp": lambda _, a: (1 / a, None),
     "sqrt": lambda _, a: (np.sqrt(a), None),
 }
-# For each, a rational number with the sign of the exact result minus `near`.
-_ERRORS: dict[str, Callable[..., Fraction]] = {
-    "add": lambda near, a, b: a + b - near,
-    "sub": lambda near, a, b: a - b - near,
-    "mul": lambda near, a, b: a * b - near,
-    "fma": lambda near, a, b, c: a * b + c - near,
-    "div": lambda near, a, b: a / b - near,
-    "rcp": lambda near, a: 1 / a - near,
-    "sqrt": lambda near, a: a - near * near,
-}
 
 
 def double(operation: str, mode: str, *operands: Array) -> Exact:
@@ -153,8 +143,12 @@ def double(operation: str, mode: str, *operands: Array) -> Exact:
             return 0
         if np.isinf(result):
             return -1 if result > 0 else 1
-        left_out = _ERRORS[operation](Fraction(result), *map(Fraction, given))
-        return (left_out > 0) - (left_out < 0)
+        exact: list[Any] = [*map(Fraction, given)]
+        if operation == "sqrt":  # a root is no fraction, so the squares are compared
+            left_out = exact[0] - Fraction(result) ** 2
+        else:
+            left_out = NARROW[operation](mode, *exact)[0] - Fraction(result)
+        return int(left_out > 0) - int(left_out < 0)
 
     return near, np.vectorize(error, "d")(near, *operands)
 

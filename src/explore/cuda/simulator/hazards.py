@@ -85,7 +85,7 @@ class Log:
         self.gaps.setdefault(what, f"a race on {where(self.step)} may be missed, among {what}")
 
     def is_new(self, kind: Kind) -> bool:
-        return (kind, *self.step.place[:2]) not in self.hazards
+        return (kind, *self.step.place) not in self.hazards
 
     def report(
         self,
@@ -98,11 +98,11 @@ class Log:
     ) -> None:
         """Note a hazard, once for each kind and line."""
         step = at or self.step
-        file, line, _ = step.place
+        file, line = step.place
         witnesses = tuple(self.grid.place(int(thread)) for thread in threads)
+        message = f"in the call on {step.caller}, {message}" if step.caller else message
         other_line = other.place.line if other else None
-        hazard = Hazard(kind, line, witnesses, _caller(step, "in the call on {}, ") + message,
-                        other_line, file or None, space)  # fmt: skip
+        hazard = Hazard(kind, line, witnesses, message, other_line, file or None, space)
         self.hazards.setdefault((kind, file, line), hazard)
 
     def undefined(self, threads: Array, why: Why) -> Array:
@@ -129,17 +129,7 @@ class Log:
 
 
 def where(step: Step) -> str:
-    return line_of(*step.place[:2]) + _caller(step, " (in the call on {})")
-
-
-def line_of(file: str, line: int) -> str:
-    return f"line {line} of {file}" if file else f"line {line}"
-
-
-def _caller(step: Step, wording: str) -> str:
-    if not step.places or step.places[-1][:2] == step.place[:2]:
-        return ""
-    return wording.format(line_of(*step.places[-1][:2]))
+    return f"{step.place} (in the call on {step.caller})" if step.caller else str(step.place)
 
 
 def either(first: Array | None, second: Array | None) -> Array | None:

@@ -22,19 +22,11 @@ class Buffer:
     """Shared memory has a copy for each block, and local memory one for each thread."""
 
     def __init__(
-        self,
-        space: str,
-        size: int,
-        element: Namer,
-        *,
-        copies: int = 1,
-        contents: Array | None = None,
-        valid: Callable[[Array], Array] | None = None,
-        alignment: int = 16,
+        self, space: str, size: int, element: Namer, copies: int = 1, contents: Array | None = None
     ) -> None:
         self.space, self.size, self.element = space, size, element
-        self.valid = valid  # which offsets belong to it, if a strided view leaves gaps
-        self.alignment = alignment  # that its first byte is sure to have
+        self.valid: Any = None  # if a strided view leaves gaps, tells which offsets belong to it
+        self.alignment = 16  # that its first byte is sure to have
         self.stride = -(-size // 16) * 16
         self.data = np.zeros(self.stride * copies, np.uint8)
         if contents is not None:
@@ -135,11 +127,9 @@ class Buffer:
 class PagedBuffer(Buffer):
     """An array in global memory, of which only the pages that are touched are held."""
 
-    def __init__(
-        self, size: int, element: Namer, read: Callable[[Array], Array], valid: Any
-    ) -> None:
+    def __init__(self, size: int, element: Namer, read: Callable[[Array], Array]) -> None:
         """`read` gives the bytes of the pages with these numbers."""
-        super().__init__("global", 0, element, contents=np.zeros(0, np.uint8), valid=valid)
+        super().__init__("global", 0, element, contents=np.zeros(0, np.uint8))
         self.size, self._read = size, read
         self._table = np.zeros(size // PAGE + 1, np.int64)  # for each page, the end of its place
         self._pages = self._table[:0]  # for each place, its page

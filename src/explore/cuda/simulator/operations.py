@@ -1,5 +1,6 @@
 """How the table of instructions is written: its rows, its patterns and its types."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f64": np.dtype("f8"),
     "pred": np.dtype(bool),
 }
+_WIDER = {"u16": "u32", "u32": "u64", "s16": "s32", "s32": "s64"}
 
 
 class Form(NamedTuple):
@@ -61,3 +63,21 @@ def expand(pattern: str) -> Iterator[str]:
     """Every opcode that a pattern stands for: a{,.b}.{c,d} is a.c, a.d, a.b.c and a.b.d."""
     pieces = [piece.split(",") for piece in re.split("[{}]", pattern)]
     return map("".join, itertools.product(*pieces))
+
+
+def row(function: Callable[..., Any], signature: str, **options: Any) -> Builder:
+    """A signature such as "t u32 -> t" has the types of the function's arguments and results.
+
+    t is the opcode's last type, d its first, and w twice as wide as t. "form" is the Form itself.
+    """
+
+    def build(form: Form) -> Operation:
+        named = {"t": form.types[-1], "d": form.types[0], "w": _WIDER.get(form.types[-1], "")}
+        operands, results = (
+            tuple(named.get(word, word) for word in side.split()) for side in signature.split("->")
+        )
+        if operands[0] == "form":
+            return Operation(results, operands[1:], functools.partial(function, form), **options)
+        return Operation(results, operands, function, **options)
+
+    return build

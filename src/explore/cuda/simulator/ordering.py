@@ -17,7 +17,7 @@ import numpy as np
 
 from explore.cuda.simulator.floats import Array
 from explore.cuda.simulator.hazards import Log
-from explore.cuda.simulator.shuffled_reads import KEPT_STEPS, Path
+from explore.cuda.simulator.idioms import KEPT_STEPS, Path
 
 
 class Scope(enum.IntEnum):

@@ -43,6 +43,17 @@ class Step:
         return self.places[0] if self.places else Place("", 0)
 
     @property
+    def caller(self) -> Place | None:
+        """The kernel's line that it was inlined from, if that is another than its own."""
+        return self.places[-1] if self.places and self.places[-1] != self.place else None
+
+    def modifiers(self, known: str) -> set[str]:
+        """The words after its name, each of which must be among those `known`."""
+        if not (words := set(self.opcode.split(".")[1:])) <= set(known.split()):
+            raise NotModelled
+        return words
+
+    @property
     def size(self) -> int:
         """The bytes in its narrowest type."""
         return min(map(int, re.findall(r"\.[bsuf](\d+)", self.opcode)), default=0) // 8
@@ -54,6 +65,16 @@ class Step:
     def registers(self, operand: str) -> list[Register]:
         symbols = (self.find(n.strip("![] ").partition("+")[0]) for n in ptx.elements(operand))
         return [symbol for symbol in symbols if isinstance(symbol, Register)]
+
+    def destinations(self, operand: str) -> list[Register | None]:
+        """The registers of a result, with None for each part that is thrown away."""
+        registers: list[Register | None] = []
+        for name in ptx.elements(operand):
+            found = [register for register in self.registers(name) if register.size <= 8]
+            if not found and name != "_":
+                raise NotModelled(f"the operand {name}")
+            registers += found or [None]
+        return registers
 
     @cached_property
     def outputs(self) -> list[Register]:
@@ -111,6 +132,11 @@ class Program:
             frontier = frontier.union(ways) - decided.keys()
             loops, ends = loops or step.index in ways, ends or not ways
         return [*decided.values()], None if loops else max(frontier, default=step.index + 1)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Of all its instructions."""
+        return {step.name for step in self.steps}
 
     @property
     def static_shared(self) -> list[Variable]:
@@ -205,7 +231,7 @@ def first_free_slot(program: Program) -> int:
 def _place(program: Program, variables: list[Variable]) -> None:
     shared, others = itertools.count(2), itertools.count(SHARED_SLOTS + 1)
     # wgmma sees only the low bits of an address. There, shared variables follow one another.
-    start, described = 0, any(step.name == "wgmma" for step in program.steps)
+    start, described = 0, "wgmma" in program.names
     for variable in sorted(variables, key=lambda each: (each.space != "shared", not each.size)):
         if variable.space == "local":
             slot = low if (low := next(shared)) < SHARED_SLOTS else next(others)

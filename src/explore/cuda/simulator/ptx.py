@@ -33,9 +33,11 @@ _SPACES = ("reg", "param", "shared", "local", "global", "const")
 
 
 class Place(NamedTuple):
-    file: str
+    file: str  # "" for the kernel's own
     line: int
-    column: int = 0
+
+    def __str__(self) -> str:
+        return f"line {self.line} of {self.file}" if self.file else f"line {self.line}"
 
 
 @dataclass(eq=False)
@@ -109,6 +111,11 @@ def source_files(text: str) -> dict[int, str]:
     return {int(n): name for n, name in re.findall(r'\.file\s+(\d+)\s+"([^"\n]*)"', text)}
 
 
+def parameter_count(text: str, entry: str) -> int:
+    head = re.search(rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)", text)
+    return head[1].count(".param") if head else 0
+
+
 def parse(text: str, own_files: dict[int, str] | None = None) -> Module:
     """Read a module. Places are lines of `own_files`, or without those, lines of the PTX itself."""
     text = _COMMENT.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
@@ -162,10 +169,10 @@ def _places(
     directive: str, own_files: dict[int, str], inlined: dict[tuple[int, ...], tuple[Place, ...]]
 ) -> tuple[Place, ...]:
     here, _, rest = directive.partition(",")
-    file, line, column = position = tuple(map(int, here.split()[1:]))
+    file, line, _ = position = tuple(map(int, here.split()[1:]))
     places: tuple[Place, ...] = ()
     if line and file in own_files:
-        places = (Place(own_files[file], line, column),)
+        places = (Place(own_files[file], line),)
     if call := rest.partition("inlined_at")[2]:
         outer = tuple(map(int, call.split()))
         places += inlined[outer] if outer in inlined else _places(f".loc {call}", own_files, {})

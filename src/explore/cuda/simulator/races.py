@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from explore.cuda.simulator.floats import Array
+from explore.cuda.simulator.idioms import are_over
 from explore.cuda.simulator.ordering import Order, Scope
-from explore.cuda.simulator.shuffled_reads import are_over
 
 KEPT_ACCESSES = 1 << 22  # of one kind, to one array
 COMPARED_PAIRS = 1 << 24  # for one instruction
@@ -74,7 +74,7 @@ class Trail:
         self.batches: deque[Batch] = deque()
         self.newest = self.forgotten = 0  # times
         self._size = self._unfiled = 0
-        self._summary: Array | None = None
+        self._summary = np.zeros((3, 0), np.int64)  # it grows to `cells` when it is needed
 
     def add(self, batch: Batch, time: int) -> None:
         self.batches.append(batch)
@@ -88,8 +88,7 @@ class Trail:
 
     def split_cells(self, parts: int) -> None:
         self.cells, self._size = self.cells * parts, self._size * parts
-        if self._summary is not None:
-            self._summary = self._summary.repeat(parts, axis=1)
+        self._summary = self._summary.repeat(parts, axis=1)
         self.batches = deque(
             Batch(
                 threads.repeat(parts),
@@ -100,13 +99,9 @@ class Trail:
             for threads, cells, time, values in self.batches
         )
 
-    def grow(self, cells: int) -> None:
-        self.cells = cells
-        self._summary = None if self._summary is None else extended(self._summary, cells)
-
     def _file(self) -> Array:
-        if self._summary is None:
-            self._summary = np.zeros((3, self.cells), np.int64)
+        if self._summary.shape[1] < self.cells:
+            self._summary = extended(self._summary, self.cells)
         for index in range(-self._unfiled, 0):
             threads, cells, time, _ = self.batches[index]
             np.maximum.at(self._summary[0], cells, threads << 32 | time)
@@ -151,7 +146,7 @@ class History:
     def grow(self, cells: int) -> None:
         self.writes = extended(self.writes, cells)
         for trail in self._trails.values():
-            trail.grow(cells)
+            trail.cells = cells
 
     def record(
         self, kind: Access, new: Batch, order: Order, cell: int, contents: Array | None

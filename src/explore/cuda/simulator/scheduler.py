@@ -6,9 +6,12 @@ are released once nothing else can run, and so are threads that spin on a flag. 
 lets single warps and blocks run ahead instead.
 """
 
+import contextlib
 import functools
 import math
 import re
+from collections.abc import Callable
+from time import monotonic
 
 import numpy as np
 
@@ -21,12 +24,12 @@ from explore.cuda.simulator.hazards import UNSET, where
 from explore.cuda.simulator.instructions import barriers, decoder, warps
 from explore.cuda.simulator.memory import Buffer
 from explore.cuda.simulator.program import Program, Step, address_of, slot_of
-from explore.cuda.simulator.progress import Progress
-from explore.cuda.simulator.shuffled_reads import EXCHANGES
 from explore.cuda.simulator.wave import STOP, Action, HeadStart, Launch, Operand, Wave, literal
+from explore.running.progress import progress
 from explore.words import listed
 
 MAX_THREADS = 1 << 24
+_QUIET_SECONDS = 2.0  # before the progress bar appears
 _SHARED_BYTES = 1 << 22
 _PATIENCE = 1 << 26  # instructions over all threads, which is about a second
 _WARP_STEPS = 4000  # of a head start, after which whole blocks take their turns
@@ -58,14 +61,13 @@ def run(launch: Launch, max_steps: int) -> None:
     wanted = resident if may_wait else _WAVE_THREADS // grid.block_size
     blocks = max(1, min(wanted, _WAVE_BYTES // per_block))
     starts = range(0, grid.block_count, blocks)
-    with Progress(len(starts), max_steps) as progress:
-        # A block may wait for an earlier one, since a device starts them in order.
-        for number, start in enumerate(
-            starts[::-1] if launch.log.backwards and not may_wait else starts
-        ):
+    if launch.log.backwards and not may_wait:  # a block may rely on the earlier ones starting first
+        starts = starts[::-1]
+    with _Progress(len(starts), max_steps) as bar:
+        for number, start in enumerate(starts):
             count = min(blocks, grid.block_count - start)
             wave = Wave(launch, start * grid.block_size, count * grid.block_size)
-            wave.count_steps = progress.count
+            wave.count_steps = bar.count
             _allocate(wave, count)
             try:
                 _run_wave(wave, max_steps, None if number else launch.head_start)
@@ -84,9 +86,31 @@ def run(launch: Launch, max_steps: int) -> None:
                 what = str(error) or f"the instruction {step.opcode}"
                 rest = quote(launch, step) + _others_missing(program, step)
                 raise NotModelled(f"The simulator does not model {what}{rest}") from None
-            progress.end_wave()
+            bar.end_wave()
     for buffer in launch.buffers.values():
         _inspect(launch, buffer)
+
+
+class _Progress(contextlib.ExitStack):
+    """A wave is expected to take as many steps as the one before, and the first, the limit."""
+
+    def __init__(self, waves: int, max_steps: int) -> None:
+        super().__init__()
+        self._waves, self._expected, self._started = waves, max_steps, monotonic()
+        self._waves_done = self._steps = self._percent = 0
+        self._advance: Callable[[], None] | None = None
+
+    def end_wave(self) -> None:
+        self._waves_done, self._expected, self._steps = self._waves_done + 1, self._steps, 0
+
+    def count(self, steps: int) -> None:
+        self._steps += steps
+        if monotonic() - self._started > _QUIET_SECONDS:
+            self._advance = self._advance or self.enter_context(progress("simulation, %", 100))
+            waves = self._waves_done + min(1, self._steps / self._expected)
+            while self._percent < 100 * waves // self._waves:
+                self._percent += 1
+                self._advance()
 
 
 def _others_missing(program: Program, first: Step) -> str:
@@ -103,7 +127,7 @@ def _others_missing(program: Program, first: Step) -> str:
 
 def quote(launch: Launch, step: Step) -> str:
     """The end of a sentence that gives a step's line, and that line's text."""
-    file, line, _ = step.place
+    file, line = step.place
     text = "" if file else "".join(launch.source.split("\n")[line - 1 : line]).strip()
     return f", on {where(step)}: {text[:100]}".removesuffix(": ")
 
@@ -250,7 +274,7 @@ def _wake(wave: Wave, held: list[tuple[int, Array]]) -> bool:
 
 def _prepare(program: Program, step: Step) -> Action:
     action = _jump(program, step) if step.targets else decoder.decode(program, step)
-    if not step.targets and _has_exchanges(program):
+    if not step.targets and program.names & idioms.EXCHANGES:
         action = _noting_path(program, step, action)
     if not step.guard:
         return action
@@ -279,11 +303,6 @@ def _prepare(program: Program, step: Step) -> Action:
         return None
 
     return guarded
-
-
-@functools.lru_cache(maxsize=8)
-def _has_exchanges(program: Program) -> bool:
-    return any(step.opcode.startswith(EXCHANGES) for step in program.steps)
 
 
 def _noting_path(program: Program, step: Step, action: Action) -> Action:

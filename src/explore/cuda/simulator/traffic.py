@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from explore.cuda.simulator.floats import Array
-from explore.cuda.simulator.hazards import line_of
+from explore.cuda.simulator.ptx import Place
 
 _SECTOR, _WORD, _PASS, _LANES = 32, 4, 128, 32
 _REQUEST = 44  # an access is one number: its request from this bit up, and its offset below
@@ -18,9 +18,9 @@ _REQUEST = 44  # an access is one number: its request from this bit up, and its 
 
 class Traffic:
     def __init__(self) -> None:
-        self.lines: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        self.lines: dict[Place, Counter[str]] = defaultdict(Counter)
 
-    def add(self, line: tuple[str, int], space: str, lanes: Array, at: Array, width: int) -> None:
+    def add(self, line: Place, space: str, lanes: Array, at: Array, width: int) -> None:
         """One instruction's accesses of `width` bytes. `lanes` count on from warp to warp."""
         counts = self.lines[line]
         if space == "global":
@@ -46,8 +46,7 @@ class Traffic:
 
     def __str__(self) -> str:
         rows = []
-        for (file, line), counts in sorted(self.lines.items()):
-            place = line_of(file, line)
+        for place, counts in sorted(self.lines.items()):
             if moved := counts["moved"]:
                 rows.append(f"{place}: uses {counts['used'] / moved:.0%} of {moved:,} bytes moved")
             if conflicts := counts["conflicts"]:

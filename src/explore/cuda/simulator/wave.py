@@ -249,26 +249,6 @@ def literal(text: str, type_: str) -> Array:
     return np.array([ptx.integer(text) % 256**dtype.itemsize], f"u{dtype.itemsize}").view(dtype)
 
 
-def destinations(step: Step, text: str) -> list[Register | None]:
-    """The registers of a result, with None for each part that is thrown away."""
-    registers: list[Register | None] = []
-    for name in ptx.elements(text):
-        found = [register for register in step.registers(name) if register.size <= 8]
-        if not found and name != "_":
-            raise NotModelled(f"the operand {name}")
-        registers += found or [None]
-    return registers
-
-
 # What a step does. It returns STOP if it has taken charge of the running threads.
 Action = Callable[[Wave], bool | None]
-Decoder = Callable[[Program, Step], Action]
 STOP = True
-
-
-def modifiers(step: Step, known: str) -> set[str]:
-    """The words after an instruction's name, each of which must be among those `known`."""
-    words = set(step.opcode.split(".")[1:])
-    if not words <= set(known.split()):
-        raise NotModelled
-    return words

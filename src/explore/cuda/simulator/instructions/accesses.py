@@ -16,7 +16,7 @@ from explore.cuda.simulator.ordering import Message, Scope
 from explore.cuda.simulator.program import Program, Step, address_of, slot_of
 from explore.cuda.simulator.races import READ, WRITE, Access, Batch
 from explore.cuda.simulator.registers import UNSIGNED, Value
-from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
+from explore.cuda.simulator.wave import Action, Operand, Wave
 
 # Spaces are told apart by address, and the hints for caches change no value.
 ADDRESSING = (
@@ -124,7 +124,7 @@ class Pointer:
     def _within(self, buffer: Buffer, offsets: Array) -> Array:
         inside: Array = (offsets >= 0) & (offsets <= buffer.size - self.width)
         for byte in range(0, self.width, min(self.size, 2)) if buffer.valid is not None else ():
-            inside[inside] = buffer.valid(offsets[inside] + byte)  # type: ignore[misc]
+            inside[inside] = buffer.valid(offsets[inside] + byte)
         return inside
 
     def _sort_out(self, wave: Wave, verb: str, address: Array, usable: Array) -> Iterator[Part]:
@@ -165,7 +165,7 @@ class Pointer:
         threads = wave.on[chosen]
         if traffic := wave.launch.traffic:
             lanes = (wave.warp * 32 + wave.lane)[threads] if wave.grid.block_size % 32 else threads
-            traffic.add(wave.log.step.place[:2], buffer.space, lanes, offsets, self.width)
+            traffic.add(wave.log.step.place, buffer.space, lanes, offsets, self.width)
         if buffer.space == "shared" and len(buffer.data) > buffer.stride:
             offsets += wave.block[threads] * buffer.stride
         elif buffer.space == "local":
@@ -319,8 +319,8 @@ def _element_type(words: set[str], parts: int) -> str:
 
 
 def load(program: Program, step: Step) -> Action:
-    words, operands = modifiers(step, _TRANSFERS), step.parts
-    targets = destinations(step, operands[0])
+    words, operands = step.modifiers(_TRANSFERS), step.parts
+    targets = step.destinations(operands[0])
     dtype = DTYPES[_element_type(words, len(targets))]
     pointer = Pointer(program, step, operands[1], dtype.itemsize, len(targets))
     purposes, may_poll = idioms.of(program), bool(words & {"volatile", "relaxed", "acquire"})
@@ -346,7 +346,7 @@ def load(program: Program, step: Step) -> Action:
 
 
 def store(program: Program, step: Step) -> Action:
-    words, operands = modifiers(step, _TRANSFERS), step.parts
+    words, operands = step.modifiers(_TRANSFERS), step.parts
     type_ = _element_type(words, len(names := ptx.elements(operands[1])))
     sources = [Operand(program, step, name, type_) for name in names]
     pointer = Pointer(program, step, operands[0], DTYPES[type_].itemsize, len(sources))

@@ -14,7 +14,7 @@ from explore.cuda.simulator.instructions import accesses
 from explore.cuda.simulator.instructions.accesses import Part, Pointer
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.races import Access
-from explore.cuda.simulator.wave import Action, Operand, Wave, modifiers
+from explore.cuda.simulator.wave import Action, Operand, Wave
 
 _FINISHED = {
     False: Access(("finishes reading", "finished reading")),
@@ -62,7 +62,7 @@ def queue_of(wave: Wave, step: Step) -> Queue:
 
 def group(step: Step) -> Action:
     """commit_group, wait_group and wait_all."""
-    words = modifiers(step, "async commit_group wait_group wait_all sync aligned")
+    words = step.modifiers("async commit_group wait_group wait_all sync aligned")
     newest = ptx.integer(step.operands.strip()) if "wait_group" in words else 0
 
     def run(wave: Wave) -> None:
@@ -79,7 +79,7 @@ def copy_to_shared(program: Program, step: Step) -> Action:
     """cp.async. It may read fewer bytes than it writes, and the rest are zeros."""
     if not step.operands.strip().startswith("["):
         return group(step)
-    words = modifiers(step, f"async ca cg {accesses.ADDRESSING}")
+    words = step.modifiers(f"async ca cg {accesses.ADDRESSING}")
     to, from_, width_text, *rest = step.parts
     if (width := ptx.integer(width_text)) not in (4, 8, 16):
         raise NotModelled

@@ -16,7 +16,7 @@ from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.races import Access
 from explore.cuda.simulator.registers import Value
-from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
+from explore.cuda.simulator.wave import Action, Operand, Wave
 
 UPDATES: dict[str, Any] = {
     "add": np.add,
@@ -36,9 +36,9 @@ _WORDS = f"{accesses.ADDRESSING} relaxed acquire release acq_rel noftz v2 v4 {_T
 
 def atomic(program: Program, step: Step) -> Action:
     """atom, and red, which returns nothing."""
-    words, operands = modifiers(step, _WORDS + " ".join(UPDATES)), step.parts
+    words, operands = step.modifiers(_WORDS + " ".join(UPDATES)), step.parts
     (name,), (type_,) = words & UPDATES.keys(), words & DTYPES.keys()
-    targets = destinations(step, operands.pop(0)) if step.name == "atom" else []
+    targets = step.destinations(operands.pop(0)) if step.name == "atom" else []
     given = operands[1:3] if name == "cas" else ptx.elements(operands[1])
     sources, dtype = [Operand(program, step, text, type_) for text in given], DTYPES[type_]
     count = 1 if name == "cas" else len(sources)
@@ -138,6 +138,6 @@ def _compare_and_swap(data: Array, index: Array, expected: Array, new: Array) ->
 def fence(program: Program, step: Step) -> Action:
     if re.fullmatch(r"fence\.proxy\.async(\.shared::cta)?", step.opcode):
         return lambda wave: wave.order.proxy_fence(wave.on, wave.log.tick())
-    words = modifiers(step, "sc acq_rel acquire release cta gl gpu sys")
+    words = step.modifiers("sc acq_rel acquire release cta gl gpu sys")
     semantics = accesses.scope_of(words), "release" not in words, "acquire" not in words
     return lambda wave: wave.order.fence(wave.on, wave.log.tick(), *semantics)

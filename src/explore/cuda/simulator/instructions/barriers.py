@@ -13,7 +13,7 @@ from explore.cuda.simulator.instructions import warps
 from explore.cuda.simulator.ordering import Clock, join
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.registers import Value, mapped
-from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Wave, modifiers
+from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Wave
 
 _BARRIERS = 16
 
@@ -32,7 +32,7 @@ class Arrival(NamedTuple):
 def barrier(program: Program, step: Step) -> Action:
     if step.opcode == "bar.warp.sync":
         return warps.collective(program, step, warps.meet, "")
-    words = modifiers(step, "cta sync arrive aligned red popc and or u32 pred")
+    words = step.modifiers("cta sync arrive aligned red popc and or u32 pred")
     operands = step.parts
     vote = Operand(program, step, operands.pop(), "pred") if "red" in words else None
     numbers = [Operand(program, step, text, "u32") for text in operands[bool(vote) :]]

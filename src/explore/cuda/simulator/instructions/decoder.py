@@ -1,6 +1,7 @@
 """Each step as a function of the wave: arithmetic, moves and branches here, the rest by name."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,7 @@ from explore.cuda.simulator.instructions import (
 from explore.cuda.simulator.operations import DTYPES, Operation
 from explore.cuda.simulator.program import Program, Step, slot_of
 from explore.cuda.simulator.registers import Value
-from explore.cuda.simulator.wave import (
-    CARRY,
-    STOP,
-    Action,
-    Decoder,
-    Operand,
-    Wave,
-    destinations,
-    modifiers,
-)
+from explore.cuda.simulator.wave import CARRY, STOP, Action, Operand, Wave
 
 # For each mask of undefined bytes, the bits that those cover.
 _BITS_OF_BYTES = (np.arange(256)[:, None] >> np.arange(8) & 1).astype("u1").view("u8")[:, 0] * 255
@@ -56,7 +48,7 @@ def _arithmetic(program: Program, step: Step) -> Action:
 def _compute(
     program: Program, step: Step, operation: Operation, result: str, operands: list[str]
 ) -> Action:
-    targets, named = destinations(step, result), [t for t in operation.operands if t != "carry"]
+    targets, named = step.destinations(result), [t for t in operation.operands if t != "carry"]
     sources = [Operand(program, step, *pair) for pair in zip(operands, named, strict=True)]
     if len(targets) > len(operation.results):
         raise NotModelled
@@ -130,7 +122,7 @@ def _filled(given: Value, with_ones: bool) -> Array:
 
 
 def _copy(program: Program, step: Step, result: str, operand: str, type_: str) -> Action:
-    (target,) = filter(None, destinations(step, result))
+    (target,) = filter(None, step.destinations(result))
     source = Operand(program, step, operand, type_)
 
     def run(wave: Wave) -> None:
@@ -171,13 +163,13 @@ def _repack(type_: str, results: int, operands: int) -> Operation:
 
 def _convert_address(program: Program, step: Step) -> Action:
     """Each space has addresses of its own, so a generic address is the same number."""
-    words = modifiers(step, "to global shared shared::cta local const param u32 u64")
+    words = step.modifiers("to global shared shared::cta local const param u32 u64")
     result, operand = step.parts
     return _copy(program, step, result, operand, "u32" if "u32" in words else "u64")
 
 
 def _is_in_space(program: Program, step: Step) -> Action:
-    (space,) = modifiers(step, "global shared local const")
+    (space,) = step.modifiers("global shared local const")
     (target,), address = step.outputs, Operand(program, step, step.parts[1], "s64")
 
     def run(wave: Wave) -> None:
@@ -263,7 +255,7 @@ def only_computes(step: Step) -> bool:
     return step.name in ("bra", "nop", "mov", "cvta", "ld") or bool(table.operation(step.opcode))
 
 
-DECODERS: dict[str, Decoder] = {
+DECODERS: dict[str, Callable[[Program, Step], Action]] = {
     "mov": _move,
     "cvta": _convert_address,
     "isspacep": _is_in_space,

@@ -8,7 +8,7 @@ import numpy as np
 
 from explore.cuda.simulator import floats
 from explore.cuda.simulator.floats import FORMATS, TO_INTEGER, Array
-from explore.cuda.simulator.operations import DTYPES, Builder, Form, Operation
+from explore.cuda.simulator.operations import DTYPES, Builder, Form, Operation, row
 
 _MODE = "{rn,rz,rm,rp}"
 _WHOLE = "{rni,rzi,rmi,rpi}"
@@ -89,10 +89,6 @@ def _extreme(form: Form) -> Operation:
     return _of(by_size if "xorsign" in form.modifiers else choose)(form)
 
 
-def _fast_divide(a: Array, b: Array) -> Array:
-    return a * floats.flush("f32", 1 / b)
-
-
 def _of_turns(function: Callable[[Array], Array]) -> Builder:
     """The device first scales an angle to turns, in f32 and toward zero: a large one loses bits."""
     per_radian = float(np.float32(0.5 / np.pi))
@@ -121,10 +117,6 @@ def _test(form: Form) -> Operation:
         "subnormal": lambda a: (np.abs(a) < smallest) & (a != 0),
     }
     return Operation(("pred",), form.types, tests[form.among(tests)])
-
-
-def _copy_sign(form: Form) -> Operation:
-    return Operation(form.types, form.types * 2, lambda sign, size: np.copysign(size, sign))
 
 
 def _convert(form: Form) -> Operation:
@@ -173,10 +165,10 @@ ROWS: dict[str, Builder] = {
     "{min,max}.f64": _extreme,
     "abs.{f32,f16,f16x2,ftz.f32,ftz.f16,ftz.f16x2,f64,bf16,bf16x2}": _of(np.abs),
     "neg.{f32,f16,f16x2,ftz.f32,ftz.f16,ftz.f16x2,f64,bf16,bf16x2}": _of(np.negative),
-    "copysign.{f32,f64}": _copy_sign,
+    "copysign.{f32,f64}": row(lambda sign, size: np.copysign(size, sign), "t t -> t"),
     "testp.{finite,infinite,number,notanumber,normal,subnormal}.{f32,f64}": _test,
     # The device approximates these. Here they are rounded from float64, so the last bits differ.
-    "div.approx{,.ftz}.f32": _of(_fast_divide),
+    "div.approx{,.ftz}.f32": _of(lambda a, b: a * floats.flush("f32", 1 / b)),
     "div.full{,.ftz}.f32": _of(np.divide),
     "rcp.approx{,.ftz}.f32": _of(np.reciprocal),
     "sqrt.approx{,.ftz}.f32": _of(np.sqrt),

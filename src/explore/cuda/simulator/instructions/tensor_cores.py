@@ -20,7 +20,7 @@ from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.races import READ
 from explore.cuda.simulator.registers import Hold, Value, joined, mapped
-from explore.cuda.simulator.wave import Action, Operand, Wave, destinations, modifiers
+from explore.cuda.simulator.wave import Action, Operand, Wave
 
 _STORED = {name: DTYPES[name] for name in ("f16", "bf16", "tf32", "f32", "s32", "s8", "u8")}
 _STORED |= dict.fromkeys(("e4m3", "e5m2"), DTYPES["u8"])
@@ -33,7 +33,7 @@ def _form(step: Step, known: str) -> tuple[set[str], list[str], int, int, int]:
     """The modifiers, the types in their order, and M, N and K."""
     if not (shape := re.search(r"m(\d+)n(\d+)k(\d+)", step.opcode)):
         raise NotModelled
-    words = modifiers(step, f"sync aligned satfinite {shape[0]} {known} {' '.join(_STORED)}")
+    words = step.modifiers(f"sync aligned satfinite {shape[0]} {known} {' '.join(_STORED)}")
     m, n, k = map(int, shape.groups())
     return words, [word for word in step.opcode.split(".") if word in _STORED], m, n, k
 
@@ -136,7 +136,7 @@ def multiply(program: Program, step: Step) -> Action:
     if step.name == "mma" and ".row.col" not in step.opcode:
         raise NotModelled
     result, *operands = step.parts
-    shapes, targets = (((m, k), False), ((n, k), False), ((m, n), True)), destinations(step, result)
+    shapes, targets = (((m, k), False), ((n, k), False), ((m, n), True)), step.destinations(result)
     a, b, c = (
         _Fragment(program, step, text, type_, *shape)
         for text, type_, shape in zip(operands, types[1:], shapes, strict=True)
@@ -153,9 +153,9 @@ def multiply(program: Program, step: Step) -> Action:
 
 def transpose(program: Program, step: Step) -> Action:
     """movmatrix."""
-    modifiers(step, "sync aligned m8n8 trans b16")
+    step.modifiers("sync aligned m8n8 trans b16")
     result, operand = step.parts
-    targets, source = destinations(step, result), Operand(program, step, operand, "b32")
+    targets, source = step.destinations(result), Operand(program, step, operand, "b32")
 
     def run(wave: Wave) -> None:
         _warps(wave)
@@ -170,7 +170,7 @@ def transpose(program: Program, step: Step) -> Action:
 
 def move_matrices(program: Program, step: Step) -> Action:
     """ldmatrix and stmatrix. Eight lanes each point at a row, and a lane holds two elements."""
-    words = modifiers(step, "sync aligned m8n8 x1 x2 x4 trans shared shared::cta b16")
+    words = step.modifiers("sync aligned m8n8 x1 x2 x4 trans shared shared::cta b16")
     loads = step.name == "ldmatrix"
     held, address = step.parts if loads else step.parts[::-1]
     registers, pointer = step.registers(held), Pointer(program, step, address, 2, 8)

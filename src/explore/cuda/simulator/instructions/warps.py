@@ -13,16 +13,7 @@ from explore.cuda.simulator.instructions.atomics import UPDATES
 from explore.cuda.simulator.operations import DTYPES
 from explore.cuda.simulator.program import Program, Step
 from explore.cuda.simulator.registers import Value, joined, mapped
-from explore.cuda.simulator.wave import (
-    SPACES,
-    STOP,
-    Action,
-    Operand,
-    Shuffle,
-    Wave,
-    destinations,
-    modifiers,
-)
+from explore.cuda.simulator.wave import SPACES, STOP, Action, Operand, Shuffle, Wave
 
 _TRACED = 64
 # Takes the wave, the lanes that each running thread works with, and the operands' values.
@@ -61,7 +52,7 @@ def collective(
     """
     operands, wanted = step.parts, types.split()
     mask = Operand(program, step, operands.pop(), mask_type) if mask_type else None
-    targets = destinations(step, operands.pop(0)) if len(operands) > len(wanted) else []
+    targets = step.destinations(operands.pop(0)) if len(operands) > len(wanted) else []
     sources = [Operand(program, step, *pair) for pair in zip(operands, wanted, strict=True)]
 
     def run(wave: Wave) -> bool | None:
@@ -215,7 +206,7 @@ def exchange(wave: Wave, named: Array, offered: Value, lane: Array, *others: Val
 
 
 def shuffle(program: Program, step: Step) -> Action:
-    words = modifiers(step, "sync up down bfly idx b32")
+    words = step.modifiers("sync up down bfly idx b32")
     (mode,) = words - {"sync", "b32"}
 
     def function(wave: Wave, named: Array, offered: Value, by: Value, limits: Value) -> list[Value]:
@@ -249,8 +240,8 @@ def across(wave: Wave, named: Array, given: Value) -> tuple[Array, Array, Array 
     return _by_thread(wave, value)[mates], listed, worst
 
 
-def vote(program: Program, step: Step, mask_type: str | None = "b32") -> Action:
-    (mode,) = modifiers(step, "sync all any uni ballot pred b32") - {"sync", "pred", "b32"}
+def vote(program: Program, step: Step) -> Action:
+    (mode,) = step.modifiers("sync all any uni ballot pred b32") - {"sync", "pred", "b32"}
 
     def function(wave: Wave, named: Array, predicate: Value) -> list[Value]:
         yes = lanes_of(wave, wave.on[predicate[0]])[wave.warp[wave.on]] & named
@@ -259,11 +250,11 @@ def vote(program: Program, step: Step, mask_type: str | None = "b32") -> Action:
         origin = None if predicate[1] is None else across(wave, named, predicate)[2]
         return [(answers[mode], origin)]
 
-    return collective(program, step, function, "pred", mask_type)
+    return collective(program, step, function, "pred")
 
 
 def match(program: Program, step: Step) -> Action:
-    words = modifiers(step, "sync any all b32 b64")
+    words = step.modifiers("sync any all b32 b64")
 
     def function(wave: Wave, named: Array, given: Value) -> list[Value]:
         values, listed, origin = across(wave, named, given)
@@ -277,7 +268,7 @@ def match(program: Program, step: Step) -> Action:
 
 
 def reduce(program: Program, step: Step) -> Action:
-    words = modifiers(step, "sync add min max and or xor u32 s32 b32")
+    words = step.modifiers("sync add min max and or xor u32 s32 b32")
     (type_,), (name,) = words & DTYPES.keys(), words - DTYPES.keys() - {"sync"}
     ufunc = UPDATES[name]
 
