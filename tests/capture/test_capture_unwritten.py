@@ -77,6 +77,7 @@ UNDEFINED = [
     lambda: empty(9, dtype=torch.bfloat16) * 2 + 1,
     lambda: empty(9).mul_(0),
     lambda: empty(9, dtype=torch.int32).add_(1),
+    lambda: empty(9, dtype=torch.int32)[torch.arange(4)],
     lambda: after(ones(9), lambda x: x.__setitem__(5, torch.empty(()))),
     lambda: after(empty(2, 9), lambda x: x[0].normal_()).sum(0),
     in_inference_mode,

@@ -10,12 +10,12 @@ from typing import Any
 
 from explore import host, validate
 from explore.cuda import arguments, checks, launcher, private_apis, triton_kernels
-from explore.cuda.launcher import MAX_CONFIGS, MAX_STEPS, Call, Search, clauses
+from explore.cuda.launcher import MAX_CONFIGS, MAX_STEPS, Call, Search
 from explore.cuda.private_apis import Tuning
 from explore.errors import InputError
 from explore.results import Case, Result, Results
 from explore.results.cases import case_key
-from explore.words import dtype_name
+from explore.words import clauses, dtype_name
 
 _PLUMBING = ("explore.cuda.", "triton.", "contextlib")
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from explore.cuda import arguments, dropped_inputs, launcher, private_apis, unwritten
+from explore.cuda import arguments, launcher, private_apis, unwritten
 from explore.cuda import device as gpu
 from explore.cuda.arguments import Arguments, View
 from explore.cuda.findings import CAUSES, Hazard, NotModelled, StepLimit
-from explore.cuda.launcher import MAX_STEPS, Call, Extent, Search, clauses
+from explore.cuda.launcher import MAX_STEPS, Call, Extent, Search
+from explore.cuda.simulator import dataflow
+from explore.cuda.simulator.floats import Array
 from explore.errors import InputError
 from explore.measure.comparison import (
     Comparison,
@@ -29,7 +31,7 @@ from explore.measure.reproducers.scripts import attach
 from explore.measure.reproducers.sources import Source
 from explore.results import FINDINGS, Case, Metric, Result, Results
 from explore.results.verdicts import VERDICTS
-from explore.words import listed
+from explore.words import clauses, listed, some
 
 # After any other hazard a GPU may hang, or lose its context for the rest of the process.
 SURVIVABLE = ("race", "lane")
@@ -89,10 +91,8 @@ def check(
 
     last = calls[-1].grid  # each configuration may have a grid of its own
     options |= {"grid": grid if calls[1:] else last.blocks, "blocks": list(last.chosen) or None}
-    options |= {
-        "shared": shared or None,
-        "max_steps": None if max_steps == MAX_STEPS else max_steps,
-    }
+    options["shared"] = shared or None
+    options["max_steps"] = None if max_steps == MAX_STEPS else max_steps
 
     def reproducible(result: Result, right: Any, **more: Any) -> Result:
         more["device"] = "cuda" if result.evidence == "accelerator" else "cpu"
@@ -137,11 +137,8 @@ class _Request:
             for question in ("values", "hazards")
         )
         if not call.grid.block_count:
-            return (
-                call,
-                of_values.skipped("the grid is empty"),
-                of_hazards.skipped("the grid is empty"),
-            )
+            why = "the grid is empty"
+            return call, of_values.skipped(why), of_hazards.skipped(why)
         clue = ""
         try:
             found = _with_unset_variables(call, launcher.search(call, bound))
@@ -156,7 +153,7 @@ class _Request:
             is_safe = kinds <= {*SURVIVABLE} and "outside_addresses" not in found.first.counts
             # If it reads the wrong inputs, those that it leaves out are no clue.
             if wrong and "bounds" not in kinds and not any(a.pages for a in bound.allocations):
-                clue = dropped_inputs.explain(call, found, wrong[0])
+                clue = _dropped_inputs(call, found, wrong[0])
         if self.on_gpu and is_safe and outputs:
             on_device = Case(of_values.check, point, "cupy:cuda", "accelerator")
             try:
@@ -187,9 +184,8 @@ class _Request:
             return case.skipped("no values were compared; pass expected={position: contents}"), ()
         comparison = merge([self._compare(call, bound.named[n], y) for n, y in outputs.items()])
         if call.grid.chosen and not comparison.total and comparison.ok:
-            return case.skipped(
-                "these blocks store nothing to the expected arrays, atomics aside"
-            ), ()
+            why = "these blocks store nothing to the expected arrays, atomics aside"
+            return case.skipped(why), ()
         compared = {bound.named[name].allocation for name in outputs}
         others = listed(v.name for v in bound.views if v.allocation not in compared and v.changed())
         note = others and f"written but not compared: {others}"
@@ -222,6 +218,68 @@ def _with_unset_variables(call: Call, found: Search) -> Search:
             if all(hazard.kind == "undefined" for hazard in log.hazards.values()):
                 found.hazards.extend(h for h in log.hazards.values() if " reaches " in h.message)
     return found
+
+
+def _dropped_inputs(call: Call, found: Search, wrong: Mismatch) -> str:
+    """For a wrong reduction, the inputs that never reach the output, by a traced second run."""
+    if found.first.counts.get("thread_steps", 0) > dataflow.MAX_THREAD_STEPS:
+        return "the launch is too large to trace which inputs reach the output"
+    flows = launcher.simulate(call, bound := call.bind(), flows=[]).flows
+    output, index = bound.named.get(wrong.path), wrong.index
+    threads = call.grid.block_count * call.grid.block_size
+    if output is None or flows is None:
+        return ""
+
+    def inputs_of(selection: Any) -> dict[View, Array]:
+        marks = np.zeros(len(output.allocation.buffer.data), bool)
+        output.bytes_within(marks)[selection] = True
+        wanted = {output.allocation.buffer: marks}
+        live = dataflow.trace_back(flows, threads, wanted).inputs
+        return {
+            view: view.bytes_within(live[view.allocation.buffer]).any(axis=-1)
+            for view in bound.views
+            if view.allocation.buffer in live
+        }
+
+    element, of_one = f"{output.name}{list(index)}", inputs_of(index)
+    if output in of_one and of_one[output][index] and sum(u.sum() for u in of_one.values()) == 1:
+        return f"no other input reaches {element}"
+    reduced = {view: used for view, used in of_one.items() if used.sum() > 1}
+    of_all = inputs_of(...) if reduced else {}
+    clues = []
+    for view, used in reduced.items():
+        if view is not output and not of_all[view].all():
+            clues.append(f"{_ranges(view.name, ~of_all[view])} never reach {output.name}")
+        elif (left_out := _rest_of_line(used)).any():
+            clues.append(f"{_ranges(view.name, left_out)} never reach {element}")
+    return "; ".join(clues)
+
+
+def _rest_of_line(used: Array) -> Array:
+    """What the used elements leave out of the row or column that they lie in, if there is one.
+
+    Elements from several rows may as well be too many as too few. So may a small part of a flat
+    array, which can hold many rows.
+    """
+    line = tuple(slice(None) if np.ptp(along) else along[0] for along in np.nonzero(used))
+    rest = np.zeros_like(used)
+    if used[line].ndim == 1 and (used[line].size < used.size or 2 * used.sum() > used.size):
+        rest[line] = ~used[line]
+    return rest
+
+
+def _ranges(name: str, chosen: Array) -> str:
+    """Such as "x[0, 256:320], x[1, 256:320] and 6 more"."""
+    rows = chosen.reshape(-1, chosen.shape[-1])
+    if same := len(rows) > 1 and bool((rows == rows[0]).all()):
+        rows = rows[:1]
+    row_of, edges = np.nonzero(np.diff(rows, axis=1, prepend=False, append=False))
+    runs = []
+    for row, start, stop in zip(row_of[::2], edges[::2], edges[1::2], strict=True):
+        outer = [":"] * (chosen.ndim - 1) if same else np.unravel_index(row, chosen.shape[:-1])
+        last = start if stop == start + 1 else f"{start}:{stop}"
+        runs.append(f"{name}[{', '.join(map(str, (*outer, last)))}]")
+    return some(runs, 3)
 
 
 @private_apis.real_tensors()

@@ -131,23 +131,17 @@ def _build(sources: Sources, flags: list[str], name: str | None) -> Kernel:
         raise InputError(_complaint(sources, output.log, name))
     if edited := _expose_unset_variables(sources, output.log):
         with tempfile.TemporaryDirectory() as folder:
-            again = _compile(sources.copy(Path(folder), edited), flags, name)
-        output = again if again.ptx else output
-    entry = output.entry or _only_kernel(_entries(output.ptx), sources.whole)
-    if entry not in _entries(output.ptx):
+            exposed = _compile(sources.copy(Path(folder), edited), flags, name)
+        output = exposed if exposed.ptx else output
+    text, entry = output.ptx, output.entry or _only_kernel(_entries(output.ptx), sources.whole)
+    if entry not in _entries(text):
         raise InputError(f"{name} is not a kernel: it is not marked __global__.")
-    names = {
-        number: sources.own_name(file) for number, file in ptx.source_files(output.ptx).items()
-    }
-    return Kernel(
-        signatures.kernel_name(entry),
-        output.ptx,
-        entry,
-        sources.text,
-        _parameters(output.ptx, entry, sources.whole),
-        {number: own for number, own in names.items() if own is not None},
-        recompile=None if "-G" in flags else partial(_build, sources, [*flags, "-G"], name),
-    )
+    again = None if "-G" in flags else partial(_build, sources, [*flags, "-G"], name)
+    parameters = signatures.parameters(entry, ptx.parameter_count(text, entry), sources.whole)
+    names = {number: sources.own_name(file) for number, file in ptx.source_files(text).items()}
+    own_files = {number: own for number, own in names.items() if own is not None}
+    name = signatures.kernel_name(entry)
+    return Kernel(name, text, entry, sources.text, parameters, own_files, recompile=again)
 
 
 def _compile(sources: Sources, flags: list[str], name: str | None) -> nvrtc.Output:
@@ -189,18 +183,15 @@ def _complaint(sources: Sources, log: str, name: str | None) -> str:
     if lines[first].startswith(nvcc.NAME_FILE):
         return f"{name!r} names no kernel: {message}. Give its namespace and template arguments."
     if header := re.search(r'(\S+): No such file|open source file "([^"]+)"', message):
-        message = (
-            f"the header {header[1] or header[2]} was not found; add its folder to include_dirs"
-        )
+        missing = header[1] or header[2]
+        message = f"the header {missing} was not found; add its folder to include_dirs"
     # What included the file comes before the error, and what instantiated the template after it.
     rest = re.split(r"\n(?=\S.*\b(?:error|warning)\b)", "\n".join(lines[first:]))[0]
     including = [line for line in lines[:first] if re.match(r"In file included| +from ", line)]
     for place in _PLACE.finditer("\n".join([rest, *including])):
-        own = sources.own_name(place["file"] or place["outer_file"])
-        if own is not None:
-            message = (
-                f"{own or sources.main}({place['line'] or place['outer_line']}): error: {message}"
-            )
+        file, line = place["file"] or place["outer_file"], place["line"] or place["outer_line"]
+        if (own := sources.own_name(file)) is not None:
+            message = f"{own or sources.main}({line}): error: {message}"
             break
     shown = [line[:300] for line in lines[first : first + _LOG_LINES]]
     if len(lines) > first + _LOG_LINES:
@@ -244,11 +235,6 @@ def _only_kernel(entries: list[str], source: str) -> str:
     raise InputError("The source has no kernel: no function is marked __global__.")
 
 
-def _parameters(text: str, entry: str, source: str) -> tuple[Parameter, ...]:
-    head = re.search(rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)", text)
-    return signatures.parameters(entry, head[1].count(".param") if head else 0, source)
-
-
 def _from_ptx(text: str, name: str | None) -> Kernel:
     entries = [name for name, function in ptx.parse(text).functions.items() if function.is_kernel]
     if name is not None:
@@ -259,5 +245,5 @@ def _from_ptx(text: str, name: str | None) -> Kernel:
     entry = _only_kernel(entries, "")
     named = ptx.source_files(text).items()
     own_files = {number: Path(file).name for number, file in named if not _LIBRARY.search(file)}
-    parameters = _parameters(text, entry, "")
+    parameters = signatures.parameters(entry, ptx.parameter_count(text, entry), "")
     return Kernel(signatures.kernel_name(entry), text, entry, text, parameters, own_files or None)

@@ -23,7 +23,7 @@ from explore.cuda.simulator.traffic import Traffic
 from explore.cuda.simulator.wave import HeadStart, Launch
 from explore.errors import InputError
 from explore.results import Evidence
-from explore.words import listed, some
+from explore.words import clauses, listed, some
 
 MAX_STEPS = 200_000
 MAX_CONFIGS = 8
@@ -157,10 +157,6 @@ def telling(call: Call | str, refusal: type[InputError] = NotModelled) -> Iterat
         for listener in listeners:
             listener(call, error)
         raise
-
-
-def clauses(*parts: object) -> str:
-    return "; ".join(filter(None, map(str, parts)))
 
 
 def _adding(hazards: Iterable[Hazard], words: str) -> list[Hazard]:

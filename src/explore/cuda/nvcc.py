@@ -41,10 +41,8 @@ def _program() -> str | None:
     """From NVIDIA's wheels, or else from a toolkit."""
     folders = [*sys.path, f"{sys.prefix}/nvcc"]  # on a GPU host, the Makefile keeps them apart
     wheels = [file for entry in folders for file in Path(entry).glob("nvidia/cu*/bin/nvcc")]
-    installed = (
-        str(file.resolve()) for file in [*wheels, nvrtc.toolkit() / "bin/nvcc"] if file.is_file()
-    )
-    return next(installed, None) or shutil.which("nvcc")
+    installed = [file for file in [*wheels, nvrtc.toolkit() / "bin/nvcc"] if file.is_file()]
+    return str(installed[0].resolve()) if installed else shutil.which("nvcc")
 
 
 def absent() -> str | None:
@@ -72,11 +70,8 @@ def run(sources: Sources, options: Sequence[str], kernel: str | None) -> Output:
         command += _torch_flags()
     settings = {name: value for name, value in os.environ.items() if name.startswith("NVCC_")}
     described = repr([command, Path(command[0]).stat().st_mtime, settings, sources, head, text])
-    stored = (
-        packages.cache_folder()
-        / "ptx"
-        / f"{hashlib.sha256(ascii(described).encode()).hexdigest()}.json"
-    )
+    key = hashlib.sha256(ascii(described).encode()).hexdigest()
+    stored = packages.cache_folder() / "ptx" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, LookupError):
         entry = json.loads(stored.read_bytes())
         if _digest(entry["headers"]) == entry["digest"]:
@@ -114,30 +109,29 @@ def _compile(command: list[str], main: str, head: str, text: str) -> tuple[Outpu
             (folder / "libraries" / name).write_text(f"#pragma once\n{types}\n")
         (folder / "macros.h").write_text(head, "utf-8", "replace")
         (folder / "explore_main.cu").write_text(from_file(main, text), "utf-8", "replace")
-        outputs = ["-MD", "-MF=headers.d", "-o=out.ptx", "explore_main.cu"]
-        # The host compiler reads this before CUDA's own headers, as it would -D.
-        outputs.insert(0, "-Xcompiler=-include,macros.h")
-        succeeded = _wait([*command, *outputs], folder, f"nvcc compiles {main}, seconds")
-        log, ptx, rule = (
-            files.decode(path.read_bytes(), "replace").replace(f"{folder}/", "")
-            if path.exists()
-            else ""
-            for path in (folder / "log", folder / "out.ptx", folder / "headers.d")
-        )
-    if not succeeded:
-        return Output("", log), []
+        # The host compiler reads the macros before CUDA's own headers, as it would -D.
+        names = ["-Xcompiler=-include,macros.h", "-MD", "-MF=headers.d", "-o=out.ptx"]
+
+        def read(name: str) -> str:
+            raw = (folder / name).read_bytes() if (folder / name).exists() else b""
+            return files.decode(raw, "replace").replace(f"{folder}/", "")
+
+        if not _wait([*command, *names, "explore_main.cu"], folder, main):
+            return Output("", read("log")), []
+        log, ptx, rule = read("log"), read("out.ptx"), read("headers.d")
     headers = [path.replace("\\ ", " ") for path in re.findall(r"(?<=\s)/(?:\\ |\S)+", rule)]
     chosen = re.search(rf"(?m)^.*\b{_CHOSEN} = ([\w$]+);", ptx)
     if chosen:
         ptx = ptx.replace(chosen[0], "")
     # Only drivers since 580 load PTX 9, and nothing for an H100 or older needs it.
     ptx = re.sub(r"\.version 9\.\d+(?=\s+\.target sm_\d\d\D)", ".version 8.7", ptx, count=1)
-    return Output(ptx, log, chosen[1] if chosen else None), headers
+    return Output(ptx, log, chosen[1] if chosen else ""), headers
 
 
-def _wait(command: list[str], folder: Path, label: str) -> bool:
+def _wait(command: list[str], folder: Path, main: str) -> bool:
     """Run nvcc in `folder`, with its messages in the file `log`, and say whether it succeeded."""
     environment = os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"}
+    label = f"nvcc compiles {main}, seconds"
     with (folder / "log").open("wb") as log, progress(label, MAX_SECONDS) as one_second:
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0

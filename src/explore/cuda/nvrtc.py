@@ -17,9 +17,8 @@ from explore.errors import InputError
 # libcu++ stands in for the C++ ones.
 _C_HEADERS = (
     "assert.h cassert cfloat climits cstddef cstdint cstdio cstdlib cstring cuda.h "
-    "cuda_profiler_api.h "
-    "cuda_runtime_api.h device_launch_parameters.h float.h inttypes.h limits.h math.h stdbool.h "
-    "stddef.h stdint.h stdio.h stdlib.h string.h"
+    "cuda_profiler_api.h cuda_runtime_api.h device_launch_parameters.h float.h inttypes.h "
+    "limits.h math.h stdbool.h stddef.h stdint.h stdio.h stdlib.h string.h"
 )
 _CPP_HEADERS = "array cmath complex functional limits tuple type_traits utility"
 PRELUDE = Path(__file__).with_name("prelude.h").read_text()
@@ -44,7 +43,7 @@ _DECLARE_OTHER_TYPES = (
 class Output(NamedTuple):
     ptx: str  # empty if the source did not compile
     log: str
-    entry: str | None = None  # the mangled name of the kernel that was asked for
+    entry: str = ""  # the mangled name of the kernel, if one was asked for
 
 
 def toolkit() -> Path:
@@ -105,11 +104,8 @@ def run(
     flags = ["-default-device", "--pre-include=explore_prelude.h", *options]
     flags.append("--diag-suppress=47")  # libcu++ defines some of the prelude's macros again
     flags += [f"-I{folder}" for folder in folders]
-    program, texts, names = (
-        ctypes.c_void_p(),
-        _strings(every_header.values()),
-        _strings(every_header),
-    )
+    program = ctypes.c_void_p()
+    texts, names = _strings(every_header.values()), _strings(every_header)
     created = ctypes.byref(program), _bytes(source), _bytes(file), len(names), texts, names
     if status := library.nvrtcCreateProgram(*created):
         return Output("", f"error: nvrtcCreateProgram returned {status}")
@@ -128,9 +124,7 @@ def run(
         entry = ctypes.c_char_p()
         if kernel:
             library.nvrtcGetLoweredName(program, _bytes(kernel), ctypes.byref(entry))
-        return Output(
-            fetch("PTX"), fetch("ProgramLog"), entry.value.decode() if entry.value else None
-        )
+        return Output(fetch("PTX"), fetch("ProgramLog"), (entry.value or b"").decode())
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

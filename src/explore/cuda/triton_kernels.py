@@ -134,17 +134,14 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[Parameter, Any]]
 def _kernel(
     text: str, entry: str, files: tuple[tuple[str, str], ...], parameters: tuple[Parameter, ...]
 ) -> Kernel:
-    import triton
-
-    library = Path(triton.__file__).parent
+    library = sys.modules["triton"].__path__[0]
     names = {Path(file).name: name for file, name in reversed(files)}
     own_files = {
         number: names.get(Path(name).name, Path(name).name)
         for number, name in ptx.source_files(text).items()
         if not Path(name).is_relative_to(library)
     }
-    count = text.partition(f".entry {entry}(")[2].partition(")")[0].count(".param")
-    scratch = (Parameter("scratch"),) * (count - len(parameters))
+    scratch = (Parameter("scratch"),) * (ptx.parameter_count(text, entry) - len(parameters))
     # linecache also knows a notebook's cells.
     sources = {name: "".join(linecache.getlines(file)) for file, name in files}
     return Kernel(entry, text, entry, sources[""], parameters + scratch, own_files, sources)

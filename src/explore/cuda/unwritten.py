@@ -21,6 +21,7 @@ _MOST_BYTES = 1 << 28  # more are neither filled nor copied, which would use tha
 _NAN, _UNLIKELY = 0xFF, 0xA5  # in every byte of a new float, and of a new integer
 _SAME = 0xFF
 # They take a size from a tensor's elements, so flipped bits could ask for all the memory there is.
+# torch's tag `dynamic_output_shape` will not do: `x[rows]` has it, and the last of these lacks it.
 _SIZED_BY_VALUES = ("bincount.", "one_hot.", "repeat_interleave.Tensor", "repeat_interleave.self_T")
 
 
