@@ -135,6 +135,8 @@ SHARED = "__shared__ int s[64]; "
         ("if (t < 32) { y[t] = 1; __syncthreads(); x[t] = 2; } else { __syncthreads(); atomicAdd(y + t, 1); }", 1, ["barrier"]),
         ("if (t < 8) y[t] = __shfl_sync(~0u, t, 1); __syncthreads(); x[t] = 1;", 1, ["mask"]),
         ('if (t < 32) asm volatile("bar.sync 1, 64;"); __syncthreads();', 1, ["barrier"]),
+        ("y[t] = __shfl_sync(~0u, t, 1, 4);", 1, []),
+        ("y[t] = __shfl_sync(~0u, t, 1, 6);", 1, ["lane"]),
         ("int v; y[t] = v * x[t];", 1, ["undefined"]),
         ("__shared__ float s[64]; if (t < 9) s[t] = t; __syncthreads(); float v = sinf(s[t]); if (t < 9) y[t] = v;", 1, []),
         ("y[t] = 6 / x[t];", 1, ["undefined"]),

@@ -40,7 +40,8 @@ def test_both_compilers_give_the_same_program(runs_of_nvcc):
     }
     """
     assert written(cuda.compile(source), 5) == [3, 3, 13, 201703, 4] and not runs_of_nvcc
-    assert written(cuda.compile(source + HOST_CODE), 5) == [3, 3, 13, 201703, 4] and runs_of_nvcc
+    whole = cuda.compile(f"{source}__global__ void other() {{}}\n{HOST_CODE}", "k")
+    assert written(whole, 5) == [3, 3, 13, 201703, 4] and len(runs_of_nvcc) == 1
 
 
 def test_math_on_mixed_arguments_has_the_same_types_in_both_compilers(runs_of_nvcc):

@@ -274,9 +274,11 @@ def test_every_form_in_the_table_runs_and_is_one_that_nvidia_s_assembler_knows(t
     wheels = [file for entry in sys.path for file in Path(entry).glob("nvidia/*/bin/ptxas")]
     if not (ptxas := next(iter(wheels), shutil.which("ptxas"))):
         pytest.skip("ptxas is missing: install the nvrtc extra")
-    head, _, _ = PROBES["add.u32"].ptx.partition(".visible")
-    bodies = [
-        p.ptx.removeprefix(head).replace("probe", f"p{n}") for n, p in enumerate(PROBES.values())
+    head, entry = re.match(r"(?s)(.*?)(\.visible.*?)\{", PROBES["add.u32"].ptx).groups()
+    bodies = ["{" + p.ptx.partition("{")[2].replace("ret;", "") for p in PROBES.values()]
+    kernels = [  # of twenty forms each, since ptxas takes its time for each kernel
+        f"{entry.replace('probe', f'p{n}')}{{{''.join(bodies[n : n + 20])}}}\n"
+        for n in range(0, len(bodies), 20)
     ]
-    (tmp_path / "all.ptx").write_text(head + "".join(bodies))
+    (tmp_path / "all.ptx").write_text(head + "".join(kernels))
     subprocess.run([ptxas, "-arch=sm_90", "-O0", "all.ptx"], cwd=tmp_path, check=True)
