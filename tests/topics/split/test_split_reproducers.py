@@ -57,6 +57,18 @@ def test_a_modules_script_fails_in_a_new_process_and_only_by_the_bug():
     assert failure(script.replace(*CURE)) is None
 
 
+class Dropping(Cutter):
+    def __init__(self):
+        super().__init__()
+        self.fused = nn.Sequential(self.fused, nn.Dropout())
+
+
+def test_a_layer_that_was_put_in_eval_by_itself_stays_so():
+    (model := Dropping()).fused.eval()
+    script = reproducer(model, data(3, 4), 2)
+    assert "explore" not in script and failure(script.replace(*CURE)) is None
+
+
 def test_torchs_own_layers_are_written_from_their_repr():
     model = nn.Sequential(collections.OrderedDict(norm=nn.BatchNorm1d(3, momentum=1.0)))
     script = reproducer(model, data(2, 3), functionalization=True)

@@ -125,9 +125,8 @@ def test_an_optimizer_runs_with_all_that_it_was_given():
     assert [r.verdict for r in results] == ["pass", "pass", "wrong"], [r.detail for r in results]
 
 
-def test_each_mode_judges_a_step_or_says_that_it_cannot():
-    results = judged([(tutorial, *setup(nn.Tanh))], ["compile", "trace", "export"])
-    assert [r.verdict for r in results] == ["pass", "unsupported", "unsupported"], results[0].detail
+def test_a_mode_for_inference_says_that_it_cannot_judge_a_step():
+    assert judged([(tutorial, *setup(nn.Tanh))], ["trace", "export"]).counts() == {"unsupported": 2}
 
 
 def test_dropout_gets_a_verdict_in_each_mode():
@@ -136,6 +135,27 @@ def test_dropout_gets_a_verdict_in_each_mode():
 
     results = judged([(fn, X)], None, (True, False))
     assert [r.verdict for r in results] == ["pass"] * 5 + ["wrong"] * 5, [r.detail for r in results]
+
+
+def test_the_cpus_draws_do_not_hide_how_compiled_dropout_scales():
+    # On plain torch-xla it divides by p, and not by 1 - p. Its gradient is wrong at 0.5 too.
+    calls = [(nn.Dropout(0.2), X), (nn.Dropout(0.5), X.clone().requires_grad_())]
+    forward, backward = judged(calls, "compile")
+    assert (forward.verdict, backward.verdict) == ("wrong", "wrong")
+    assert forward.metrics["rel_l2"].value == pytest.approx(0.8 / 0.2 - 1)
+    assert "gradient" in backward.detail
+    fault = split.locate(*calls[0], mode="compile", device="cpu")
+    assert fault.op == "aten::native_dropout"
+
+
+@pytest.mark.parametrize(("mode", "functionalization"), [("lazy", False), ("compile", True)])
+def test_judging_each_op_raises_no_alarm_in_a_right_bf16_step(mode, functionalization):
+    # Clipping writes through `detach()`, and XLA keeps a term of the compiled Adam in fp32.
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5)).bfloat16()
+    call = tutorial, model, torch.optim.AdamW(model.parameters()), X.bfloat16()
+    (result,) = judged([call], mode, functionalization)
+    assert (result.verdict, "to rounding" in result.detail) == ("pass", True), result.detail
 
 
 def test_a_wrong_update_is_found_though_the_gradients_are_right():

@@ -170,11 +170,13 @@ def test_a_tie_that_rounding_can_tip_does_not_hide_a_wrong_op():
         return activation(x).sum(1) + (scores.argmax(1) + 1) * x.sum(1)
 
     inputs = (-data(4, 8).abs() / 5).requires_grad_(), data(8, 1).repeat(1, 4)
-    named = (cpu := Settings("CPU")).cases("routed", "lazy", True)
-    calls = [((routed, (fn, *inputs), {}), named) for fn in (torch.tanh, functional.elu)]
-    right, wrong = check_calls(calls, cpu, shared=True)
-    assert (right.verdict, wrong.verdict) == ("pass", "measured"), wrong.detail
-    assert "aten::elu_backward is wrong" in wrong.detail
+    lazy, compiled = (cpu := Settings("CPU")).cases("routed", ["lazy", "compile"], True)
+    calls = [((routed, (fn, *inputs), {}), [lazy]) for fn in (torch.tanh, functional.elu)]
+    outside_a_graph = torch.compiler.disable(lambda x: functional.elu(x))
+    calls.append(((routed, (outside_a_graph, *inputs), {}), [compiled]))
+    results = check_calls(calls, cpu, shared=True)
+    assert [r.verdict for r in results] == ["pass", "measured", "measured"]
+    assert all("aten::elu_backward is wrong" in r.detail for r in results[1:])
 
 
 def test_tensors_without_dense_values_are_refused_by_name():

@@ -37,17 +37,15 @@ def constructed(module: Any, write: Write) -> str | None:
     if kind is torch.nn.Sequential and all(name.isdigit() for name in layers):
         return f"{write(kind)}({arguments(layers.values(), {}, write)})"
     has_own = kind.__init__ is not torch.nn.Module.__init__
-    declared, attributes = (
-        inspect.signature(kind).parameters if has_own else {},
-        _attributes(module),
-    )
+    declared = inspect.signature(kind).parameters if has_own else {}
+    attributes = _attributes(module)
     dtype, *others = {weight.dtype for weight in module.parameters()} or {torch.float32}
+    is_uniform = not others and all(part.training == module.training for part in module.modules())
     if kind is getattr(torch.nn, kind.__name__, None) and not layers:
         call = f"{write(torch)}.nn.{module!r}"  # the repr of torch's own layers gives the arguments
-    elif all(name in attributes for name in declared) and not others:
-        call = (
-            f"{write(kind)}({arguments((), {name: attributes[name] for name in declared}, write)})"
-        )
+    elif is_uniform and all(name in attributes for name in declared):
+        given = {name: attributes[name] for name in declared}
+        call = f"{write(kind)}({arguments((), given, write)})"
     else:
         return None
     call += "" if dtype == torch.float32 else f".to({write(dtype)})"

@@ -21,6 +21,8 @@ from explore.topics.split.worker.operands import mapped, named_arguments, tensor
 
 OpCall = tuple[Any, Any, Any]  # an op, its arguments and its keyword arguments
 
+_aten = torch.ops.aten
+_DROPOUT_TRIES = 1 << 18  # so that some are kept and some dropped, at any rate that is in use
 EQUAL_DRAWS = "draws the same number"
 _LEAST_DISTINCT = 8  # values on the CPU, for a continuous distribution
 _LEAST_UNUSUAL = 16  # values other than the commonest, for a discrete one
@@ -76,13 +78,17 @@ def on_xla(repeat: bool) -> Iterator[None]:
         if not written_by(op, args, kwargs) and not kwargs.get("generator"):
             with torch.random.fork_rng([]):  # only recorded, so that it raises if it would
                 original.call_boxed(keys, *args, **kwargs)
-        if op is not torch.ops.aten.native_dropout.default:
+        if op is not _aten.native_dropout.default:
             returned = _draw(op, args, kwargs, repeat)[0]
             return returned.to("xla") if torch.is_tensor(returned) else returned
-        x, p, train = args  # only its mask comes from the CPU
-        kept = 1.0 if train is False else 1 - p
-        mask = _draw(torch.ops.aten.bernoulli.p, (x, kept), {}, repeat)[0].to("xla")
-        return x * mask / (kept or 1), mask.bool()
+        x, p, train = args
+        if train is False:
+            return original.call_boxed(keys, *args)
+        # The CPU only says which places are kept. What they then hold is up to XLA's kernel.
+        kept = _draw(_aten.bernoulli.p, (x, 1 - p), {}, repeat)[0].bool().to("xla")
+        scales, flags = original.call_boxed(keys, x.new_ones(_DROPOUT_TRIES), p, train)
+        picks = scales.argmax().where(kept, scales.argmin())
+        return x * scales.take(picks), flags.take(picks)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
@@ -97,7 +103,7 @@ def _lowered_random_ops() -> list[Any]:
     """The others are made of these, or fall back to the CPU."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key("XLA")
     parts = [name[6:].partition(".") for name in names if name.startswith("aten::")]
-    ops = [getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts]
+    ops = [getattr(getattr(_aten, op), overload or "default") for op, _, overload in parts]
     return list(filter(is_random, ops))
 
 
@@ -110,7 +116,7 @@ def _draw(op: Any, args: Any, kwargs: Any, repeat: bool) -> tuple[Any, bool]:
     copies = {}
     for tensor in tensors_of((args, kwargs)):
         # Reading a tensor that only gives its shape would cut XLA's graph in two.
-        is_filled = op._schema.name.endswith("_") or op is torch.ops.aten.bernoulli.p
+        is_filled = op._schema.name.endswith("_") or op is _aten.bernoulli.p
         if is_filled and tensor is args[0] and "rrelu" not in op.name():
             copies[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype)
         else:

@@ -39,6 +39,7 @@ _HLO_MODULE = re.compile(r"^HloModule .*?^ENTRY .*?^}$", re.MULTILINE | re.DOTAL
 _functionalization: bool | None = None  # as the last case in this process had it
 
 sync = torch_xla.sync
+tensor_id = torch_xla._XLAC._xla_get_tensor_id  # which `detach()` and `.data` keep
 use_eager_mode = torch_xla.experimental.eager_mode
 decomposed = stablehlo._run_decompositions  # an exported program, with the ops that get lowered
 
@@ -179,7 +180,7 @@ def fallbacks() -> list[str]:
 def trace(fn: Flat, examples: Sequence[torch.Tensor]) -> tuple[Flat, str]:
     """Record `fn` lazily as StableHLO. Returns what replays it on other tensors, and its text."""
     placeholders = [example.to("xla") for example in examples]
-    ids = [torch_xla._XLAC._xla_get_tensor_id(tensor) for tensor in placeholders]
+    ids = list(map(tensor_id, placeholders))
     outputs = list(fn(*placeholders))
     operands = list(zip(*torch_xla._XLAC._get_tensors_xla_device_data_node(outputs), strict=True))
     bytecode = xla_model.get_stablehlo_bytecode(outputs)

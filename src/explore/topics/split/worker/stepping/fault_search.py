@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -53,10 +54,8 @@ def search(
     stepper = _step_through(program, mode, how, whole.verdict in ("error", "crash"))
     findings = stepper.findings
     if whole.verdict == "wrong" and stepper.is_searching:
-        case, prepared = (
-            Case(whole.check, whole.case, whole.backend),
-            replace(settings, prepare=None),
-        )
+        case = Case(whole.check, whole.case, whole.backend)
+        prepared = replace(settings, prepare=None)
         whole, _ = judging.against(program, modes.reference(program), case, prepared, shared=True)
         whole = replace(whole, verdict="measured") if whole.verdict == "pass" else whole
     line = stepper.raising_line if whole.detail.endswith(stepper.cut_short) else None
@@ -102,13 +101,14 @@ def behind_an_excuse(program: Program, mode: str) -> str:
     wrong op does. One op by itself leaves no such room.
     """
     xla.use_eager_mode(False)
+    if mode == "trace":  # which has no backward pass
+        frozen = tuple(replace(slot, requires_grad=False) for slot in program.slots)
+        program = replace(program, slots=frozen)
     stepper = _step_through(program, mode, Search(), may_raise=True)
     if not stepper.findings:
         return stepper.cut_short and f"its ops cannot be judged one by one ({stepper.cut_short})"
-    step = stepper.findings[0].step
-    if (mode, step.place.phase) == ("trace", "backward"):  # a pass that this mode does not have
-        return ""
-    return f"{step.op.name()} is wrong, as split.locate shows, but the result alone does not tell"
+    op = stepper.findings[0].step.op
+    return f"{op.name()} is wrong, as split.locate shows, but the result alone does not tell"
 
 
 def first_op(program: Program, mode: str, flag: bool) -> str:
@@ -134,7 +134,8 @@ def _refused_line(program: Program) -> Fault | None:
 def _step_through(program: Program, mode: str, search: Search, may_raise: bool) -> Stepper:
     stepper = Stepper(search)
     try:
-        {"compile": _compiled, "export": _exported}.get(mode, _lazily)(program, stepper)
+        left = {"compile": _compiled, "export": _exported}.get(mode, _lazily)(program, stepper)
+        stepper.finish(tensors_of(vars(left) if isinstance(left, modes.Outcome) else left))
     except Exception as error:  # `Found`, what the program has made of it, or an op's own
         if stepper.raised and stepper.raised[0] in (error, error.__cause__, error.__context__):
             stepper.note(stepper.raised[1])
@@ -144,22 +145,19 @@ def _step_through(program: Program, mode: str, search: Search, may_raise: bool) 
     return stepper
 
 
-def _lazily(program: Program, stepper: Stepper) -> None:
+def _lazily(program: Program, stepper: Stepper) -> modes.Outcome:
     places = Places((run := modes.Run(program, "xla")).call)
     stepper.here = places.here
     try:
         with stepper, _Wholes(stepper):
-            left = run.with_gradients()
+            return run.with_gradients()
     except Exception as error:
         if stepper.is_searching and not (stepper.raised and stepper.raised[0] is error):
             stepper.raising_line = places.of_error(error, "only XLA raises")
         raise
-    if stepper.is_searching:
-        with contextlib.suppress(Found):
-            stepper.finish(tensors_of([left.outputs, left.after, left.kept, left.gradients]))
 
 
-def _exported(program: Program, stepper: Stepper) -> None:
+def _exported(program: Program, stepper: Stepper) -> Any:
     """Export and decompose the program as torch-xla does, and step through the result."""
     flat = modes.Flattened(program, modes.reference(program), on_xla=False, watcher=_Labeller)
     with fx.traceback.preserve_node_meta():
@@ -167,18 +165,21 @@ def _exported(program: Program, stepper: Stepper) -> None:
     exported = xla.decomposed(exported)
     inputs = exported._graph_module_flat_inputs(flat.inputs(), {})
     on_xla = [t.detach().to("xla") if torch.is_tensor(t) else t for t in inputs]
-    _Interpreter(exported.graph_module, stepper, "export").step_through(*on_xla)
+    with stepper:
+        return _Interpreter(exported.graph_module, stepper, "export").step_through(*on_xla)
 
 
-def _compiled(program: Program, stepper: Stepper) -> None:
-    """Run the program under `torch.compile`, and step through each graph in place of XLA."""
+def _compiled(program: Program, stepper: Stepper) -> modes.Outcome:
+    """Step through each graph of `torch.compile` in place of XLA, and the ops between them."""
 
     def compiler(phase: str) -> Callable[..., Any]:
         return lambda graph, _: make_boxed_func(_Interpreter(graph, stepper, phase).step_through)
 
     backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
     compiled = functools.partial(torch.compile, backend=backend, dynamic=False)
-    modes.Run(program, "xla", compiled).with_gradients()
+    stepper.here = Places((run := modes.Run(program, "xla", compiled)).call).here
+    with stepper:
+        return run.with_gradients()
 
 
 class _Wholes(TorchFunctionMode):
@@ -272,16 +273,15 @@ class _Interpreter(fx.Interpreter):
         self._stepper, self._kind = stepper, kind
 
     def step_through(self, *inputs: Any) -> Any:
-        self._stepper.forget_tensors()  # what ran between two graphs was not watched
-        with torch.no_grad(), self._stepper:
+        with torch.no_grad():
             return self.run(*inputs, enable_io_processing=False)
 
     def run_node(self, node: fx.Node) -> Any:
         place = node.meta.get("custom", {}).get("place") or _place_of(node)
         if self._kind == "backward":
             place = replace(place, phase="backward")
-        self._stepper.here = lambda: place
-        return super().run_node(node)
+        with mock.patch.object(self._stepper, "here", lambda: place):
+            return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if "device" in kwargs and self._kind == "export":  # it was traced on the CPU

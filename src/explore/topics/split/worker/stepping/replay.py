@@ -31,6 +31,12 @@ def difference(name: str, actual: Tensor, expected: Tensor, exact: bool) -> Diff
     return None if comparison.ok else Difference(repr(comparison), comparison.max_abs)
 
 
+def is_only_wider(actual: Tensor, expected: Tensor) -> bool:
+    """The right values in a wider dtype, which the next op may well cast back."""
+    is_wider = is_inexact(actual) and is_inexact(expected) and actual.itemsize > expected.itemsize
+    return is_wider and not difference("", actual.to(expected.dtype), expected, exact=False)
+
+
 class Replay:
     """Runs `op` on `twins`, which has a CPU tensor for the id of each tensor argument.
 
@@ -55,9 +61,13 @@ class Replay:
             self.expected = None
             torch.set_rng_state(state)
 
-    def equal_draws(self) -> str | None:
-        """For a random op: what is wrong, if it draws one number for all of its values on XLA."""
+    def wrong_draws(self, actual: list[Any]) -> str | None:
+        """What is wrong with a random op on XLA, as far as that does not depend on its draws."""
         args, kwargs = mapped(lambda t: self.before[id(t)], self._arguments, only=Tensor)
+        if self._op is torch.ops.aten.native_dropout.default:
+            right = args[0] * actual[1].bool() / (1 - args[1] or 1)
+            if mismatch := difference("output", actual[0], right, exact=False):
+                return f"it scales the values that it keeps wrongly: {mismatch.detail}"
         return draws.all_equal(self._op, args, kwargs)
 
     def substitute(self) -> list[Any] | None:

@@ -4,12 +4,14 @@ After each op the twins take XLA's values. So both sides always start from the s
 never adds up, and an input that no longer equals its twin has been hurt by a write elsewhere.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _WeakTensorRef  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from explore.errors import one_line
@@ -17,7 +19,7 @@ from explore.topics.split.fault import Fault, Layout, Place, Search
 from explore.topics.split.worker import xla
 from explore.topics.split.worker.operands import flattened, identical, mapped, results_of
 from explore.topics.split.worker.stepping.history import Finding, Ref, Step
-from explore.topics.split.worker.stepping.replay import Replay, difference
+from explore.topics.split.worker.stepping.replay import Replay, difference, is_only_wider
 from explore.topics.split.worker.xla import is_xla
 
 
@@ -33,26 +35,32 @@ class Twin:
 
 
 class Twins:
-    """Keyed by the C++ tensor: the Python object of one that only autograd holds does not last.
+    """Keyed by torch-xla's id, which a tensor shares with what `detach()` and `.data` make of it.
 
-    A weak reference to it keeps its address from being used again. Private calls, seen on torch
-    2.9: `_cdata` and `_WeakTensorRef`.
+    A twin lasts while one of those C++ tensors does: the Python object of one that only autograd
+    holds does not. Private calls, seen on torch 2.9: `_cdata` and `_WeakTensorRef`.
     """
 
     def __init__(self) -> None:
-        self._twins: dict[int, tuple[Any, Twin]] = {}
+        self._twins = weakref.WeakValueDictionary[int, Twin]()
+        self._held: dict[int, tuple[Any, Twin]] = {}  # by the address of a C++ tensor
         self._sweep_at = 0
 
-    def get(self, tensor: Tensor) -> Twin | None:
-        return self._twins.get(tensor._cdata, (None, None))[1]
+    def get(self, tensor: Any) -> Twin | None:
+        twin = self._twins.get(xla.tensor_id(tensor)) if is_xla(tensor) else None
+        if twin:
+            self._held[tensor._cdata] = _WeakTensorRef(tensor), twin
+        return twin
 
     def add(self, tensor: Tensor, value: Tensor, now: int, view_of: Twin | None = None) -> Twin:
-        if len(self._twins) > self._sweep_at:
-            self._twins = {key: pair for key, pair in self._twins.items() if not pair[0].expired()}
-            self._sweep_at = len(self._twins) * 9 // 8 + 8
+        if len(self._held) > self._sweep_at:
+            self._held = {key: pair for key, pair in self._held.items() if not pair[0].expired()}
+            self._sweep_at = len(self._held) * 9 // 8 + 8
         owner, aliases = (view_of.ref.owner, view_of.aliases) if view_of else (None, [])
-        aliases.append(weak := torch._C._WeakTensorRef(tensor))  # type: ignore[attr-defined]
-        self._twins[tensor._cdata] = weak, (twin := Twin(value, Ref(value, owner), aliases, now))
+        aliases.append(weak := _WeakTensorRef(tensor))
+        self._held[tensor._cdata] = weak, (twin := Twin(value, Ref(value, owner), aliases, now))
+        if is_xla(tensor):
+            self._twins[xla.tensor_id(tensor)] = twin
         return twin
 
     def read(self, tensor: Tensor) -> Tensor:
@@ -121,6 +129,7 @@ class Stepper(TorchDispatchMode):
         self._syncs = xla.count("MarkStep")
         self._last_write: Step | None = None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         on_xla = any(map(is_xla, flattened((args, kwargs))))
@@ -131,6 +140,10 @@ class Stepper(TorchDispatchMode):
             self.history.append(Step("sync", position=self.ops))
         return self._step(op, args, kwargs)
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or `torch.compile` would compile nothing
+
     @property
     def is_searching(self) -> bool:
         return self._search.go_on or not self.findings
@@ -140,13 +153,10 @@ class Stepper(TorchDispatchMode):
         if self.is_searching and all(f.step.site != finding.step.site for f in self.findings):
             self.findings.append(finding)
 
-    def forget_tensors(self) -> None:
-        self._twins = Twins()
-
     def finish(self, results: Iterable[Tensor]) -> None:
         """Look at what the program leaves behind, which no further op will read."""
         for tensor in map(xla.unwrapped, results):
-            if twin := self._twins.get(tensor):
+            if self.is_searching and (twin := self._twins.get(tensor)):
                 self._verify(tensor, twin)
                 if twin.doubt:
                     self.report(twin.doubt)
@@ -194,8 +204,8 @@ class Stepper(TorchDispatchMode):
         right = replay.substitute() if differences and self._search.go_on else None
         made = self._adopt(step, results, actual)
         if replay.expected is None:
-            if replay.is_random and (stuck := replay.equal_draws()):
-                self.report(Finding(step, stuck, is_repeatable=False))
+            if replay.is_random and (problem := replay.wrong_draws(actual)):
+                self.report(Finding(step, problem, is_repeatable=False))
             if not op.name().startswith("xla::max_pool"):  # it is compared as a whole
                 self.uncompared[op.name()] = None
             return returned
@@ -209,10 +219,12 @@ class Stepper(TorchDispatchMode):
             finding = Finding(step, *mismatch, shown=[twin.ref] if twin else [], values=values)
             # A side result, such as saved statistics, may follow the backend's own convention.
             aside = index > len(step.written) and len(op._schema.returns) > 1
+            may_not_matter = aside or is_only_wider(actual[index], replay.expected[index])
             if mismatch.excess:
                 self.report(finding)
-            elif twin and (aside or (doubt and op.is_view)):
-                twin.value, twin.doubt = replay.expected[index], finding if aside else doubt
+            elif twin and (may_not_matter or (doubt and op.is_view)):
+                twin.value = replay.expected[index]
+                twin.doubt = finding if aside else doubt or finding
             else:
                 self.report(doubt or finding)
                 return self._substituted(op, replay.written, right or [])
@@ -261,7 +273,7 @@ class Stepper(TorchDispatchMode):
         made: list[Twin | None] = []
         is_view = step.kind == "view"
         for index, (result, value) in enumerate(zip(results, actual, strict=True)):
-            twin = self._twins.get(result) if torch.is_tensor(result) else None
+            twin = self._twins.get(result)
             if twin and index < len(step.written):
                 if twin.value.shape == value.shape:
                     twin.value.copy_(value)
