@@ -232,6 +232,12 @@ def test_a_fault_that_needs_its_own_values_saves_them_beside_its_script(tmp_path
     assert torch.equal(torch.from_numpy(values).view(torch.bfloat16), data(2048, 4).bfloat16())
 
 
+def test_a_sum_that_cancels_exactly_only_loses_precision():
+    # As the gradient of a key's bias does. In bf16, XLA adds 1/512 to 1 and gets 1.
+    x = torch.tensor([1, 1 / 512, -1]).repeat(4, 1).t().bfloat16()
+    assert "loses precision" in locate(lambda x: x.sum(0), x).detail
+
+
 def test_random_ops_are_stepped_over(capsys):
     assert locate(nn.Dropout(), data(64)) is None
     assert "bernoulli" in capsys.readouterr().out

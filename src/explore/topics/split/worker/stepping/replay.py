@@ -105,14 +105,24 @@ class Replay:
         reaches, _ = sensitivity.reaches({index: pairs[index] for index in differences}, again)
         for index, reach in reaches.items():
             seen = differences[index]
-            may_be_rounding = reach.is_inexact and math.isfinite(seen.max_abs + reach.excess)
+            # Where the CPU happens to be exact, as in a sum that cancels, no run has moved.
+            is_exact = math.isinf(reach.excess)
+            limit = self._half_the_digits() if is_exact else math.inf
+            may_be_rounding = reach.is_inexact and seen.max_abs < limit
             if reach.explains:
                 del differences[index]
             elif may_be_rounding and not self._is_wrong_in_fp64(index, *pairs[index]):
-                detail = f"it loses precision, {reach.excess:,.1f} times what rounding explains"
-                detail += f": {seen.detail}"
-                differences[index] = Difference(detail, seen.max_abs, reach.excess)
+                how = "" if is_exact else f", {reach.excess:,.1f} times what rounding explains"
+                detail = f"it loses precision{how}: {seen.detail}"
+                excess = 1.0 if is_exact else reach.excess
+                differences[index] = Difference(detail, seen.max_abs, excess)
         return differences
+
+    def _half_the_digits(self) -> float:
+        """Of the largest operand, as an absolute error."""
+        operands = [t for t in self.before.values() if is_inexact(t) and t.numel()]
+        peaks = [(widened(t).abs().nan_to_num(0, 0).max().item(), t.dtype) for t in operands]
+        return max((peak * math.sqrt(torch.finfo(dtype).eps) for peak, dtype in peaks), default=0.0)
 
     def _is_wrong_in_fp64(self, index: int, actual: Tensor, expected: Tensor) -> bool:
         """A loss of precision goes away in a wider dtype. A wrong formula is as wrong there."""
