@@ -25,6 +25,13 @@ MAX_BYTES, MAX_KNOWN = 256 * 2**10, 1000
 MAX_VALUES, MAX_DEPTH = 50_000, 20  # once aliases are expanded
 _USERS_NAMES = {"parameters", "matrix", "case", "toolchain"}  # under these, letter case counts
 _T = TypeVar("_T")
+_PROBLEMS = {  # pydantic's kinds of error, where its own words are about Python
+    "missing": "the entry needs this key.",
+    "string_pattern_mismatch": "an address starts with https:// or http://, and has no spaces.",
+    **dict.fromkeys(["string_type", "string_too_short"], "give one value."),
+    **dict.fromkeys(["dict_type", "model_type"], "write lines of 'name: value', with the space."),
+    **dict.fromkeys(["too_short", "too_long"], f"list from 1 to {plan.MAX_ENTRIES} values."),
+}
 
 
 class _Quoted(str):
@@ -61,6 +68,7 @@ Link = Annotated[Text, pydantic.Field(pattern=r"^(?i:https?)://\S+$")]
 Duration = Annotated[float, BeforeValidator(lambda value: validate.duration(str(value)))]
 Listed = Annotated[list[_T], BeforeValidator(_as_list)]
 Named = Annotated[dict[str, _T], BeforeValidator(lambda value: {} if _is_empty(value) else value)]
+Axis = Annotated[Listed[Any], pydantic.Field(min_length=1, max_length=plan.MAX_ENTRIES)]
 
 
 class _Shared(pydantic.BaseModel, extra="forbid"):
@@ -75,7 +83,7 @@ class Item(_Shared):
     notebook: Text
     name: Text | None = None
     parameters: Named[Any] = {}
-    matrix: Named[Annotated[Listed[Any], pydantic.Field(min_length=1, max_length=200)]] = {}
+    matrix: Named[Axis] = {}
 
 
 class Mark(pydantic.BaseModel, extra="forbid"):
@@ -107,7 +115,9 @@ class PlanFile:
         try:
             documents = yaml.compose_all(self._text(), yaml.BaseLoader)
             roots = [root for root in documents if root.value != ""]
-        except (OSError, UnicodeError, RecursionError, yaml.YAMLError) as error:
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except (UnicodeError, RecursionError, yaml.YAMLError) as error:
             why = str(error).replace("<unicode string>", path.name)
             raise InputError(f"Cannot read {path}: {why}") from None
         for extra in roots[1:]:
@@ -122,10 +132,11 @@ class PlanFile:
 
     def _problem(self, error: Any) -> str:
         keys = ["the plan", *(step for step in error["loc"] if isinstance(step, str))]
-        why = error["msg"].removeprefix("Value error, ")
+        why = _PROBLEMS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             model: Any = {"notebooks": Item, "known": Mark}.get(keys[1], Top)
-            why = f"there is no such key.{nearest(keys[-1], model.model_fields)}"
+            hint = nearest(keys[-1], model.model_fields)
+            why = f"there is no such key.{hint} Known: {', '.join(model.model_fields)}."
         return f"{self.place(*error['loc'])}: {keys[-1]}: {why}"
 
     def place(self, *where: str | int) -> str:
@@ -187,12 +198,12 @@ class PlanFile:
 def read_plan(path: Path, only: Sequence[str], options: plan.Options) -> plan.Plan:
     """The command line's `options` override the file's, and `only` picks entries from it."""
     file = PlanFile(path)
-    if not (isinstance(file.data, dict) and _as_list(file.data.get("notebooks", []))):
+    is_a_plan = isinstance(file.data, dict) and nearest("notebooks", file.data)  # however spelled
+    if not (is_a_plan and (top := file.checked()).notebooks):
         raise InputError(
             f"{path} lists no notebooks. Add '- NAME' under 'notebooks:'. If it holds parameters, "
             "as for papermill, set each with -p NAME=VALUE instead."
         )
-    top = file.checked()
     every = plan.distinct(_all_entries(file, top))
     names = {name for entry in every for name in entry.aliases}
     for name in set(only) - names:
