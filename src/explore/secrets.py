@@ -8,6 +8,7 @@ An ordinary word is never searched for. Where it stands as a password, it is mas
 import base64
 import functools
 import html
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,7 @@ _MAYBE_NAME = re.compile(
 _ORDINARY = re.compile(
     r"[^\W\d_][a-z]{0,14}|[A-Z]{1,15}"  # a word
     r"|(?:b?float|u?int|complex|fp|bf)\d+\w{0,10}"  # a dtype
+    r"|[-+]?\d[\d.]*e[-+]\d{1,3}"  # a number such as an error, whose digits do look generated
     r"|<[^<>]*>|\[\w+\]|\$\{\w+\}|.{0,5}"  # a tokenizer's special token, a mask, a short value
 )
 # In each, the group is the secret. Each begins with a literal, which makes the search quick.
@@ -69,7 +71,7 @@ _NAMED = re.compile(
 _START_OF_A_NAME = re.compile(r"(?P<option>-p '?|--|[?&;])?(?P<start>[\w-]*)$")
 _CELL = re.compile(r"[^\s|│┃┆]+(?: [^\s|│┃┆]+)*")  # of a printed table, between gaps or bars
 _HEADING = re.compile(rf"(?i)(?=.*(?:{_MAYBE}))[a-z][\w-]*(?: \w+)?")
-_WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}(?![a-z])|\d{1,4}")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}(?![a-z])|\d{1,5}(?:x\d{1,5})*")  # 8x128 too
 _COLORS = re.compile(r"\x1b\[[\d;]*m")  # in a traceback they part a name from its value
 _SHORTEST_PART = 12  # a message or a table may show only the start of a secret
 _KEPT_AT_EACH_END = 100_000  # characters
@@ -102,7 +104,7 @@ def _is_generated(value: str) -> bool:
     """Unlike an identifier, a version or a phrase, a part of it does not fall into words."""
     return any(
         len(part) < len(_WORD.findall(part)) * (3 if len(part) < 16 else 4)
-        or re.search(r"\d{8}|[a-z]{20}", part)
+        or re.search(r"\d{8}|[a-z]{20}|[\da-f]{12}", part)
         for part in re.findall(r"(?=\d*[A-Za-z])[A-Za-z0-9]{9,}", value)
     )
 
@@ -134,24 +136,27 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _in_tables(text: str) -> Iterator[str]:
-    """`name=cell` for each cell of a table that is under or after a name such as `token`."""
+    """`name=word` for each word of a table that is under or after a name such as `token`."""
     above: dict[int, str] = {}  # the heading of each column
     for row in _rows(text) if re.search(_MAYBE, text.lower()) else []:
         above, before = above if row else {}, None
         for cell, columns in row:
-            if len(row) > 1:
-                yield from (f"{name}={cell}" for name in {before, *map(above.get, columns)} if name)
-            if _HEADING.fullmatch(cell):
+            for word in re.finditer(r"\S+", cell):  # a single space may part two columns
+                names = {before, *map(above.get, columns[word.start() : word.end()])}
+                yield from (f"{name}={word[0]}" for name in names if name)
+            is_a_phrase = len(row) == 1 and " " in cell  # such as "import secrets"
+            if _HEADING.fullmatch(cell) and not is_a_phrase:
                 before = cell.replace(" ", "_")
                 above |= dict.fromkeys(columns, before)
 
 
 def _rows(text: str) -> Iterator[list[tuple[str, range]]]:
-    """The cells of each printed line and of each HTML row, with the columns that they cover."""
+    """The cells of each printed line, each line of CSV and each HTML row, with their columns."""
     for line in text.splitlines():
         yield [(cell[0], range(*cell.span())) for cell in _CELL.finditer(line)]
-    for row in text.split("<tr"):
-        cells = re.findall(r"<t[hd]\b[^<>]*>([^<]*)", row)
+    in_csv = (line.split(",") if "," in line else [] for line in text.splitlines())
+    in_html = (re.findall(r"<t[hd]\b[^<>]*>([^<]*)", row) for row in text.split("<tr"))
+    for cells in itertools.chain([[]], in_csv, in_html):
         yield [(html.unescape(cell), range(index, index + 1)) for index, cell in enumerate(cells)]
 
 

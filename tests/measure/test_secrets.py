@@ -217,15 +217,25 @@ TABLE = pandas.DataFrame(
         repr(TABLE),
         repr(TABLE.iloc[0]),
         repr(TABLE.T),
+        TABLE.to_string(index=False),
+        TABLE.to_csv(),
         TABLE.to_html(),
         TABLE.style.to_html(),
         "| API key              | commit               |\n|---|---|\n"
         "| Zq81abcdefgh12345678 | 0a1b2c3d4e5f60718293 |",
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_heading_gives_its_column_away_and_no_other(shown):
     masked = secrets.masked(shown)
     assert "Zq81" in shown
     assert "Zq81" not in masked
     assert masked.count("0a1b2c3d4e5f") == shown.count("0a1b2c3d4e5f")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("value", [str(2**-17), "8x128x16384x64", "ampere_h16816gemm_128x128"])
+def test_an_error_a_shape_or_a_kernel_is_no_secret_of_a_token_or_a_key(value):
+    table = pandas.DataFrame({"tensor": ["key"], "per_token": [value]})
+    for shown in (repr(table), table.to_html(), table.to_csv(), f"key_error={value}"):
+        assert secrets.masked(shown) == shown
