@@ -58,7 +58,12 @@ def mixed(tmp_path_factory):
         "async def fails(): 1 / 0\n"
         "task, failing = asyncio.create_task(later()), asyncio.create_task(fails())"
     )
-    awaits = "go.set(); await asyncio.gather(task, failing, return_exceptions=True)"
+    awaits = (
+        "go.set(); await asyncio.gather(task, failing, return_exceptions=True)\n"
+        "import weakref; (cancelled := asyncio.create_task(asyncio.sleep(99))).cancel()\n"
+        "result = weakref.ref(await asyncio.create_task(asyncio.sleep(0, {1})))\n"
+        "await asyncio.sleep(0); assert result() is None, 'the result of a task is kept'"
+    )
     cells = starts, isolated, f"%%capture\n{RECORD_ONE}", awaits
     write_notebook(folder / "fine.ipynb", *cells)
     return folder, explore(folder, "run", *ENDINGS, "fine", "--jobs", 3)

@@ -56,8 +56,13 @@ def main() -> None:
 
     tasks: set[Any] = set()  # of asyncio: those that may yet raise, or that raised unnoticed
 
+    def forget_if_harmless(task: Any) -> None:  # at once, since a task holds on to its result
+        if task.done() and not task._log_traceback:
+            tasks.discard(task)
+
     def tracked(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         tasks.add(task := asyncio.Task(coroutine, loop=loop, **options))
+        task.add_done_callback(forget_if_harmless)
         return task
 
     def before_first_cell(_: object) -> None:
@@ -69,7 +74,8 @@ def main() -> None:
 
     def leave_notes() -> None:
         variables.update(secrets.in_environment())  # a cell may have loaded a .env file
-        tasks.difference_update([task for task in tasks if task.done() and not task._log_traceback])
+        for task in list(tasks):
+            forget_if_harmless(task)
         raised = sorted(one_line(task._exception) for task in tasks if task.done())
         notes = {**imported_packages.note(), "variables": list(variables), "unawaited": raised}
         with contextlib.suppress(OSError):
