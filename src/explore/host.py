@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from explore import packages
-from explore.errors import InputError, one_of
+from explore.errors import InputError, nearest, one_of
 from explore.running.calls import run_one
 from explore.running.processes import Isolation
 
@@ -91,7 +91,9 @@ def choose_device(name: str, among: Sequence[str], present: Sequence[str], where
             if kind in present:
                 return kind
         raise InputError(f"This needs one of {', '.join(among)}, and none is {where}. {listed}")
-    one_of("device", chosen, ["auto", *DEVICES])
+    if chosen not in DEVICES:
+        hint = nearest(chosen, ["auto", *DEVICES])
+        raise InputError(f"Unknown device {name!r}.{hint} Known: {', '.join(DEVICES)}. {listed}")
     if chosen not in present:
         raise InputError(f"There is no {chosen} device {where}. {listed}")
     if chosen not in among:

@@ -151,7 +151,7 @@ def test_any_text_ends_in_a_verdict_and_a_kernel_that_writes_nothing_never_passe
         ("float ragged[t + 1];", "constant"),
         ("__shared__ float huge[1 << 28]; huge[t] = 0;", "the limit is"),
         ("k(A, B);", "recursion"),
-        ('#include "mine.h"', "mine.h"),
+        ('#include "mine.h"', "mine.h was not found; paste it"),
         ("B[t] = " + "- " * 5000 + "1;", "nesting"),
     ],
     ids=lambda text: text[:24],

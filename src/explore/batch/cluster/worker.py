@@ -233,5 +233,5 @@ def _unmirrored(executed: Executed, root: Path) -> Executed:
 
     stored = restored(store.to_dict(executed.execution))
     if (failure := stored["failure"]) and re.match("(File|Module)NotFound", failure["message"]):
-        failure["message"] += ". To send a file, list it under inputs in the notebook's metadata."
+        failure["message"] += ". To send a file, add it to the notebook's explore.inputs metadata."
     return Executed(store.from_dict(stored), restored(executed.document))

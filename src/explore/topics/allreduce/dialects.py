@@ -48,6 +48,7 @@ def compile_one(kernel: Kernel, lanes: int) -> Compiled:
         errors = [(int(line), text) for _, line, text in compiler.ERROR.findall(str(error))]
         line, complaint = min(errors, key=lambda each: each[0], default=(0, ""))
         what = f"{complaint.lstrip(': ')}, on line {line}" if errors else str(error)
+        what = what.replace("add its folder to include_dirs", "paste it into the source")
         raise NotModelled(f"The simulator cannot compile this source: {what}") from None
     return _link(ptx.parse(built.ptx, built.own_files), built.entry, text)
 

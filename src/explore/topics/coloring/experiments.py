@@ -10,6 +10,7 @@ from explore.measure.reproducers.scripts import calling_again
 from explore.measure.sweeps import grid
 from explore.results import Case, Metric, Result, Results, Verdict
 from explore.running import interrupts
+from explore.running.progress import progress
 from explore.topics.coloring.assignment import COLLECTIVE_COLORS, Assignment, size_text, space_name
 from explore.topics.coloring.checks import colored_inputs, misplaced_arrays, with_reproducer
 from explore.topics.coloring.compiler.compilation import Request, compile_all
@@ -163,12 +164,14 @@ def find_nvshmem_limit(dtype: str = "f32", *, target: str | Target = "H100") -> 
         (compiled,) = compile_all(requests[-1:])
         if isinstance(compiled, XlaError):
             raise compiled
+        step()
         chosen = any(op.uses_nvshmem for op in compiled.instructions.values())
         probes.append(f"{length * item:>13,} bytes: {'NVSHMEM' if chosen else 'NCCL'}")
         return chosen
 
     try:
-        length = first_refused(uses_nvshmem, _LARGEST_POWER)
+        with progress("searching", _LARGEST_POWER.bit_length() + _LARGEST_POWER) as step:
+            length = first_refused(uses_nvshmem, _LARGEST_POWER)
     except XlaError as error:
         return with_reproducer(error.as_result(case), requests[-1].recipe)
     metrics = {}

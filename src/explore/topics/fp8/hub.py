@@ -163,7 +163,9 @@ def _open(name: str, to_capture: bool, local_files_only: bool) -> tuple[Any, Any
         network = loader.from_pretrained(name, attn_implementation=attention, **options)
     except ValueError as error:
         kind = "causal or masked model with SDPA attention" if to_capture else "causal model"
-        raise InputError(f"{name} must be an unquantized {kind}: {one_line(error)}") from None
+        problem = f"{name} must be an unquantized {kind} ({one_line(error)})."
+        advice = " Otherwise save its tensors yourself, and use fp8.load." if to_capture else ""
+        raise InputError(problem + advice) from None
     return network.float().eval().requires_grad_(False), _tokenizer(name, local_files_only), masked
 
 
