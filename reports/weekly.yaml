@@ -31,6 +31,7 @@ known:
   - {<<: *silent, cause: 'count_nonzero: wrong dtype'}
   - {<<: *silent, cause: 'linalg_inv_ex: wrong shape'}
   - {<<: *silent, cause: 'native_batch_norm: wrong values'}
+  - {<<: *silent, cause: 'native_dropout: wrong values'}
   - {<<: *silent, cause: 'norm: wrong values'}
   - {<<: *silent, cause: 'rrelu_with_noise: equal draws'}
   - {<<: *silent, cause: 'argmax: wrong values'}

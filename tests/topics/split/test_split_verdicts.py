@@ -1,6 +1,8 @@
 """Programs on which a plain comparison gives a false `pass` or a false `wrong`."""
 
 import dataclasses
+import math
+import time
 import types
 
 import pytest
@@ -177,6 +179,16 @@ def test_a_tie_that_rounding_can_tip_does_not_hide_a_wrong_op():
     results = check_calls(calls, cpu, shared=True)
     assert [r.verdict for r in results] == ["pass", "measured", "measured"]
     assert all("aten::elu_backward is wrong" in r.detail for r in results[1:])
+
+
+def test_a_case_with_no_time_left_to_judge_its_ops_is_no_pass_and_no_timeout():
+    def fn(x):  # the second run on XLA is the one that steps through the ops
+        if on_xla(x) and vars(torch).setdefault("first_input", x) is not x:
+            time.monotonic = lambda: math.inf
+        return x[0] + x[1] + x[2] + 4e-4 * on_xla(x)
+
+    (result,) = check(fn, torch.tensor([10000.37, 0.1, -10000.37]))
+    assert (result.verdict, "raise the timeout" in result.detail) == ("measured", True)
 
 
 def test_tensors_without_dense_values_are_refused_by_name():

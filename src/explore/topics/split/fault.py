@@ -1,5 +1,6 @@
 """What `locate` looks for, and finds. Importing it does not load torch-xla."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -103,3 +104,4 @@ class Search:
     go_on: bool = False  # past a fault, with the CPU's value
     trail: Path = Path(os.devnull)  # each op is named in this file first, in case it crashes
     crashes: dict[str, str] = field(default_factory=dict)  # sites not to run, and how each ended
+    deadline: float = math.inf  # by `time.monotonic`

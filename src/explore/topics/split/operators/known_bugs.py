@@ -72,6 +72,13 @@ KNOWN_BUGS = (
     ),
     KnownBug(f"{_NN}instance_norm", _STATISTICS.format("instance_norm")),
     KnownBug(
+        f"{_NN}dropout",
+        "torch.native_dropout(x, 0.2, True)[0].max()",
+        met_in="Any dropout in training under torch.compile or torch.export, which turn it into "
+        "this op. It divides by p, and not by 1 - p.",
+        x=[1.0] * 64,
+    ),
+    KnownBug(
         "norm.inf",
         "x.norm(torch.inf)",
         "x.abs().max()",

@@ -1,9 +1,11 @@
 """What a caller asks of torch-xla's process: judge a case or a snippet, and shrink a failure."""
 
 import gc
+import math
 import re
 import sys
 import textwrap
+import time
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,6 +34,8 @@ def judge_case(
 
     `shared` tells that other cases run in this process, before and after.
     """
+    # A case that has its result must not become a `timeout` while its ops are judged.
+    mode, deadline = case.values["mode"], time.monotonic() + 0.8 * (settings.timeout or math.inf)
     xla.configure(case.values["functionalization"], settings.device_type)
     with xla.saving_hlo():
         try:
@@ -42,7 +46,7 @@ def judge_case(
             result, judgement = judging.against(program, expected, case, settings, shared)
             # An accelerator's compiler can take seconds for each op.
             may_hide = judgement and judgement.has_large_excuse and settings.device_type == "CPU"
-            if may_hide and (doubt := fault_search.behind_an_excuse(program, case.values["mode"])):
+            if may_hide and (doubt := fault_search.behind_an_excuse(program, mode, deadline)):
                 result = replace(result, verdict="measured", detail=f"{doubt}; {result.detail}")
             # A plain script shares no draws and no autocast, and would differ for that alone.
             if result.verdict == "wrong" and (expected.drawn or expected.autocast):

@@ -94,7 +94,7 @@ def _why_none(stepper: Stepper, whole: Result) -> str:
     return f"{text}. Yet the result as a whole is wrong ({whole.detail}). Look at {suspects}."
 
 
-def behind_an_excuse(program: Program, mode: str) -> str:
+def behind_an_excuse(program: Program, mode: str, deadline: float) -> str:
     """Why an excused difference may be a fault all the same, or nothing if each op is right.
 
     Rounding that has added up, or has tipped a maximum or a ReLU, can move a result as far as a
@@ -104,7 +104,7 @@ def behind_an_excuse(program: Program, mode: str) -> str:
     if mode == "trace":  # which has no backward pass
         frozen = tuple(replace(slot, requires_grad=False) for slot in program.slots)
         program = replace(program, slots=frozen)
-    stepper = _step_through(program, mode, Search(), may_raise=True)
+    stepper = _step_through(program, mode, Search(deadline=deadline), may_raise=True)
     if not stepper.findings:
         return stepper.cut_short and f"its ops cannot be judged one by one ({stepper.cut_short})"
     op = stepper.findings[0].step.op

@@ -4,6 +4,7 @@ After each op the twins take XLA's values. So both sides always start from the s
 never adds up, and an input that no longer equals its twin has been hurt by a write elsewhere.
 """
 
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -135,6 +136,8 @@ class Stepper(TorchDispatchMode):
         on_xla = any(map(is_xla, flattened((args, kwargs))))
         if not self.is_searching or not on_xla or op.name() == "aten::_propagate_xla_data":
             return op(*args, **kwargs)
+        if time.monotonic() > self._search.deadline:
+            raise TimeoutError("raise the timeout")
         if self._syncs != (syncs := xla.count("MarkStep")):
             self._syncs = syncs
             self.history.append(Step("sync", position=self.ops))
