@@ -26,6 +26,8 @@ known:
     note: Silently wrong on torch-xla 2.9. The page of operator_support shows the call.
     expires: 2027-06-30
   - {<<: *silent, cause: 'amin: wrong shape'}
+  - {<<: *silent, cause: 'amax: wrong NaN or infinity'}
+  - {<<: *silent, cause: 'amin: wrong NaN or infinity'}
   - {<<: *silent, cause: 'avg_pool2d: wrong values'}
   - {<<: *silent, cause: 'chunk_cat: wrong values'}
   - {<<: *silent, cause: 'count_nonzero: wrong dtype'}
@@ -36,6 +38,7 @@ known:
   - {<<: *silent, cause: 'rrelu_with_noise: equal draws'}
   - {<<: *silent, cause: 'argmax: wrong values'}
   - {<<: *silent, cause: 'argmin: wrong values'}
+  - {<<: *silent, cause: 'as_strided: wrong gradient'}
   - {<<: *silent, cause: 'as_strided: wrong values'}
   - {<<: *silent, cause: 'as_strided_scatter: wrong values'}
   - {<<: *silent, cause: 'avg_pool3d: wrong values'}
@@ -49,6 +52,7 @@ known:
   - {<<: *silent, cause: 'hardsigmoid: wrong gradient'}
   - {<<: *silent, cause: 'hardswish: wrong gradient'}
   - {<<: *silent, cause: 'hardtanh: wrong gradient'}
+  - {<<: *silent, cause: 'linalg.matrix_norm: wrong values'}
   - {<<: *silent, cause: 'linalg.matrix_rank: wrong shape'}
   - {<<: *silent, cause: 'linalg.svdvals: wrong gradient'}
   - {<<: *silent, cause: 'linalg_svd: wrong shape'}

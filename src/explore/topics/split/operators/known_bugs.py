@@ -63,6 +63,10 @@ KNOWN_BUGS = (
     ),
     KnownBug(f"{_NN}max_pool3d", "F.max_pool3d(x, 2, 2, 0, 2)", x=(1, 3, 3, 3), in_gradient=True),
     KnownBug("diag_embed", "x.diag_embed(0, 0, 1)", x=(2, 2), in_gradient=True),
+    _gradient("std", "x.std(0)"),
+    KnownBug(
+        "as_strided_copy", "torch.as_strided_copy(x, (2, 2), (1, 1))", x=(4,), in_gradient=True
+    ),
     KnownBug(
         f"{_NN}batch_norm",
         _STATISTICS.format("batch_norm"),
@@ -93,6 +97,8 @@ KNOWN_BUGS = (
     KnownBug("amin", "x.amin(0)", "x.amin(0) + 0 * x.sum(0)", x=_NAN),
     KnownBug("argmax", "x.argmax(0)", x=_NAN),
     KnownBug("argmin", "x.argmin(0)", x=_NAN),
+    KnownBug("masked.argmax", "torch.masked.argmax(x, 0)", x=_NAN),
+    KnownBug("masked.argmin", "torch.masked.argmin(x, 0)", x=_NAN),
     KnownBug("masked.norm", "torch.masked.norm(x, torch.inf, 0)", x=_NAN),
     KnownBug("count_nonzero", "x.count_nonzero()", "(x != 0).sum()", "Counting a mask.", (2,)),
     KnownBug(
@@ -101,11 +107,13 @@ KNOWN_BUGS = (
         "x.tensor_split([2], -1)",
         "Cutting a fused QKV projection, as grouped-query attention does.",
     ),
+    KnownBug("split.list_args", "x.split([2, 1], -1)"),
     KnownBug("as_strided", "x.as_strided((2, 2), (3, 1))", x=(6,)),
     KnownBug("as_strided_scatter", "x.as_strided_scatter(-x[:, :2], (2, 2), (3, 1))", x=(2, 3)),
     KnownBug("diagonal", "x.diagonal()", "x.permute(2, 0, 1).diagonal(0, 1, 2)", x=(2, 2, 2)),
     KnownBug("diagonal_scatter", "x.diagonal_scatter(-x[0])", x=(2, 2, 2)),
     KnownBug(f"{_NN}interpolate.nearest", "F.interpolate(x, None, 1.7)", x=(1, 1, 4, 4)),
+    KnownBug(f"{_NN}upsample_nearest", "F.upsample_nearest(x, None, 1.7)", x=(1, 1, 4, 4)),
     KnownBug(
         f"{_NN}interpolate.bilinear", "F.interpolate(x, None, 1.7, 'bilinear')", x=(1, 1, 2, 2)
     ),
@@ -122,9 +130,12 @@ KNOWN_BUGS = (
         x=(2, 2),
     ),
     KnownBug("masked.logsumexp", "torch.masked.logsumexp(x, 1, mask=x > 1)", x=(2, 1)),
+    KnownBug("masked.amax", "torch.masked.amax(x, 1, mask=x > 2)", x=(2, 2)),
+    KnownBug("masked.amin", "torch.masked.amin(x, 1, mask=x > 2)", x=(2, 2)),
     KnownBug("linalg.svd", "torch.linalg.svd(x).Vh", x=(3, 2, 2)),
     KnownBug("linalg.svdvals", "torch.linalg.svdvals(x)", x=(2, 2, 2), in_gradient=True),
     KnownBug("norm.nuc", "torch.norm(x, 'nuc', (1, 2))", x=(2, 2, 2)),
+    KnownBug("linalg.matrix_norm", "torch.linalg.matrix_norm(x, 'nuc')", x=(2, 2, 2)),
     KnownBug("linalg.matrix_rank", "torch.linalg.matrix_rank(x, 1.0)", x=(3, 2, 2)),
     KnownBug("linalg.inv_ex", "torch.linalg.inv_ex(x).info", x=(2, 2)),
     KnownBug(
@@ -139,6 +150,7 @@ KNOWN_BUGS = (
     ),
     KnownBug(f"{_NN}rrelu", "F.rrelu(x, training=True)", x=[-1.0] * 16),
     KnownBug("quantile", "x.quantile(x[:2] / 4, keepdim=True)", x=(3,)),
+    KnownBug("nanquantile", "x.nanquantile(x[:2] / 4, keepdim=True)", x=(3,)),
     KnownBug("repeat", "x.repeat(0)", x=(2,)),
     KnownBug("roll", "x.roll(1, 0)", x=(0,)),
     KnownBug(f"{_NN}nll_loss", "F.nll_loss(x, x[0].long())", x=(2,)),
