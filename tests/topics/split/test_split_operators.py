@@ -105,7 +105,7 @@ def confirmed(*snippets):
 
 def test_each_known_bug_fails_and_each_workaround_is_right():
     (on, off) = CPU.cases("known", "lazy", (True, False))
-    only_off = ("split", "as_strided", "nn.functional.rrelu", "quantile")
+    only_off = ("split", "as_strided", "nn.functional.rrelu", "quantile", "nanquantile", "std")
     loud = {"repeat": "error", "roll": "crash", "nn.functional.nll_loss": "crash"}
     work, wanted = [], []
     for bug in KNOWN_BUGS:
