@@ -12,7 +12,7 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -37,11 +37,16 @@ def key(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
+def builds(
+    name: str, path: Sequence[str] | None = None
+) -> Iterator[importlib.metadata.Distribution]:
+    """Each installed build of a package, such as those for CUDA 12 and for CUDA 13."""
+    for build in _BUILDS.get(name, [name]):
+        yield from importlib.metadata.distributions(name=build, path=list(path or sys.path))
+
+
 def find(name: str, path: Sequence[str] | None = None) -> importlib.metadata.Distribution | None:
-    searched = functools.partial(importlib.metadata.distributions, path=list(path or sys.path))
-    return next(
-        (each for build in _BUILDS.get(name, [name]) for each in searched(name=build)), None
-    )
+    return next(builds(name, path), None)
 
 
 def is_among(name: str, installed: Container[str]) -> bool:

@@ -45,8 +45,7 @@ def plugin_library() -> Path:
     absent = packages.missing(["jaxlib", "protobuf", "cloudpickle", _PLUGIN], "coloring")
     if absent or not (plugin := packages.find(_PLUGIN)):
         raise XlaError(str(absent), "skipped")
-    both = filter(None, map(packages.find, ["jax-cuda12-pjrt", "jax-cuda13-pjrt"]))
-    plugin = next((each for each in both if each.version == release()), plugin)
+    plugin = next((each for each in packages.builds(_PLUGIN) if each.version == release()), plugin)
     if plugin.version != release():
         mismatch = f"jaxlib is {release()} and {plugin.name} is {plugin.version}"
         cure = f"Run: pip install {plugin.name}=={release()}"
